@@ -1,0 +1,144 @@
+"""The backend's entry points, as PyTorch's autograd sees them.
+
+No activations are saved. The backward pass runs each tile forward again, which costs less than
+writing them to memory and reading them back.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+import neurobench_temporal as ntb
+
+from . import commands
+from .frames import BoundLayer, exchange, pad_rows
+from .plan import Command, Section
+from .sweep import Sweep
+
+
+def _inputs(x: Tensor, layers: Sequence[BoundLayer]) -> list[Tensor]:
+    return [x, *(tensor for layer in layers for tensor in layer.inputs())]
+
+
+def run_layer(call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
+    layer = BoundLayer(call)
+    spikes, *final = _Layer.apply(layer, *_inputs(x, [layer]))
+    return spikes, ntb.State(zip(call.state, final, strict=True))
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: BoundLayer, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        ctx.layer = layer
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, *(tensor for tensor in others if tensor.requires_grad))
+        sweep = Sweep([layer], x, trains=False)
+        (frame,) = sweep.frames
+        spikes = x.new_empty(*x.shape[:2], frame.size)
+        final = {name: value.new_empty(value.shape) for name, value in layer.call.state.items()}
+        write = (commands.write_sequence, [*exchange(sweep.output(0), frame.size, spikes), 1])
+        sweep.run(sweep.over_time([*sweep.forward(), write, *frame.write_state(final)]))
+        return spikes, *final.values()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None, *final: Tensor | None) -> Any:
+        x = ctx.saved_tensors[0]
+        sweep = Sweep([ctx.layer], x, trains=True)
+        size = sweep.frames[0].size
+        if gradient is None:
+            gradient = x.new_zeros(size).expand(*x.shape[:2], size)
+        read = (commands.read_sequence, exchange(sweep.output_gradient(0), size, gradient))
+        backward = sweep.backward({0: [read]}, dict(zip(ctx.layer.call.state, final, strict=True)))
+        return None, *sweep.run(sweep.over_time([*sweep.forward(), *backward]))
+
+
+def pool_stack(stack: ntb.Stack) -> Sequence[Tensor]:
+    layers = [BoundLayer(call) for call in stack.calls]
+    return _Pools.apply(stack, layers, *_inputs(stack.x, layers))
+
+
+class _Pools(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stack: ntb.Stack, layers: list[BoundLayer], *inputs: Tensor) -> Any:
+        ctx.stack, ctx.layers = stack, layers
+        ctx.save_for_backward(inputs[0], *(tensor for tensor in inputs if tensor.requires_grad))
+        sweep = Sweep(layers, stack.x, trains=False)
+        pooled = [sweep.pooled(pool) for pool in stack.pools]
+        counter = _Counter(stack, sweep)
+        pools = map(sweep.pool, stack.pools, pooled)
+        sweep.run(sweep.over_time([*sweep.forward(), *pools, *counter.commands]))
+        counter.record()
+        sizes = [sweep.frames[pool.layer].size for pool in stack.pools]
+        return tuple(rows[:, :size].clone() for rows, size in zip(pooled, sizes, strict=True))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        sweep = Sweep(ctx.layers, ctx.saved_tensors[0], trains=True)
+        rows = [pad_rows(gradient) for gradient in gradients]
+        sources: dict[int, list[Command]] = defaultdict(list)
+        for pool, gradient in zip(ctx.stack.pools, rows, strict=True):
+            adds = pool.layer < len(ctx.layers) - 1 or bool(sources[pool.layer])
+            sources[pool.layer].append(sweep.spread(pool, gradient, adds=adds))
+        both_ways = [*sweep.forward(), *sweep.backward(sources, {})]
+        return None, None, *sweep.run(sweep.over_time(both_ways))
+
+
+def train_stack(stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
+    layers = [BoundLayer(call) for call in stack.calls]
+    (pool,) = stack.pools
+    with torch.no_grad():
+        sweep = Sweep(layers, stack.x, trains=True)
+        pooled, gradient = sweep.pooled(pool), sweep.pooled(pool)
+        classes, size = head.weight.shape
+        wanted = functional.one_hot(head.targets, classes).float()
+        wanted = wanted * (1 - head.label_smoothing) + head.label_smoothing / classes
+        weight = head.weight.contiguous()
+        logits = head.bias.clone(memory_format=torch.contiguous_format)
+        addresses = [tensor.data_ptr() for tensor in (weight, logits, wanted)]
+        loss = [pooled.data_ptr(), gradient.data_ptr(), size, *addresses, classes, sweep.batch]
+
+        counter = _Counter(stack, sweep)
+        forward = sweep.forward()
+        backward = sweep.backward({pool.layer: [sweep.spread(pool, gradient, adds=False)]}, {})
+        last_window = (sweep.steps - 1) // sweep.window * sweep.window
+        if last_window and (sweep.x_gradient is not None or pool.weights[:last_window].any()):
+            returning = sweep.over_time([*forward, *backward])
+        else:  # The workspace still holds every step that gets a gradient.
+            returning = sweep.over_time(backward, last_window)
+        gradients = sweep.run(
+            sweep.over_time([*forward, sweep.pool(pool, pooled), *counter.commands]),
+            Section(0, 1, 1, [(commands.cross_entropy, loss)]),
+            returning,
+        )
+        counter.record()
+    pairs = zip(_inputs(stack.x, layers), gradients, strict=True)
+    learned = [
+        (tensor, found) for tensor, found in pairs if tensor.requires_grad and found is not None
+    ]
+    if learned:
+        torch.autograd.backward(*zip(*learned, strict=True))
+    return pooled[:, :size]
+
+
+class _Counter:
+    """Tallies spikes in the kernels, if any layer is recording."""
+
+    def __init__(self, stack: ntb.Stack, sweep: Sweep) -> None:
+        self.activities = [call.layer.activity for call in stack.calls]
+        self.lengths = None if stack.lengths is None else stack.lengths.long().contiguous()
+        self.commands: list[Command] = []
+        if any(self.activities):
+            self.commands, self.tallies = sweep.count(self.lengths)
+
+    def record(self) -> None:
+        for number, activity in enumerate(self.activities):
+            if activity is not None:
+                activity.input.add(*self.tallies[number].sum(0).tolist())
+                activity.output.add(*self.tallies[number + 1].sum(0).tolist())

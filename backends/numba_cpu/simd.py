@@ -1,0 +1,262 @@
+"""Float32 vectors and raw pointers for Numba.
+
+Kernels name their vectors instead of hoping for auto-vectorisation, which gives up on loops with
+many arrays and never keeps an accumulator in registers. LLVM splits a vector that is wider than
+the machine's over several registers.
+"""
+
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+IS_X86 = platform.machine().lower() in {"x86_64", "amd64"}
+LANES = 16 if IS_X86 and binding.get_host_cpu_features().get("avx512f") else 8
+
+FLOATS = types.CPointer(types.float32)
+INTEGERS = types.CPointer(types.int64)
+_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+
+Typed = tuple[Any, Callable[..., Any]] | None
+"""What an intrinsic returns: its signature and its code generator."""
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"float32x{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _filled(like: Any, value: float) -> Any:
+    return ir.Constant(like.type, [value] * like.type.count)
+
+
+def _pointer_cast(pointer: Any) -> Any:
+    def cast(_: Any, address: Any) -> Typed:
+        return pointer(types.int64), lambda context, builder, _, args: builder.inttoptr(
+            args[0], context.get_value_type(pointer)
+        )
+
+    return intrinsic(cast)
+
+
+floats = _pointer_cast(FLOATS)
+integers = _pointer_cast(INTEGERS)
+
+
+@intrinsic
+def at(_: Any, pointer: Any, offset: Any) -> Typed:
+    """The pointer `offset` elements further on."""
+    return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(
+        args[0], [args[1]]
+    )
+
+
+@intrinsic(prefer_literal=True)
+def local(_: Any, dtype: Any, count: Any) -> Typed:
+    """A pointer to `count` uninitialised elements on the stack."""
+
+    def generate(context: Any, builder: Any, _: Any, __: Any) -> Any:
+        element = context.get_value_type(dtype.instance_type)
+        memory = cgutils.alloca_once(builder, element, size=count.literal_value)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(dtype.instance_type)(dtype, count), generate
+
+
+@intrinsic
+def call(_: Any, address: Any, args: Any) -> Typed:
+    """Call the compiled function at `address`. Calling it by name would compile it once more."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        unpacked = cgutils.unpack_tuple(builder, values[1])
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in unpacked])
+        builder.call(builder.inttoptr(values[0], signature.as_pointer()), unpacked)
+
+    return types.void(types.int64, args), generate
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
+        return builder.load(address, align=4, typ=vector)
+
+    return Vector(lanes.literal_value)(pointer, types.int64, lanes), generate
+
+
+@intrinsic
+def store(_: Any, pointer: Any, offset: Any, value: Any) -> Typed:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer())
+        builder.store(args[2], address, align=4)
+
+    return types.void(pointer, types.int64, value), generate
+
+
+@intrinsic(prefer_literal=True)
+def splat(_: Any, value: Any, lanes: Any) -> Typed:
+    """A vector with `value` in every lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        empty = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
+        first = builder.insert_element(empty, args[0], _INT32(0))
+        lane_zero = ir.Constant(ir.VectorType(_INT32, lanes.literal_value), None)
+        return builder.shuffle_vector(first, empty, lane_zero)
+
+    return Vector(lanes.literal_value)(types.float32, lanes), generate
+
+
+def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
+    def typer(left: Any, right: Any) -> Any:
+        return left if isinstance(left, Vector) and left == right else None
+
+    type_callable(function)(lambda _: typer)
+    lower_builtin(function, Vector, Vector)(lambda _, builder, __, args: emit(builder, *args))
+
+
+def _compare(builder: Any, symbol: str, left: Any, right: Any) -> Any:
+    compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+    return compare(symbol, left, right)
+
+
+def _comparison(symbol: str) -> Callable[[Any, Any, Any], Any]:
+    return lambda builder, left, right: builder.select(
+        _compare(builder, symbol, left, right), _filled(left, 1.0), _filled(left, 0.0)
+    )
+
+
+# No fast-math flags: the backward pass recomputes forward values and must get the same bits.
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
+_define_operator(operator.lt, _comparison("<"))
+_define_operator(operator.le, _comparison("<="))
+_define_operator(operator.eq, _comparison("=="))
+_define_operator(operator.ne, _comparison("!="))
+
+
+def _llvm_function(name: str) -> Callable[..., Any]:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.{name}.v{args[0].type.count}f32", args[0].type, list(args))
+
+    return generate
+
+
+def _libm_function(name: str) -> Callable[..., Any]:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        result = args[0]
+        for lane in map(_INT32, range(result.type.count)):
+            value = _call(builder, name, _FLOAT, [builder.extract_element(a, lane) for a in args])
+            result = builder.insert_element(result, value, lane)
+        return result
+
+    return generate
+
+
+def _unary(generate: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, x: (x(x), generate))
+
+
+def _binary(generate: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, x, y: (x(x, y), generate))
+
+
+absolute = _unary(_llvm_function("fabs"))
+floor = _unary(_llvm_function("floor"))
+nearest = _unary(_llvm_function("rint"))
+sqrt = _unary(_llvm_function("sqrt"))
+log = _unary(_libm_function("logf"))
+log1p = _unary(_libm_function("log1pf"))
+expm1 = _unary(_libm_function("expm1f"))
+sin = _unary(_libm_function("sinf"))
+cos = _unary(_libm_function("cosf"))
+atan = _unary(_libm_function("atanf"))
+erf = _unary(_libm_function("erff"))
+power = _binary(_libm_function("powf"))
+fmod = _binary(_libm_function("fmodf"))
+
+
+@intrinsic
+def multiply_add(_: Any, x: Any, y: Any, z: Any) -> Typed:
+    return x(x, y, z), _llvm_function("fmuladd")
+
+
+@intrinsic
+def where(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Typed:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.select(_compare(builder, "!=", args[0], _filled(args[0], 0.0)), *args[1:])
+
+    return chosen(condition, chosen, otherwise), generate
+
+
+@intrinsic
+def power_of_two(_: Any, exponent: Any) -> Typed:
+    """2 ** exponent, for whole exponents from -126 to 127."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        whole = builder.fptosi(args[0], ir.VectorType(_INT32, exponent.lanes))
+        bits = builder.shl(builder.add(whole, _filled(whole, 127)), _filled(whole, 23))
+        return builder.bitcast(bits, args[0].type)
+
+    return exponent(exponent), generate
+
+
+@intrinsic
+def nonzero_bits(_: Any, vector: Any) -> Typed:
+    """Bit i is set where lane i is not zero."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        flags = _compare(builder, "!=", args[0], _filled(args[0], 0.0))
+        return builder.zext(builder.bitcast(flags, ir.IntType(vector.lanes)), _INT64)
+
+    return types.int64(vector), generate
+
+
+@intrinsic
+def count_bits(_: Any, bits: Any) -> Typed:
+    return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Typed:
+    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(
+        args[0], ir.IntType(1)(1)
+    )
+
+
+@intrinsic
+def swap_float_mode(_: Any, mode: Any) -> Typed:
+    """Set this thread's x86 MXCSR register and return its old value; nothing on other CPUs."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        if not IS_X86:
+            return args[0]
+        word = cgutils.alloca_once(builder, _INT32)
+        address = builder.bitcast(word, cgutils.voidptr_t)
+        _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [address])
+        previous = builder.load(word)
+        builder.store(args[0], word)
+        _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [address])
+        return previous
+
+    return types.int32(types.int32), generate

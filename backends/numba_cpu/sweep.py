@@ -1,0 +1,122 @@
+"""Puts the layers of a stack into one plan: forward, and for training back again."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+import neurobench_temporal as ntb
+from neurobench_temporal.compiler import Product
+
+from . import commands
+from .frames import BoundLayer, Frame, exchange
+from .plan import Allocator, Command, Offset, Section, execute, share_count
+from .products import DENSE_ROWS, DEPTH, padded
+
+_CACHED_WEIGHTS = 1 << 16
+
+
+class Sweep:
+    """The workspace and the commands for one run over x [T, B, features]."""
+
+    def __init__(self, layers: Sequence[BoundLayer], x: Tensor, *, trains: bool) -> None:
+        self.x = x
+        self.steps, self.batch = x.shape[:2]
+        # Unless a gradient runs back through time, a window of steps is all that needs keeping.
+        keeps_all = trains and any(layer.program.crosses_time for layer in layers)
+        self.window = self.steps if keeps_all else min(self.steps, DEPTH)
+        self.samples = self._tile_samples(layers)
+        self.x_gradient = x.new_empty(x.shape) if trains and x.requires_grad else None
+
+        memory = Allocator()
+        self.frames = [
+            Frame(layer, memory if trains else None, n > 0 or self.x_gradient is not None)
+            for n, layer in enumerate(layers)
+        ]
+        self.total_floats = memory.end
+        for n, frame in enumerate(self.frames):
+            if n:
+                frame.stand_on(self.frames[n - 1])
+            frame.allocate(memory, self.window, self.samples, lasting=True)
+        # One layer runs at a time, so all use the same memory for what no other kernel reads.
+        self.floats = memory.end
+        for frame in self.frames:
+            scratch = Allocator(memory.end)
+            frame.allocate(scratch, self.window, self.samples, lasting=False)
+            self.floats = max(self.floats, scratch.end)
+
+    def _tile_samples(self, layers: Sequence[BoundLayer]) -> int:
+        """As few samples as keep the matrix products efficient."""
+        recurrent_weights = sum(
+            step.left.buffer.width * step.out.buffer.width
+            for layer in layers
+            for step in layer.program.forward.inside
+            if isinstance(step, Product)
+        )
+        wanted = max(1, DEPTH // self.window)
+        if recurrent_weights:
+            wanted = max(wanted, DENSE_ROWS * (4 if recurrent_weights > 2 * _CACHED_WEIGHTS else 1))
+        return min(wanted, -(-self.batch // share_count(self.batch)))
+
+    def output(self, layer: int) -> Offset:
+        frame = self.frames[layer]
+        return frame.place(frame.program.output.buffer)
+
+    def output_gradient(self, layer: int) -> Offset:
+        frame = self.frames[layer]
+        return frame.place(frame.program.output_gradient)
+
+    def forward(self) -> list[Command]:
+        first = self.frames[0]
+        read = exchange(first.place(first.program.input), self.x.shape[2], self.x)
+        layers = [command for frame in self.frames for command in frame.forward(self.window)]
+        return [(commands.read_sequence, read), *layers]
+
+    def backward(
+        self, sources: Mapping[int, Sequence[Command]], final_gradients: Mapping[str, Tensor | None]
+    ) -> list[Command]:
+        """`sources` fill or add to the output gradient of the layer of that number."""
+        found: list[Command] = []
+        for number, frame in reversed(list(enumerate(self.frames))):
+            found += [*sources.get(number, ()), *frame.backward(self.steps, final_gradients)]
+        if self.x_gradient is not None:
+            first = self.frames[0]
+            write = exchange(
+                first.place(first.program.input_gradient), self.x.shape[2], self.x_gradient
+            )
+            found.append((commands.write_sequence, [*write, 0]))
+        return found
+
+    def pooled(self, pool: ntb.Pool) -> Tensor:
+        return self.x.new_zeros(self.batch, padded(self.frames[pool.layer].size))
+
+    def pool(self, pool: ntb.Pool, pooled: Tensor) -> Command:
+        return commands.pool, [self.output(pool.layer), *_pooling(pool, pooled)]
+
+    def spread(self, pool: ntb.Pool, gradient: Tensor, *, adds: bool) -> Command:
+        return commands.spread, [self.output_gradient(pool.layer), *_pooling(pool, gradient), adds]
+
+    def count(self, lengths: Tensor | None) -> tuple[list[Command], Tensor]:
+        """Commands that tally the input and each layer's output, into [layers + 1, B, 3]."""
+        tallies = torch.zeros(len(self.frames) + 1, self.batch, 3, dtype=torch.int64)
+        first = self.frames[0]
+        rows = [(first.place(first.program.input), self.x.shape[2], 0)]
+        rows += [(self.output(n), frame.size, 1) for n, frame in enumerate(self.frames)]
+        ends = 0 if lengths is None else lengths.data_ptr()
+        pairs = zip(rows, tallies, strict=True)
+        return [(commands.count, [*row, ends, tally.data_ptr()]) for row, tally in pairs], tallies
+
+    def over_time(self, steps: Sequence[Command], start: int = 0) -> Section:
+        return Section(start, self.steps, self.window, steps)
+
+    def run(self, *sections: Section) -> list[Tensor | None]:
+        """Execute. After training, return the gradients of x and of each layer's inputs."""
+        with execute(sections, self.batch, self.samples, self.floats, self.total_floats) as shares:
+            totals = shares.sum(0)
+        if not self.frames[0].trains:
+            return []
+        return [self.x_gradient, *(g for frame in self.frames for g in frame.gradients(totals))]
+
+
+def _pooling(pool: ntb.Pool, rows: Tensor) -> list[int]:
+    return [rows.shape[1], rows.data_ptr(), pool.weights.data_ptr(), *pool.weights.stride()]

@@ -1,0 +1,33 @@
+"""The reference backend."""
+
+import torch
+from torch import Tensor
+
+import neurobench_temporal as ntb
+
+
+class TorchLoop(ntb.Backend):
+    """A plain PyTorch loop over time, on any device. It defines the right answer."""
+
+    name = "torch"
+    priority = 0
+
+    def run_layer(self, call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
+        layer, state = call.layer, call.state
+        if layer.fuses_input:
+            x, state = layer.feed(x, state, call.start)
+        steps, batch = x.shape[:2]
+        t = torch.arange(call.start, call.start + steps, dtype=x.dtype, device=x.device)
+        signals = {**call.signals, "t": t[:, None, None].expand(-1, -1, layer.spec.size)}
+        # Unbound once: indexing at each step would make the backward pass quadratic in T.
+        rows = {k: v.expand(steps, batch, *v.shape[2:]).unbind() for k, v in signals.items()}
+        spikes = []
+        for step, current in enumerate(x.unbind()):
+            state = layer.step(current, state, {name: row[step] for name, row in rows.items()})
+            spikes.append(state.s)
+        return torch.stack(spikes), state
+
+
+@ntb.hookimpl
+def register_backends(register: ntb.Register) -> None:
+    register(TorchLoop)

@@ -1,0 +1,46 @@
+"""What the benchmarks share: a run's own training loop, and alternating timing."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from neurobench_temporal.runs.grid import expand
+from neurobench_temporal.runs.runner import prepare
+from neurobench_temporal.runs.training import Trainer
+
+
+def trainer_for(task: str, plugins: list[str], **settings: Any) -> Trainer:
+    """The data, network and optimiser that `ntb run` would start with."""
+    return prepare(expand([task], plugins, settings).cells[0], None)
+
+
+def endless_steps(trainer: Trainer) -> Iterator[float]:
+    """Each `next` is one step of `ntb run`: batch, forward, backward, checks and update."""
+    order = torch.Generator().manual_seed(0)
+    while True:
+        yield from trainer.train_steps(order)
+
+
+def advance(steps: Iterator[Any], count: int) -> None:
+    for _ in itertools.islice(steps, count):
+        pass
+
+
+def median_milliseconds(
+    sides: Mapping[str, Iterator[Any]], rounds: int, steps_per_round: int
+) -> dict[str, float]:
+    """Warm each side up, then let them take turns."""
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    for steps in sides.values():
+        advance(steps, steps_per_round)
+    for _ in range(rounds):
+        for name, steps in sides.items():
+            for _ in range(steps_per_round):
+                started = time.perf_counter()
+                next(steps)
+                seconds[name].append(time.perf_counter() - started)
+    return {name: 1000 * statistics.median(values) for name, values in seconds.items()}

@@ -1,0 +1,57 @@
+"""Counting the spikes that enter and leave layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .layer import SpikingLayer
+
+
+@dataclass
+class Tally:
+    """Counts over the values of a sequence, its padding left out."""
+
+    values: int = 0
+    nonzero: int = 0
+    analogue: int = 0
+    """Values other than -1, 0 and 1, which a synapse must multiply."""
+
+    def add(self, values: int, nonzero: int, analogue: int) -> None:
+        self.values += values
+        self.nonzero += nonzero
+        self.analogue += analogue
+
+    def count(self, sequence: Tensor, mask: Tensor | None) -> None:
+        values = sequence.detach() if mask is None else sequence.detach()[mask]
+        nonzero = int(values.count_nonzero())
+        units = int((values == 1).count_nonzero() + (values == -1).count_nonzero())
+        self.add(values.numel(), nonzero, nonzero - units)
+
+    @property
+    def rate(self) -> float:
+        return self.nonzero / self.values if self.values else 0.0
+
+
+@dataclass
+class Activity:
+    input: Tally = field(default_factory=Tally)
+    output: Tally = field(default_factory=Tally)
+
+
+@contextmanager
+def recording(layers: Sequence[SpikingLayer]) -> Iterator[list[Activity]]:
+    """Count each layer's spikes while the block runs."""
+    activities = [Activity() for _ in layers]
+    for layer, activity in zip(layers, activities, strict=True):
+        layer.activity = activity
+    try:
+        yield activities
+    finally:
+        for layer in layers:
+            layer.activity = None

@@ -1,0 +1,28 @@
+"""The `ntb` command. Each subcommand imports PyTorch only when it runs."""
+
+from typing import Any
+
+import click
+
+from ..errors import RunError, UserError
+from .list_command import list_command
+from .run_command import run_command
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (UserError, RunError) as error:
+            click.echo(f"Error: {error}", err=True)
+            context.exit(2 if isinstance(error, UserError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="neurobench-temporal")
+def main() -> None:
+    """Find out whether a spiking neural network really processes time."""
+
+
+main.add_command(run_command)
+main.add_command(list_command)

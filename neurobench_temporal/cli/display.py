@@ -1,0 +1,123 @@
+"""Tables and summaries on stdout. Names from users and plugins are never read as markup."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from ..runs.results import Result
+from ..runs.settings import Settings
+
+_UNWRAPPED_WIDTH = 200
+
+
+def _console() -> Console:
+    width = None if sys.stdout.isatty() else _UNWRAPPED_WIDTH
+    return Console(markup=False, highlight=False, emoji=False, width=width)
+
+
+def _say(*lines: str) -> None:
+    _console().print(*lines, sep="\n", soft_wrap=True)
+
+
+def _table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int | None = None
+) -> None:
+    columns = [Column(header, overflow="fold") for header in headers]
+    for column in columns[numbers_from or len(columns) :]:
+        column.justify = "right"
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    _console().print(table)
+
+
+def _as_typed(value: Any) -> str:
+    """A value as `--set` takes it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(_as_typed, value))
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+def show_settings(settings: Settings) -> None:
+    _say(settings.label())
+    rows = [(kind, choice.component.name, "") for kind, choice in settings.methods.items()]
+    rows += [
+        (k, _as_typed(v), settings.origins.get(k, "default")) for k, v in settings.flat().items()
+    ]
+    _table(["setting", "value", "from"], rows)
+    _say("")
+
+
+def show_result(label: str, result: Result) -> None:
+    unit = " %" if result.metric == "accuracy" else ""
+    energy = result.energy
+    _say(
+        "",
+        label,
+        f"test {result.metric} {result.test:.2f}{unit} at epoch {result.best_epoch}, "
+        f"chosen on validation ({result.valid:.2f}{unit})",
+    )
+    if published := result.published:
+        statistic = "best test epoch" if published["statistic"] == "test_best" else "test"
+        _say(
+            f"{statistic}: {result[published['statistic']]:.2f}{unit} here, "
+            f"{published['value']:.2f}{unit} in {published['study']} table {published['table']}"
+            + (" (settings inferred)" if published["inferred"] else "")
+        )
+    _say(
+        f"{result.parameters:,} parameters, {1000 * result.seconds_per_step:.1f} ms a batch",
+        f"energy {energy['nj_per_step']:,.2f} nJ per step, "
+        f"{energy['nj_per_sample']:,.1f} nJ per sample",
+        "",
+    )
+    rows = [
+        (
+            layer["name"],
+            result.backends.get(layer["name"], ""),
+            "" if layer["firing_rate"] is None else f"{layer['firing_rate']:.3f}",
+            *(f"{layer[key]:,.1f}" for key in ("acs", "macs")),
+            f"{layer['nj']:,.3f}",
+        )
+        for layer in energy["layers"]
+    ]
+    _table(["layer", "backend", "firing rate", "ACs/step", "MACs/step", "nJ/step"], rows, 2)
+    _say(
+        "",
+        f"An AC costs {energy['e_ac_pj']} pJ and a MAC {energy['e_mac_pj']} pJ. "
+        f"Left out: {', '.join(energy['excluded'])}.",
+        *(f"Not counted: {part}" for part in energy["uncounted"]),
+        f"Saved in {result.folder}",
+    )
+
+
+def show_components(entries: Sequence[Mapping[str, Any]]) -> None:
+    rows = [
+        ("" if number else kind, entry["name"], entry["package"], _summary(entry))
+        for kind, group in itertools.groupby(entries, lambda entry: entry["kind"])
+        for number, entry in enumerate(group)
+    ]
+    _table(["kind", "name", "package", "summary"], rows)
+    _say("", "`ntb list NAME` shows a component's options, and `ntb list keys` a run's.")
+
+
+def show_component(entry: Mapping[str, Any]) -> None:
+    _say(f"{entry['name']} ({entry['kind']}, from {entry['package']})", _summary(entry))
+    if entry["citation"]:
+        _say(f"Source: {entry['citation']}")
+    if entry["options"]:
+        _say("")
+        show_options(entry["options"])
+
+
+def show_options(options: Mapping[str, Mapping[str, Any]]) -> None:
+    rows = [(name, _as_typed(o["default"]), o["description"]) for name, o in options.items()]
+    _table(["option", "default", "meaning"], rows)
+
+
+def _summary(entry: Mapping[str, Any]) -> str:
+    reason = entry["unavailable"]
+    return f"{entry['summary']} Does not run here: {reason}." if reason else entry["summary"]

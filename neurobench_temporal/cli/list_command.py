@@ -1,0 +1,62 @@
+"""`ntb list`."""
+
+import json
+from typing import Any
+
+import click
+
+from ..errors import unknown
+
+
+@click.command("list")
+@click.argument("what", required=False, metavar="[KIND|NAME|keys]")
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each component.")
+def list_command(what: str | None, as_json: bool) -> None:
+    """Show the installed components, one kind of them, or one with its options.
+
+    `ntb list keys` shows the settings that belong to a run.
+    """
+    from ..hookspecs import HOOK_OF_KIND
+    from ..registry import installed
+    from ..runs.keys import RunKeys
+    from . import display
+
+    registry = installed()
+    entries = [
+        _describe(component, registry.packages[name])
+        for kind in HOOK_OF_KIND
+        for name, component in registry.of_kind(kind).items()
+        if what in (None, name, kind, HOOK_OF_KIND[kind].removeprefix("register_"))
+    ]
+    if what == "keys":
+        entries = [{"name": what, "options": _options(RunKeys)}]
+    elif what and not entries and what not in HOOK_OF_KIND:
+        raise unknown("component or kind", what, [*registry.components, *HOOK_OF_KIND, "keys"])
+    if as_json:
+        for entry in entries:
+            click.echo(json.dumps(entry))
+    elif what == "keys":
+        display.show_options(entries[0]["options"])
+    elif what in registry.components:
+        display.show_component(entries[0])
+    else:
+        display.show_components(entries)
+
+
+def _describe(component: Any, package: str) -> dict[str, Any]:
+    return {
+        "kind": component.kind,
+        "name": component.name,
+        "package": package,
+        "summary": component.summary(),
+        "citation": component.citation,
+        "unavailable": component().unavailable() if component.kind == "backend" else None,
+        "options": _options(component.options),
+    }
+
+
+def _options(model: Any) -> dict[str, dict[str, Any]]:
+    return {
+        name: {"default": field.default, "description": field.description}
+        for name, field in model.model_fields.items()
+    }

@@ -1,0 +1,305 @@
+"""Splits a traced step in three, and lowers the middle part to nodes.
+
+Values that depend on parameters alone are *hoisted*: PyTorch computes them once per call, so any
+operator may stand there. Values with a batch axis become nodes. A parameter's gradient always
+passes through a sum over the batch; kernels accumulate those sums over time as well, and PyTorch
+runs what follows, which is linear in them, once on the *totals*.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from .ir import Field, Node, Unsupported, leaf, node
+from .layout import Layout
+from .operators import RULES
+from .trace import Trace
+
+_REARRANGEMENTS = {
+    *("view", "_unsafe_view", "expand", "squeeze", "unsqueeze", "t", "transpose", "permute"),
+    *("select", "slice", "split", "split_with_sizes", "unbind", "getitem", "flip", "roll"),
+    *("repeat", "clone", "detach", "alias"),
+}
+
+
+class Block(NamedTuple):
+    """Part of a hoisted matrix [in, out], or of a total of that shape."""
+
+    source: fx.Node
+    rows: slice
+    columns: slice
+    transposed: bool = False
+
+
+@dataclass
+class Lowered:
+    constants: list[float] = field(default_factory=list)
+    vectors: list[tuple[fx.Node, Tensor]] = field(default_factory=list)
+    """Each vector's hoisted source, and its flat indices there."""
+    matrices: list[Block] = field(default_factory=list)
+    sums: dict[Node, int] = field(default_factory=dict)
+    """The nodes to sum over samples and steps, numbered."""
+    sum_totals: dict[fx.Node, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """For each total, the sums and columns [elements, terms] that make it up."""
+    outers: list[tuple[Node, Node, Block]] = field(default_factory=list)
+    hoisted: dict[fx.Node, Any] = field(default_factory=dict)
+    finishing: dict[fx.Node, None] = field(default_factory=dict)
+    """Totals, and all that follows from them."""
+    next_state: dict[Field, Node] = field(default_factory=dict)
+    state_gradients: dict[Field, Node] = field(default_factory=dict)
+    signals: list[Field] = field(default_factory=list)
+    signal_gradients: dict[Field, Node] = field(default_factory=dict)
+    input_gradient: Node | None = None
+
+
+def evaluate(operation: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    if operation.op == "get_attr":
+        return operator.attrgetter(str(operation.target))(operation.graph.owning_module)
+    args, kwargs = fx.node.map_arg((operation.args, operation.kwargs), values.__getitem__)
+    return operation.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def fields_of(name: str, example: Tensor) -> list[Field]:
+    if example.dim() > 3:
+        raise Unsupported(f"{name!r} has more than one axis of branches")
+    branches = [None] if example.dim() == 2 else range(example.shape[2])
+    return [Field(name, branch, example.shape[1]) for branch in branches]
+
+
+def _name(operation: fx.Node) -> str:
+    return getattr(operation.target, "overloadpacket", operation.target).__name__  # type: ignore[union-attr]
+
+
+class Lowering:
+    def __init__(self, trace: Trace, size: int) -> None:
+        self.trace, self.size = trace, size
+        self.result = Lowered()
+        self.layout = Layout()
+        self.codes: dict[fx.Node, Any] = {}
+        self.backward: set[fx.Node] = set()
+        self._vector_numbers: dict[tuple[fx.Node, bytes], int] = {}
+
+    def lower(self) -> Lowered:
+        self._bind_inputs()
+        for operation in self.trace.module.graph.nodes:
+            if operation.op in ("placeholder", "output"):
+                continue
+            if self.backward.intersection(operation.all_input_nodes):
+                self.backward.add(operation)
+            try:
+                self._visit(operation)
+            except Unsupported as error:
+                raise Unsupported(f"`{_name(operation)}` has no kernel: {error}") from None
+        self._bind_outputs()
+        return self.result
+
+    def _bind_inputs(self) -> None:
+        for (role, name), placeholder in self.trace.inputs.items():
+            example = self.trace.examples[role, name]
+            if role == "tensor":
+                self.result.hoisted[placeholder] = example
+                continue
+            fields = fields_of(name, example)
+            rows = [self.layout.codes(leaf(role, f.width, f if name else None)) for f in fields]
+            self.codes[placeholder] = torch.stack(rows, -1).view(example.shape)
+            if role.endswith("gradient"):
+                self.backward.add(placeholder)
+            if role == "signal":
+                self.result.signals += fields
+
+    def _bind_outputs(self) -> None:
+        result = self.result
+        for name, value in self.trace.next_state.items():
+            result.next_state |= self._rows(value, "state", name)
+        for (role, name), value in self.trace.gradients.items():
+            if role == "input":
+                (result.input_gradient,) = self._rows(value, role, name).values()
+            elif role == "state":
+                result.state_gradients |= self._rows(value, role, name)
+            elif role == "signal":
+                result.signal_gradients |= self._rows(value, role, name)
+            elif value in self.codes:
+                raise Unsupported(f"the parameter {name} has a batch axis")
+
+    def _rows(self, value: fx.Node, role: str, name: str) -> dict[Field, Node]:
+        codes = self._as_codes(value, self.codes[self.trace.inputs[role, name]])
+        return {
+            f: self.layout.whole(codes if f.branch is None else codes[..., f.branch])
+            for f in fields_of(name, codes)
+        }
+
+    def _visit(self, operation: fx.Node) -> None:
+        sources = operation.all_input_nodes
+        if torch.Tag.nondeterministic_seeded in getattr(operation.target, "tags", ()):
+            raise Unsupported("it draws random numbers; draw them in `signals`")
+        batched = any(source in self.codes for source in sources)
+        if any(source in self.result.finishing for source in sources):
+            if batched:
+                raise Unsupported("it uses a sum over the batch")
+            self.result.finishing[operation] = None
+        elif not batched:
+            value = self.result.hoisted[operation] = evaluate(operation, self.result.hoisted)
+            if operation.op == "get_attr" and value.requires_grad:
+                raise Unsupported("it learns a tensor that is not a parameter of the layer")
+        elif (codes := self._lower_batched(operation)) is not None:
+            self.codes[operation] = codes
+        elif operation in self.backward:
+            self.result.finishing[operation] = None
+        else:
+            raise Unsupported("it sums over the batch")
+
+    def _lower_batched(self, operation: fx.Node) -> Any:
+        """The operation's codes, or None if it is a total."""
+        name = _name(operation)
+        if name in _REARRANGEMENTS:
+            (source,) = operation.all_input_nodes
+            codes = self.codes[source]
+            return evaluate(operation, {source: codes if name == "getitem" else codes.contiguous()})
+        if name in RULES:
+            return self._pointwise(operation, RULES[name])
+        handlers = {
+            "cat": self._join,
+            "stack": self._join,
+            "select_backward": self._scatter,
+            "slice_backward": self._scatter,
+            "sum": self._sum,
+            "mm": self._product,
+        }
+        if name not in handlers:
+            raise Unsupported("it is neither pointwise nor a matrix product")
+        return handlers[name](operation)
+
+    def _map(self, operands: Sequence[Any], rule: Callable[..., Node]) -> Tensor:
+        """Apply `rule` to each row of the operands: codes, or graph nodes of either kind."""
+        values = [self.codes.get(o, o) if isinstance(o, fx.Node) else o for o in operands]
+        shape = torch.broadcast_shapes(
+            *((self.result.hoisted[v] if isinstance(v, fx.Node) else v).shape for v in values)
+        )
+        batched = [v.expand(shape).flatten() for v in values if isinstance(v, Tensor)]
+        result = torch.empty(shape, dtype=torch.int64)
+        for elements, nodes in self.layout.aligned(batched):
+            remaining = iter(nodes)
+            row = [
+                next(remaining) if isinstance(v, Tensor) else self._vector(v, shape, elements)
+                for v in values
+            ]
+            result.view(-1)[elements] = self.layout.codes(rule(*row))
+        return result
+
+    def _vector(self, source: fx.Node, shape: torch.Size, elements: Tensor) -> Node:
+        value = self.result.hoisted[source]
+        index = torch.arange(value.numel()).view(value.shape).expand(shape).flatten()[elements]
+        rows = value.flatten().cpu()[index]
+        if value.is_complex() or not ((index == index[0]) | (rows == rows[0])).all():
+            raise Unsupported("it treats samples differently")
+        key = (source, index[0].numpy().tobytes())
+        if key not in self._vector_numbers:
+            self._vector_numbers[key] = len(self.result.vectors)
+            self.result.vectors.append((source, index[0]))
+        return leaf("vector", index.shape[1], self._vector_numbers[key])
+
+    def _as_codes(self, value: fx.Node, like: Tensor) -> Tensor:
+        if value in self.codes:
+            return self.codes[value]
+        if value not in self.result.hoisted or self.result.hoisted[value].shape != like.shape:
+            raise Unsupported("it joins a value that has a batch axis with one that has none")
+        return self._map([like, value], lambda _, vector: vector)
+
+    def _pointwise(self, operation: fx.Node, rule: Callable[..., Node]) -> Tensor:
+        dtype = operation.meta["val"].dtype
+        if dtype not in (torch.float32, torch.bool):
+            raise Unsupported(f"it gives {dtype}, not float32")
+        sources = operation.all_input_nodes
+
+        def apply(*rows: Node) -> Node:
+            def convert(argument: Any) -> Any:
+                if isinstance(argument, fx.Node):
+                    return rows[sources.index(argument)]
+                if isinstance(argument, float) and _name(operation) != "pow":
+                    # Floats come from options. As arguments, they leave the code as it is.
+                    self.result.constants.append(argument)
+                    return leaf("constant", rows[0].width, len(self.result.constants) - 1)
+                return rows[0].like(argument) if isinstance(argument, int | float) else argument
+
+            args, kwargs = fx.node.map_aggregate((operation.args, operation.kwargs), convert)  # type: ignore[misc]
+            value = rule(*args, **kwargs)
+            is_flag = value.op in ("lt", "le", "eq", "ne")
+            return value.apply("ne", 0) if dtype == torch.bool and not is_flag else value
+
+        return self._map(sources, apply)
+
+    def _join(self, operation: fx.Node) -> Tensor:
+        sources = operation.all_input_nodes
+        like = next(self.codes[source] for source in sources if source in self.codes)
+        return evaluate(operation, {source: self._as_codes(source, like) for source in sources})
+
+    def _scatter(self, operation: fx.Node) -> Tensor:
+        """The gradient of a slice: its elements, amid zeros that need a sample and a column too."""
+        (source,) = operation.all_input_nodes
+        scattered = evaluate(operation, self.codes)
+        axis: Any = operation.args[2]
+        zeros = self._map([source], lambda row: row.like(0))
+        if zeros.dim() < scattered.dim():
+            zeros = zeros.unsqueeze(axis)
+        tiled = zeros.index_select(axis, torch.arange(scattered.shape[axis]) % zeros.shape[axis])
+        return torch.where(scattered == 0, tiled, scattered)
+
+    def _sum(self, operation: fx.Node) -> Tensor | None:
+        source, *rest = operation.args
+        codes = self.codes[source]  # type: ignore[index]
+        axes: Any = rest[0] if rest and rest[0] else range(codes.dim())
+        shape = operation.meta["val"].shape
+        terms = codes.movedim(tuple(axes), tuple(range(-len(axes), 0))).reshape(shape.numel(), -1)
+        if self.layout.same_position(terms):
+            return self._map(terms.unbind(1), lambda first, *rest: sum(rest, first)).view(shape)
+        nodes, index, columns = self.layout.over_batch(terms)
+        sums = self.result.sums
+        numbers = torch.tensor([sums.setdefault(found, len(sums)) for found in nodes])
+        self.result.sum_totals[operation] = (numbers[index], columns)
+        return None
+
+    def _product(self, operation: fx.Node) -> Tensor | None:
+        left: Any
+        right: Any
+        left, right = operation.args
+        if left not in self.codes:
+            return self._times_matrix(operation, self.codes[right].T, left, transposed=True).T
+        if right not in self.codes:
+            return self._times_matrix(operation, self.codes[left], right, transposed=False)
+        for row, rows in self.layout.segments(self.codes[left].T):
+            for column, columns in self.layout.segments(self.codes[right]):
+                # Kernels skip the zeros of the first factor, which should be spikes, not gradients.
+                if left in self.backward:
+                    self.result.outers.append((column, row, Block(operation, rows, columns, True)))
+                else:
+                    self.result.outers.append((row, column, Block(operation, rows, columns)))
+        return None
+
+    def _times_matrix(
+        self, operation: fx.Node, codes: Tensor, matrix: fx.Node, *, transposed: bool
+    ) -> Tensor:
+        total = self.result.hoisted[matrix].shape[0 if transposed else 1]
+        # Several gates from one product stand side by side, each as wide as the layer.
+        is_gates = total % self.size == 0 and operation not in self._input_gradient_terms()
+        width = self.size if is_gates else total
+        outputs = []
+        for start in range(0, total, width):
+            products = []
+            for row, rows in self.layout.segments(codes):
+                block = Block(matrix, rows, slice(start, start + width), transposed)
+                products.append(node("product", (row,), width, len(self.result.matrices)))
+                self.result.matrices.append(block)
+            outputs.append(self.layout.codes(sum(products[1:], products[0])))
+        return torch.cat(outputs, 1)
+
+    def _input_gradient_terms(self) -> list[fx.Node]:
+        gradient = self.trace.gradients.get(("input", ""))
+        terms = [] if gradient is None else [gradient]
+        for term in terms:
+            if term.op == "call_function" and _name(term) == "add":
+                terms += term.all_input_nodes
+        return terms

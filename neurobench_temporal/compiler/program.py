@@ -1,0 +1,92 @@
+"""A compiled step: its schedule, and the work that PyTorch does before and after the kernels."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .lowering import Lowering, evaluate
+from .schedule import Schedule
+from .trace import Trace
+
+
+class Program(Schedule):
+    """All that a renderer needs. Its code depends on neither option values nor the batch."""
+
+    def __init__(self, trace: Trace, size: int) -> None:
+        self._lowered = lowered = Lowering(trace, size).lower()
+        super().__init__(lowered, trace.examples["input", ""].shape[1])
+        self.constants = lowered.constants
+        self.signals = lowered.signals
+        self.differentiable_signals = list(lowered.signal_gradients)
+        self.sum_count = len(lowered.sums)
+        self.outer_shapes = [(left.width, right.width) for left, right, _ in lowered.outers]
+        self.widest = max(buffer.width for buffer in self.buffers)
+
+        self._tensors = {name: n for (role, name), n in trace.inputs.items() if role == "tensor"}
+        self._gradients = {
+            name: n for (role, name), n in trace.gradients.items() if role == "tensor"
+        }
+        self._vector_sources = list(dict.fromkeys(source for source, _ in lowered.vectors))
+        sizes = torch.tensor([0, *(lowered.hoisted[s].numel() for s in self._vector_sources)])
+        starts = dict(zip(self._vector_sources, sizes.cumsum(0), strict=False))
+        self._vector_index = torch.zeros(len(lowered.vectors), self.widest, dtype=torch.int64)
+        for row, (source, index) in zip(self._vector_index, lowered.vectors, strict=True):
+            row[: len(index)] = starts[source] + index
+        self._prologue = self._needed(
+            [*self._vector_sources, *(b.source for b in lowered.matrices)]
+        )
+        prologue = set(self._prologue)
+        self._epilogue = [n for n in self._needed(self._gradients.values()) if n not in prologue]
+        self._module = trace.module  # Owns the graph's constant tensors.
+        lowered.hoisted.clear()
+
+    def _needed(self, roots: Iterable[fx.Node]) -> list[fx.Node]:
+        """The operations that PyTorch must run to get `roots`, in order."""
+        lowered = self._lowered
+        totals = {*lowered.sum_totals, *(block.source for *_, block in lowered.outers)}
+        needed, found = set(roots), []
+        for operation in reversed([*lowered.hoisted, *lowered.finishing]):
+            if operation in needed and operation not in totals and operation.op != "placeholder":
+                found.append(operation)
+                needed.update(operation.all_input_nodes)
+        return found[::-1]
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> "Binding":
+        """Compute the kernels' arguments from a layer's parameters and buffers."""
+        return Binding(self, tensors)
+
+
+class Binding:
+    """A program with the values of one call."""
+
+    def __init__(self, program: Program, tensors: Mapping[str, Tensor]) -> None:
+        self.program = program
+        values: dict[fx.Node, Any] = {
+            n: tensors[name].detach() for name, n in program._tensors.items()
+        }
+        for operation in program._prologue:
+            values[operation] = evaluate(operation, values)
+        self._values = values
+        flat = [values[source].flatten().float() for source in program._vector_sources]
+        self.vectors = torch.cat(flat)[program._vector_index] if flat else torch.empty(0, 0)
+        """[vectors, program.widest]"""
+        self.matrices = [
+            (values[b.source].T if b.transposed else values[b.source])[b.rows, b.columns]
+            for b in program._lowered.matrices
+        ]
+        """Each [in, out], with any strides."""
+
+    def gradients(self, sums: Tensor, outers: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The gradient of each parameter that has one, from the totals of the backward kernel."""
+        program, values = self.program, dict(self._values)
+        for total, (numbers, columns) in program._lowered.sum_totals.items():
+            values[total] = sums[numbers, columns].sum(1).view(total.meta["val"].shape)
+        for outer, (*_, block) in zip(outers, program._lowered.outers, strict=True):
+            if block.source not in values:
+                values[block.source] = outer.new_empty(block.source.meta["val"].shape)
+            values[block.source][block.rows, block.columns] = outer.T if block.transposed else outer
+        for operation in program._epilogue:
+            values[operation] = evaluate(operation, values)
+        return {name: values[gradient] for name, gradient in program._gradients.items()}

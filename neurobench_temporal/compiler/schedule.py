@@ -1,0 +1,261 @@
+"""Orders nodes into the passes of a time loop, and decides which values are stored.
+
+A matrix product needs a whole row before it can start, so products cut the step into passes. Those
+that the recurrence does not wait for run once for all steps, before or after the loop. Only state,
+products and values that cross from one pass to another are stored; the backward loop computes
+everything else again.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .ir import Field, Node, in_order, leaf
+from .lowering import Lowered
+
+_BEFORE, _INSIDE, _AFTER = range(3)
+_IMMEDIATE = ("literal", "constant", "vector", "signal", "time")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Rows [step, sample, width], with one step more than the sequence has."""
+
+    role: str
+    width: int
+    field: Field | None = None
+    kept: bool = True
+    """False if only two steps are alive at a time, so that step t may use row t mod 2."""
+    lasting: bool = True
+    """False if nothing reads it after the loop that writes it has ended."""
+
+
+class Place(NamedTuple):
+    buffer: Buffer
+    ahead: int = 0
+    """1 for the row of the next step."""
+
+
+@dataclass
+class Pointwise:
+    width: int
+    nodes: list[Node]
+    """In the order of evaluation. Those in `loads` are read, not computed."""
+    loads: dict[Node, Place]
+    stores: list[tuple[Node, Place]]
+    sums: list[tuple[Node, int | Field]]
+    """Nodes to add to the sum of that number, or to the gradient of that signal."""
+    optional: bool = False
+    """True if only the input's gradient needs this pass."""
+
+
+@dataclass
+class Product:
+    out: Place
+    left: Place
+    matrix: int
+    optional: bool = False
+
+
+@dataclass
+class Outer:
+    """Adds leftᵀ · right, over all steps and samples, to the total of that number."""
+
+    total: int
+    left: Place
+    right: Place
+    optional: bool = False
+
+
+Pass = Pointwise | Product | Outer
+
+
+@dataclass
+class Loop:
+    """`before` and `after` run pass by pass over all steps; `inside` runs step by step."""
+
+    before: list[Pass] = field(default_factory=list)
+    inside: list[Pass] = field(default_factory=list)
+    after: list[Pass] = field(default_factory=list)
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [*self.before, *self.inside, *self.after]
+
+
+def places(step: Pass) -> list[Place]:
+    if isinstance(step, Pointwise):
+        return [*step.loads.values(), *(place for _, place in step.stores)]
+    return [step.out, step.left] if isinstance(step, Product) else [step.left, step.right]
+
+
+class Schedule:
+    """The forward and the backward loop of a layer, and the buffers that they share."""
+
+    def __init__(self, lowered: Lowered, input_width: int) -> None:
+        self.states = {f: Buffer("state", f.width, f) for f in lowered.next_state}
+        self.state_gradients = {f: Buffer("state_gradient", f.width, f) for f in self.states}
+        self.output = next(Place(b, 1) for f, b in self.states.items() if f.name == "s")
+        self.input = Buffer("input", input_width)
+        self.input_gradient = Buffer("input_gradient", input_width)
+        self.output_gradient = Buffer("output_gradient", self.output.buffer.width)
+
+        homes = {leaf("state", f.width, f): Place(b) for f, b in self.states.items()}
+        homes[leaf("input", input_width)] = Place(self.input)
+        carried = [(value, Place(self.states[f], 1)) for f, value in lowered.next_state.items()]
+        self.forward = _LoopBuilder(homes, "state", carried).build()
+
+        homes[leaf("output_gradient", self.output_gradient.width)] = Place(self.output_gradient)
+        carried = []
+        for f, buffer in self.state_gradients.items():
+            incoming = leaf("state_gradient", f.width, f)
+            homes[incoming] = Place(buffer, 1)
+            carried.append((lowered.state_gradients.get(f, incoming.like(0)), Place(buffer)))
+        to_input = lowered.input_gradient or leaf("literal", input_width, 0.0)
+        sums: list[tuple[Node, int | Field]] = [*lowered.sums.items()]
+        sums += [(value, f) for f, value in lowered.signal_gradients.items()]
+        outers = [(left, right) for left, right, _ in lowered.outers]
+        optional = [(to_input, Place(self.input_gradient))]
+        self.backward = _LoopBuilder(
+            homes, "state_gradient", carried, optional, sums, outers
+        ).build()
+
+        self.crosses_time = not all(value.equals(0) for value, _ in carried)
+        """Whether any gradient passes from a step to the one before."""
+        self.buffers = self._collect_buffers()
+
+    def _collect_buffers(self) -> list[Buffer]:
+        def used(passes: Iterable[Pass]) -> dict[Buffer, None]:
+            return {place.buffer: None for step in passes for place in places(step)}
+
+        edges = (self.input, self.input_gradient, self.output_gradient, *self.states.values())
+        forward, backward = used(self.forward.passes), used(self.backward.passes)
+        outside = used(
+            p for loop in (self.forward, self.backward) for p in loop.before + loop.after
+        )
+        buffers = list(dict.fromkeys((*edges, *forward, *backward)))
+        for buffer in buffers:
+            buffer.lasting = buffer in edges or (buffer in forward and buffer in backward)
+            buffer.kept = buffer.lasting or buffer in outside
+        return buffers
+
+
+Stage = tuple[int, int]
+"""A phase, and the number of products that come first within it."""
+
+
+class _LoopBuilder:
+    """Schedules one direction. It adds the values that it stores to `homes`."""
+
+    def __init__(
+        self,
+        homes: dict[Node, Place],
+        carried_op: str,
+        carried: Sequence[tuple[Node, Place]],
+        optional: Sequence[tuple[Node, Place]] = (),
+        sums: Sequence[tuple[Node, int | Field]] = (),
+        outers: Sequence[tuple[Node, Node]] = (),
+    ) -> None:
+        self.homes, self.known = homes, set(homes)
+        self.carried_op, self.sums, self.outers = carried_op, sums, outers
+        self.stores = [*carried, *optional]
+        self.factors = [factor for pair in outers for factor in pair]
+        self.recurrence = set(in_order((value for value, _ in carried), self.known))
+        required = [value for value, _ in (*carried, *sums)] + self.factors
+        self.required = set(in_order(required, self.known))
+        self.nodes = in_order([*required, *(value for value, _ in optional)], self.known)
+        self.products = [n for n in self.nodes if n.op == "product" and n not in self.known]
+        self.optional_places = {place for _, place in optional}
+
+    def build(self) -> Loop:
+        ready = self._earliest()
+        stages = self._latest(ready)
+        self._find_homes(stages)
+        loop = Loop()
+        phases = (loop.before, loop.inside, loop.after)
+        rows: dict[tuple[Stage, int], Pointwise] = {}
+
+        def pass_of(value: Node) -> Pointwise:
+            key = (stages.get(value) or max(ready[value], (_INSIDE, 0)), value.width)
+            return rows.setdefault(key, Pointwise(value.width, [], {}, [], []))
+
+        for value, place in self.stores:
+            pass_of(value).stores.append((value, place))
+        for value, target in self.sums:
+            pass_of(value).sums.append((value, target))
+        for stage in sorted({key[0] for key in rows} | {ready[n] for n in self.products}):
+            phases[stage[0]].extend(
+                Product(self.homes[n], self.homes[n.args[0]], n.key, n not in self.required)
+                for n in self.products
+                if ready[n] == stage
+            )
+            for (found, _), step in rows.items():
+                if found == stage:
+                    self._fill(step, {n for n in self.homes if stages.get(n) != stage})
+                    phases[stage[0]].append(step)
+        loop.after += [
+            Outer(number, self.homes[left], self.homes[right])
+            for number, (left, right) in enumerate(self.outers)
+        ]
+        return loop
+
+    def _earliest(self) -> dict[Node, Stage]:
+        """The first stage at which each node's arguments are there."""
+        ready: dict[Node, Stage] = {}
+        for value in self.nodes:
+            if value in self.known or not value.args:
+                ready[value] = (_INSIDE if value.op == self.carried_op else _BEFORE, 0)
+                continue
+            phase, depth = max(ready[arg] for arg in value.args)
+            if value.op == "product":
+                waits = phase == _INSIDE and value not in self.recurrence
+                phase, depth = (_AFTER, 1) if waits else (phase, depth + 1)
+            ready[value] = (phase, depth)
+        return ready
+
+    def _latest(self, ready: Mapping[Node, Stage]) -> dict[Node, Stage]:
+        """The stage of each pointwise node: that of its first reader, so that few are stored."""
+        deadlines: dict[Node, list[Stage]] = defaultdict(list)
+        for value in (*(value for value, _ in (*self.stores, *self.sums)), *self.factors):
+            deadlines[value].append(max(ready[value], (_INSIDE, 0)))
+        stages = {}
+        for value in reversed(self.nodes):
+            if value in self.known:
+                continue
+            if value.op == "product":
+                left = value.args[0]
+                deadlines[left].append(max(ready[left], (min(ready[value][0], _INSIDE), 0)))
+                continue
+            stages[value] = min(deadlines[value])
+            for arg in value.args:
+                deadlines[arg].append(stages[value])
+        return stages
+
+    def _find_homes(self, stages: Mapping[Node, Stage]) -> None:
+        for value in self.products:
+            direct = [p for v, p in self.stores if v is value and p in self.optional_places]
+            self.homes[value] = direct[0] if direct else Place(Buffer("product", value.width))
+            if direct:
+                self.stores.remove((value, direct[0]))
+        crossing = [
+            arg
+            for value, stage in stages.items()
+            for arg in value.args
+            if stages.get(arg, stage) != stage and arg.op not in _IMMEDIATE
+        ]
+        for value, place in self.stores:
+            self.homes.setdefault(value, place)
+        for value in (*(product.args[0] for product in self.products), *self.factors, *crossing):
+            if value not in self.homes:
+                self.homes[value] = Place(Buffer("row", value.width))
+                self.stores.append((value, self.homes[value]))
+
+    def _fill(self, step: Pointwise, elsewhere: set[Node]) -> None:
+        stored = {value for value in elsewhere if value.op not in _IMMEDIATE}
+        step.nodes = in_order((value for value, _ in (*step.stores, *step.sums)), stored)
+        step.loads = {value: self.homes[value] for value in step.nodes if value in stored}
+        step.optional = not step.sums and all(
+            value not in self.required or (place in self.optional_places and value in stored)
+            for value, place in step.stores
+        )

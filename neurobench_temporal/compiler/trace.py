@@ -1,0 +1,170 @@
+"""Records a layer's step, and the backward step that PyTorch derives from it, as one graph."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..errors import UserError
+from ..state import State
+from .ir import Unsupported
+from .operators import RULES
+
+if TYPE_CHECKING:
+    from ..layer import SpikingLayer
+
+TRACE_BATCH = 3
+
+Slot = tuple[str, str]
+"""A role and a name, such as ("state", "v") or ("tensor", "input.weight")."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    module: fx.GraphModule
+    inputs: dict[Slot, fx.Node]
+    """Roles: tensor, input, state, signal, time, state_gradient, output_gradient."""
+    examples: dict[Slot, Tensor]
+    next_state: dict[str, fx.Node]
+    gradients: dict[Slot, fx.Node]
+    """The gradient of each input that has one."""
+
+
+class _Step(nn.Module):
+    def __init__(self, layer: SpikingLayer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, *args: Any) -> State:
+        return self.layer.step(*args, through_input=self.layer.fuses_input)
+
+
+def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+
+
+def trace_step(layer: SpikingLayer, device: torch.device) -> Trace:
+    # Examples may draw random numbers, which must not shift the caller's.
+    with (
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        examples = _examples(layer, device)
+        state_names = [name for role, name in examples if role == "state"]
+        learned = {("tensor", name) for name, _ in layer.named_parameters()}
+        variables = [s for s in examples if s in learned or s[0] in ("input", "state", "signal")]
+        joint = functools.partial(_joint_step, layer, list(examples), variables)
+        try:
+            module = _record(joint, list(examples.values()))
+        except UserError:
+            raise
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            if "data-dependent" in str(error):
+                first_line = "it reads a tensor's value in Python, as `if` and `.item()` do"
+            raise Unsupported(f"its step cannot be traced: {first_line}") from error
+    placeholders = module.graph.find_nodes(op="placeholder")
+    outputs = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    gradients = zip(variables, outputs[len(state_names) :], strict=True)
+    return Trace(
+        module,
+        dict(zip(examples, placeholders, strict=True)),
+        examples,
+        dict(zip(state_names, outputs, strict=False)),
+        {slot: gradient for slot, gradient in gradients if gradient is not None},
+    )
+
+
+def _examples(layer: SpikingLayer, device: torch.device) -> dict[Slot, Tensor]:
+    def rows(*shape: int) -> Tensor:
+        return torch.zeros(TRACE_BATCH, *shape, device=device)
+
+    x = rows((layer.spec.in_features or 0) if layer.fuses_input else layer.width)
+    call = layer.plan(1, TRACE_BATCH, None, x)
+    examples = {("tensor", name): value.detach() for name, value in layer_tensors(layer).items()}
+    examples["input", ""] = x
+    examples["time", ""] = rows(layer.spec.size)
+    examples["output_gradient", ""] = rows(layer.spec.size)
+    for name, value in call.state.items():
+        examples["state", name] = rows(*value.shape[1:])
+        examples["state_gradient", name] = rows(*value.shape[1:])
+    for name, value in call.signals.items():
+        examples["signal", name] = rows(*value.shape[2:])
+    return examples
+
+
+def _joint_step(
+    layer: SpikingLayer, slots: list[Slot], variables: list[Slot], tensors: list[Tensor]
+) -> list[Tensor | None]:
+    given = dict(zip(slots, tensors, strict=True))
+    given |= {slot: given[slot].detach().requires_grad_() for slot in variables}
+
+    def of(role: str) -> dict[str, Tensor]:
+        return {name: value for (found, name), value in given.items() if found == role}
+
+    after = torch.func.functional_call(
+        _Step(layer),
+        {f"layer.{name}": value for name, value in of("tensor").items()},
+        (given["input", ""], State(of("state")), of("signal") | {"t": given["time", ""]}),
+    )
+    incoming = of("state_gradient")
+    incoming["s"] = incoming["s"] + given["output_gradient", ""]
+    names = [name for name, value in after.items() if value.requires_grad]
+    gradients: tuple[Tensor | None, ...] = (None,) * len(variables)
+    if names:
+        gradients = torch.autograd.grad(
+            [after[name] for name in names],
+            [given[slot] for slot in variables],
+            [incoming[name] for name in names],
+            allow_unused=True,
+        )
+    return [*(after[name] for name in of("state")), *gradients]
+
+
+def _record(function: Any, tensors: list[Tensor]) -> fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
+
+    def record(target: Any) -> fx.GraphModule:
+        # Fake tensors have no values, so none can be baked into the graph by accident.
+        tracer = make_fx(target, _decompositions(), "fake", _allow_non_fake_inputs=True)
+        return tracer(tensors)
+
+    module = record(lambda values: function(values))
+    if any(_mutates(node) for node in module.graph.nodes):
+        module = record(torch.func.functionalize(lambda values: module(values)))
+    for node in module.graph.nodes:
+        if _mutates(node):
+            raise Unsupported("its step changes an argument or a buffer in place")
+    return module
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    from torch._decomp import decomposition_table
+
+    aten = torch.ops.aten
+    activations = ("softplus", "elu", "leaky_relu", "hardtanh", "hardsigmoid", "silu", "gelu")
+    named = {*activations, *(f"{name}_backward" for name in activations), "heaviside"}
+    table = {
+        op: function
+        for op, function in decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload)
+        and (name := op.overloadpacket.__name__) not in (*RULES, "clone")
+        and (torch.Tag.pointwise in op.tags or name in named)
+        and not op._schema.is_mutable
+    }
+    table[aten.addmm.default] = lambda bias, x, y, beta=1, alpha=1: x @ y * alpha + bias * beta
+    table[aten.mean.dim] = lambda x, dims, keepdim=False: (
+        (total := x.sum(dims, keepdim)) / (x.numel() // total.numel())
+    )
+    return table

@@ -1,0 +1,112 @@
+"""The contract of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from torch import Tensor
+
+from ..component import Component
+from ..memory import FLOAT_BYTES
+from ..state import State
+
+if TYPE_CHECKING:
+    from ..layer import SpikingLayer
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """A layer with all that its time loop needs but the input."""
+
+    layer: SpikingLayer
+    state: State
+    signals: Mapping[str, Tensor]
+    """Each [T or 1, B or 1, N] or [T or 1, B or 1, N, K]."""
+    start: int
+    """The index of the first step."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A weighted sum of one layer's output over time."""
+
+    layer: int
+    weights: Tensor
+    """[T, B]"""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Layers that feed one another, and of whose outputs only sums over time are wanted."""
+
+    calls: Sequence[LayerCall]
+    x: Tensor
+    lengths: Tensor | None
+    pools: Sequence[Pool]
+
+
+@dataclass(frozen=True)
+class CrossEntropyHead:
+    """The batch's mean cross-entropy of the logits `pooled @ weight.T + bias`."""
+
+    weight: Tensor
+    bias: Tensor
+    """[B, classes]"""
+    targets: Tensor
+    label_smoothing: float
+
+
+class Backend(Component, ABC):
+    """Runs the time loop of a spiking layer exactly as `layer.step` defines it, or refuses."""
+
+    kind = "backend"
+    priority: ClassVar[int] = -1
+    """`auto` takes the highest that does not refuse. The plain loop, which never does, has 0."""
+
+    def unavailable(self) -> str | None:
+        """Why this backend cannot run on this machine, if it cannot."""
+        return None
+
+    def refusal(self, layer: SpikingLayer, x: Tensor) -> str | None:
+        """Why it cannot run this layer on the device and dtype of `x`, if it cannot."""
+        return None
+
+    @abstractmethod
+    def run_layer(self, call: LayerCall, x: Tensor) -> tuple[Tensor, State]:
+        """Return the spikes [T, B, N] and the final state, both differentiable.
+
+        If `call.layer.fuses_input`, `x` has yet to pass the input synapses; else it is the current.
+        """
+
+    def source(self, layer: SpikingLayer) -> str | None:
+        """The code that it generates for this layer, if it generates any."""
+        return None
+
+    def activation_bytes(self, layer: SpikingLayer, steps: int, batch: int) -> int:
+        """A lower bound on the memory that training this layer takes."""
+        return FLOAT_BYTES * steps * batch * layer.spec.size * (len(layer.initial_state(1)) + 2)
+
+
+class StackBackend(Backend):
+    """A backend that can also take each sample through all layers, storing nothing per batch.
+
+    Both methods add to the `activity` of each layer that has one.
+    """
+
+    @abstractmethod
+    def pool_stack(self, stack: Stack) -> Sequence[Tensor]:
+        """Return each pool [B, N], differentiable."""
+
+    @abstractmethod
+    def train_stack(self, stack: Stack, head: CrossEntropyHead) -> Tensor:
+        """Back-propagate the loss of the only pool into `.grad`, and return that pool, detached.
+
+        The gradient of the head's own weight and bias is left to the caller.
+        """
+
+    def stack_bytes(self, layers: Sequence[SpikingLayer], steps: int, batch: int) -> int:
+        """A lower bound on the memory that `train_stack` takes."""
+        return sum(self.activation_bytes(layer, steps, 1) for layer in layers)

@@ -1,0 +1,111 @@
+"""The contract of a neuron model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from ..component import Component
+from ..errors import UserError
+from ..state import State
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A layer's shape, and what it knows of its network."""
+
+    size: int
+    in_features: int | None = None
+    recurrent: bool = False
+    max_steps: int | None = None
+    widest: int = 0
+    """The size of the network's largest spiking layer."""
+    shared: dict[str, nn.Parameter] = field(default_factory=dict)
+    """One dictionary for all layers of a network, for the parameters that they share."""
+
+    def require_max_steps(self, method: str) -> int:
+        if self.max_steps is None:
+            raise UserError(f"{method} has parameters for each step: pass max_steps.")
+        return self.max_steps
+
+
+class Operations(NamedTuple):
+    """Multiply-accumulates and accumulates."""
+
+    macs: float
+    acs: float
+
+
+class Neuron(Component, nn.Module, ABC):
+    """A neuron model: parameters, an initial state and the equations of one step.
+
+    `initial_state` and `step` are all that most models define.
+    """
+
+    kind = "neuron"
+    stepwise: ClassVar[bool] = True
+    """False if `prepare` holds dynamics. Recurrence and rules that cut time are then refused."""
+    recurrent_bias: ClassVar[bool] = True
+    spike: Callable[[Tensor], Tensor]
+    """1 where its argument is positive, else 0, with the gradient of the layer's surrogate."""
+
+    def __init__(self, spec: LayerSpec, **options: Any) -> None:
+        super().__init__(**options)
+        self.spec = spec
+        self.size = spec.size
+        self.build()
+
+    def build(self) -> None:
+        """Create parameters and buffers. The layer has `self.size` neurons."""
+
+    @abstractmethod
+    def initial_state(self, batch: int) -> Mapping[str, float | Tensor]:
+        """Each state variable's first value: a number, or a tensor [N], [B, N] or [B, N, K]."""
+
+    @abstractmethod
+    def step(self, current: Tensor, state: State) -> tuple[Tensor, Mapping[str, Tensor]]:
+        """Return the spikes [B, N] and the new state, changing nothing in place.
+
+        Besides the model's own variables, `state` has `s`, the last spikes; `t`, the index of this
+        step; and this step's row of each signal.
+        """
+
+    def signals(self, t: Tensor, batch: int) -> Mapping[str, Tensor]:
+        """Values known in advance for the steps `t` [T], each broadcastable to [T, B, N].
+
+        For parameters indexed by time, and for noise.
+        """
+        return {}
+
+    def prepare(self, current: Tensor, state: State, mask: Tensor | None) -> tuple[Tensor, State]:
+        """Work on the feed-forward current of the whole sequence [T, B, N] before the loop.
+
+        `mask` [T, B] is False on padding, or None if there is none.
+        """
+        return current, state
+
+    @property
+    def branch_count(self) -> int | None:
+        """K, if each neuron has K input currents; `step` then gets [B, N, K]."""
+        return None
+
+    def init_synapses(self, input: nn.Linear | None, recurrent: nn.Linear | None) -> None:
+        """Replace PyTorch's initial weights, in place. Row n·K + k feeds branch k of neuron n."""
+
+    def input_weight(self, weight: Tensor) -> Tensor:
+        """The input weights as the equations use them, masked for instance."""
+        return weight
+
+    def recurrent_weight(self, weight: Tensor) -> Tensor:
+        """The recurrent weights as the equations use them."""
+        return weight
+
+    def trace_decay(self) -> float | Tensor | None:
+        """The one decay that a rule's presynaptic traces take by default, if the model has one."""
+        return None
+
+    def operations(self, rate: float) -> Operations | None:
+        """Work per neuron and step at this firing rate, without synapses. None if not known."""
+        return None

@@ -1,0 +1,26 @@
+"""The contract of a normalization."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..component import Component
+from .neuron import Neuron
+
+
+class Normalization(Component, nn.Module, ABC):
+    """Maps a layer's feed-forward current to the same shape, before the time loop."""
+
+    kind = "normalization"
+
+    def __init__(self, neuron: Neuron, **options: Any) -> None:
+        super().__init__(**options)
+        self.build(neuron.size * (neuron.branch_count or 1), neuron)
+
+    def build(self, width: int, neuron: Neuron) -> None:
+        """Create parameters and buffers for `width` currents that feed `neuron`."""
+
+    @abstractmethod
+    def forward(self, current: Tensor, t: Tensor, mask: Tensor | None) -> Tensor:
+        """Normalize [T, B, width]. `t` [T] numbers the steps; `mask` [T, B] is False on padding."""

@@ -1,0 +1,35 @@
+"""The contract of a study: published results, and the settings behind them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..component import Component
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One number of a table."""
+
+    table: str
+    task: str
+    method: str
+    recurrent: bool
+    settings: Mapping[str, Any]
+    """Training keys by name, and options as `component.option`."""
+    value: float | None = None
+    statistic: str = "test"
+    """The entry of a result that `value` compares with: `test` or `test_best`."""
+    inferred: bool = False
+    """True if the settings were not published with the value."""
+
+
+class Study(Component, ABC):
+    """A set of cells. `--recipe NAME` takes its settings from them."""
+
+    kind = "study"
+
+    @abstractmethod
+    def cells(self) -> Sequence[Cell]:
+        """Every cell of the study."""

@@ -1,0 +1,44 @@
+"""The contract of a surrogate gradient."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..component import Component, option
+
+
+class Surrogate(Component, nn.Module, ABC):
+    """What stands for the derivative of the spike. `z` is the potential minus the threshold."""
+
+    kind = "surrogate"
+    surrogate_width: float = option(1.0, "Width a of the surrogate", gt=0)
+
+    @abstractmethod
+    def derivative(self, z: Tensor) -> Tensor:
+        """d spike / dz."""
+
+    def value(self, z: Tensor, signals: Mapping[str, Tensor]) -> Tensor:
+        """The forward value, given this step's row of each signal."""
+        return (z > 0).to(z.dtype)
+
+    def signals(self, t: Tensor, batch: int, size: int) -> Mapping[str, Tensor]:
+        """Values known in advance for the steps `t` [T], each broadcastable to [T, B, N]."""
+        return {}
+
+    def forward(self, z: Tensor, signals: Mapping[str, Tensor] | None = None) -> Tensor:
+        return _Spike.apply(z, self, signals or {})
+
+
+class _Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, surrogate: Surrogate, signals: Mapping[str, Tensor]) -> Tensor:
+        ctx.save_for_backward(z)
+        ctx.surrogate = surrogate
+        return surrogate.value(z, signals)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * ctx.surrogate.derivative(*ctx.saved_tensors), None, None

@@ -1,0 +1,50 @@
+"""The contract of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..component import Component, option
+from ..data import Data
+
+
+class Task(Component, ABC):
+    """Data, a loss and a metric. As it stands: one class per sequence, scored by accuracy."""
+
+    kind = "task"
+    metric: ClassVar[str] = "accuracy"
+    higher_is_better: ClassVar[bool] = True
+    per_step: ClassVar[bool] = False
+    """True if each step has a target: targets are then [T, B], not [B]."""
+    training: ClassVar[Mapping[str, Any]] = {}
+    """Defaults for training keys such as `lr`, `hidden` and `readout`."""
+
+    label_smoothing: float = option(0.0, "Share of the target spread over all classes", ge=0, lt=1)
+
+    @abstractmethod
+    def load(self, data_dir: Path) -> Data:
+        """Read or generate the three splits. The result must depend on the options alone."""
+
+    def encoder(self, data: Data) -> nn.Module | None:
+        """A module from a batch's inputs to [T, B, data.features], as tokens need."""
+        return None
+
+    def decoder(self, data: Data, features: int, encoder: nn.Module | None) -> nn.Linear:
+        """The map from the body's output to logits."""
+        return nn.Linear(features, data.classes)
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The mean loss of logits [n, classes] against n targets."""
+        return functional.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)
+
+    def score(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """One number for each of the n targets."""
+        return logits.argmax(-1) == targets
+
+    def metric_from(self, mean_score: float) -> float:
+        """The metric, given the mean of `score` over a split."""
+        return 100 * mean_score

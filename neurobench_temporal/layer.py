@@ -1,0 +1,254 @@
+"""A layer of spiking neurons: the one definition of a step, which every backend runs."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .activity import Activity
+from .component import Choice
+from .contracts.backend import LayerCall
+from .contracts.neuron import LayerSpec, Neuron
+from .contracts.normalization import Normalization
+from .contracts.rule import LearningRule
+from .contracts.surrogate import Surrogate
+from .data import padding_mask
+from .dispatch import AUTO, choose_backend
+from .errors import Incompatible, UserError, unknown
+from .state import State
+from .synapses import advance_trace, make_synapses, transmit
+
+
+@dataclass(frozen=True)
+class Methods:
+    """The methods that a spiking layer is made of."""
+
+    neuron: Choice[Neuron]
+    surrogate: Choice[Surrogate]
+    rule: Choice[LearningRule]
+    normalization: Choice[Normalization] | None = None
+    backend: str = AUTO
+
+
+def check_combination(neuron: type[Neuron], rule: type[LearningRule], recurrent: bool) -> None:
+    """Refuse what has no meaning."""
+    if not neuron.stepwise and recurrent:
+        raise Incompatible(f"{neuron.name} is parallel over time, so it has no recurrent form.")
+    if not neuron.stepwise and rule.alters_time():
+        raise Incompatible(
+            f"{neuron.name} is parallel over time, so it has no steps for {rule.name} to act on."
+        )
+    if not rule.keeps_state and recurrent:
+        raise Incompatible(
+            f"{rule.name} passes nothing between steps, so it has no recurrent form."
+        )
+
+
+class SpikingLayer(nn.Module):
+    """`spikes, state = layer(x)` for x [T, B, features]; `layer(x, state)` carries on."""
+
+    def __init__(self, spec: LayerSpec, methods: Methods) -> None:
+        super().__init__()
+        check_combination(methods.neuron.component, methods.rule.component, spec.recurrent)
+        self.spec = spec
+        self.neuron = neuron = methods.neuron.create(spec)
+        self.surrogate = methods.surrogate.create()
+        self.rule = methods.rule.create()
+        self.norm = methods.normalization.create(neuron) if methods.normalization else None
+        self.width = spec.size * (neuron.branch_count or 1)
+        self.input = make_synapses(spec.in_features, self.width) if spec.in_features else None
+        self.recurrent = (
+            make_synapses(spec.size, self.width, bias=neuron.recurrent_bias)
+            if spec.recurrent
+            else None
+        )
+        with torch.no_grad():
+            neuron.init_synapses(self.input, self.recurrent)
+        if "input" in self.rule.traced_synapses and self.input is None:
+            raise UserError(f"{self.rule.name} trains the input synapses: pass in_features.")
+        if self.rule.traced_synapses:
+            self._trace_decay()
+        self.backend = methods.backend
+        self.backend_used: str | None = None
+        self.activity: Activity | None = None
+
+    def forward(
+        self, x: Tensor, state: Mapping[str, Tensor] | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        call = self.begin(x, state)
+        mask = padding_mask(lengths, len(x))
+        loop_input = x
+        if not self.fuses_input:
+            loop_input, fed_state = self.feed(x, call.state, call.start, mask)
+            call = LayerCall(self, fed_state, call.signals, call.start)
+        spikes, final = choose_backend(self, loop_input).run_layer(call, loop_input)
+        if self.activity is not None:
+            self.activity.input.count(x, mask)
+            self.activity.output.count(spikes, mask)
+        return spikes, State(final, t=torch.tensor(call.start + len(x)))
+
+    @property
+    def fuses_input(self) -> bool:
+        """Whether the input synapses can run inside the time loop."""
+        has_stage = self.norm is not None or type(self.neuron).prepare is not Neuron.prepare
+        return self.input is not None and not has_stage
+
+    def begin(self, x: Tensor, state: Mapping[str, Tensor] | None = None) -> LayerCall:
+        """Check the arguments of a call, and fill in its state and signals."""
+        features = self.spec.in_features or self.width
+        if x.dim() != 3 or x.shape[2] != features or x.numel() == 0 or not x.is_floating_point():
+            raise UserError(
+                f"Expected floats of shape [steps, batch, {features}], "
+                f"found {x.dtype} of shape {list(x.shape)}."
+            )
+        return self.plan(len(x), x.shape[1], state, x)
+
+    def plan(
+        self, steps: int, batch: int, state: Mapping[str, Tensor] | None, like: Tensor
+    ) -> LayerCall:
+        """The call for an input of this size, with the device and dtype of `like`."""
+        initial = self.initial_state(batch, like)
+        given = dict(state or {})
+        start = int(given.pop("t", 0))
+        for name, value in given.items():
+            if name not in initial:
+                raise unknown("state variable", name, initial)
+            if value.shape != initial[name].shape:
+                raise UserError(
+                    f"State {name!r} has shape {list(value.shape)}; "
+                    f"this input needs {list(initial[name].shape)}."
+                )
+        t = torch.arange(start, start + steps, device=like.device)
+        signals = {
+            **self.neuron.signals(t, batch),
+            **self.surrogate.signals(t, batch, self.spec.size),
+        }
+        if not self.rule.keeps_state:
+            signals |= {f"initial.{name}": value[None] for name, value in initial.items()}
+        signals = {
+            name: self._signal(name, v, steps, batch).to(like) for name, v in signals.items()
+        }
+        carried = State(initial | {name: value.to(like) for name, value in given.items()})
+        return LayerCall(self, carried, signals, start)
+
+    def initial_state(self, batch: int, like: Tensor | None = None) -> State:
+        like = torch.empty(0) if like is None else like
+        state = State()
+        for name, value in {"s": 0.0, **self.neuron.initial_state(batch)}.items():
+            if name == "t":
+                raise UserError(f"{self.neuron.name}: 't' is the time index; rename that variable.")
+            tensor = torch.as_tensor(value, dtype=like.dtype, device=like.device)
+            state[name] = tensor.expand(batch, self.spec.size, *tensor.shape[2:])
+        for name in self.rule.traced_synapses:
+            if (synapses := getattr(self, name)) is not None:
+                state[f"{name}_trace"] = like.new_zeros(batch, synapses.in_features)
+        return state
+
+    def feed(
+        self, x: Tensor, state: State, start: int = 0, mask: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """The feed-forward current of a whole sequence, and the state that the loop starts from."""
+        current = x
+        if self.input is not None:
+            traces = None
+            if "input_trace" in state:
+                history, decay = [state.input_trace], self._trace_decay()
+                for row in x:
+                    history.append(advance_trace(history[-1], row, decay))
+                traces, state = torch.stack(history[1:]), State(state, input_trace=history[-1])
+            weight = self.neuron.input_weight(self.input.weight)
+            current = transmit(x, weight, self.input.bias, traces)
+        if self.norm is not None:
+            current = self.norm(current, torch.arange(start, start + len(x), device=x.device), mask)
+        return self.neuron.prepare(current, state, mask)
+
+    def step(
+        self, x: Tensor, state: State, signals: Mapping[str, Tensor], *, through_input: bool = False
+    ) -> State:
+        """The state after one step; its `s` is the output.
+
+        `x` [B, features] is the current, or with `through_input` what enters the input synapses.
+        `signals` has this step's row [B, N] of each signal, and of the time index `t`.
+        """
+        traces = {name: state[name] for name in ("input_trace", "recurrent_trace") if name in state}
+        seen = State(
+            {name: self._carry(name, state, signals) for name in state if name not in traces}
+        )
+        if through_input:
+            current = self._transmit("input", x, traces)
+        elif self.neuron.branch_count:
+            current = x.unflatten(-1, (self.spec.size, -1))
+        else:
+            current = x
+        if self.recurrent is not None:
+            current = current + self._transmit("recurrent", seen.s, traces)
+        vars(self.neuron)["spike"] = functools.partial(self.surrogate, signals=signals)
+        try:
+            returned = self.neuron.step(current, State(signals, **seen))
+        finally:
+            del vars(self.neuron)["spike"]
+        return State(self._checked(returned, seen), **traces)
+
+    def _carry(self, name: str, state: State, signals: Mapping[str, Tensor]) -> Tensor:
+        if not self.rule.keeps_state:
+            return signals[f"initial.{name}"]
+        value, t = state[name], signals["t"]
+        return self.rule.carry(value, t if value.dim() == 2 else t[..., None])
+
+    def _transmit(self, name: str, x: Tensor, traces: dict[str, Tensor]) -> Tensor:
+        synapses: nn.Linear = getattr(self, name)
+        weight = getattr(self.neuron, f"{name}_weight")(synapses.weight)
+        bias, trace = synapses.bias, traces.get(f"{name}_trace")
+        if trace is not None:
+            trace = traces[f"{name}_trace"] = advance_trace(trace, x, self._trace_decay())
+        if not (count := self.neuron.branch_count):
+            return transmit(x, weight, bias, trace)
+        # One product per branch gives kernels rows of neurons, not interleaved branches.
+        branches = [
+            transmit(x, weight[k::count], None if bias is None else bias[k::count], trace)
+            for k in range(count)
+        ]
+        return torch.stack(branches, -1)
+
+    def _trace_decay(self) -> float | Tensor:
+        decay = (
+            self.neuron.trace_decay() if self.rule.trace_decay is None else self.rule.trace_decay
+        )
+        if decay is None:
+            raise UserError(
+                f"{self.rule.name} needs a decay for its traces, and {self.neuron.name} has no "
+                "single decay of its own. Set trace_decay."
+            )
+        return decay
+
+    def _signal(self, name: str, value: Tensor, steps: int, batch: int) -> Tensor:
+        value = value[(None,) * (3 - value.dim())]
+        full = (steps, batch, self.spec.size)
+        if any(found not in (1, size) for found, size in zip(value.shape, full, strict=False)):
+            raise UserError(
+                f"Signal {name!r} of shape {list(value.shape)} does not fit {list(full)}."
+            )
+        if value.stride(1) == 0:
+            value = value[:, :1]
+        return value.expand(-1, -1, self.spec.size, *value.shape[3:])
+
+    def _checked(self, returned: Any, before: State) -> dict[str, Tensor]:
+        step = f"{type(self.neuron).__name__}.step"
+        if not (isinstance(returned, tuple) and len(returned) == 2):
+            raise UserError(f"{step} must return (spikes, state).")
+        after = {**returned[1], "s": returned[0]}
+        if after.keys() != before.keys():
+            raise UserError(
+                f"{step} returned the state {sorted(after.keys() - {'s'})}; "
+                f"initial_state declares {sorted(before.keys() - {'s'})}."
+            )
+        for name, value in before.items():
+            if after[name].shape != value.shape:
+                raise UserError(
+                    f"{step} returned {name!r} with shape {list(after[name].shape)}; "
+                    f"expected {list(value.shape)}."
+                )
+        return {name: after[name] for name in before}

@@ -1,0 +1,38 @@
+"""The settings that belong to a run, not to one of its components."""
+
+from typing import Annotated, Literal
+
+import pydantic
+
+from ..component import option
+from ..dispatch import AUTO
+from ..options import Options
+from ..readout import Readout
+
+COMMON_RECIPE = "common"
+
+
+class TrainingKeys(Options):
+    """The keys that tasks and recipes may set."""
+
+    epochs: int = option(50, "Passes over the training split", gt=0)
+    batch_size: int = option(128, "Samples per update", gt=0)
+    optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser; sgd has no momentum")
+    lr: float = option(1e-3, "Learning rate of the first epoch", gt=0, le=1e6)
+    schedule: Literal["constant", "step", "cosine"] = option(
+        "constant", "Of the learning rate; step is × 0.8 every 10 epochs"
+    )
+    weight_decay: float = option(0.0, "Decoupled under adamw, L2 under sgd", ge=0)
+    grad_clip: float = option(0.0, "Largest global norm of the gradient; 0 is no limit", ge=0)
+    hidden: tuple[Annotated[int, pydantic.Field(gt=0)], ...] = option(
+        (128, 128), "Widths of the hidden layers", min_length=1
+    )
+    readout: Readout = option("mean", "The logits that make a sequence's prediction")
+
+
+class RunKeys(TrainingKeys):
+    recurrent: bool = option(False, "Whether hidden layers feed their spikes back")
+    seed: int = option(0, "Seed of the weights and of the order of samples", ge=0, lt=2**63)
+    backend: str = option(AUTO, "What runs the spiking layers")
+    device: str = option("cpu", "A PyTorch device")
+    recipe: str = option("paper", f"The study whose settings apply, or {COMMON_RECIPE}")

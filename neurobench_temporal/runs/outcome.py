@@ -1,0 +1,72 @@
+"""What `result.json` says about a trained network."""
+
+import importlib.metadata
+import platform
+import statistics
+from typing import Any
+
+import torch
+
+from ..energy import estimate_energy
+from ..registry import DISTRIBUTION, installed
+from .evaluation import evaluate
+from .settings import Settings
+from .training import Trainer, seed_everything
+
+_SILENT_BELOW = 1e-4
+_SATURATED_ABOVE = 0.95
+
+
+def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
+    """Scores and energy at the epoch with the best validation score."""
+    network, best, test = trainer.network, trainer.best, trainer.data.test
+    network.load_state_dict(trainer.best_weights)
+    seed_everything(settings.keys.seed, settings.keys.epochs + 1)
+    activities = evaluate(network, test, settings.keys.batch_size).activities
+    layers = network.spiking_layers()
+    cell = settings.published
+    return {
+        "methods": {kind: choice.component.name for kind, choice in settings.methods.items()},
+        "metric": network.task.metric,
+        "valid": best["valid"],
+        "test": best["test"],
+        "test_best": trainer.best_by("test")["test"],
+        "best_epoch": best["epoch"],
+        "published": cell
+        and {
+            "study": settings.keys.recipe,
+            **{key: getattr(cell, key) for key in ("table", "value", "statistic", "inferred")},
+        },
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        "backends": {name: layer.backend_used for name, layer in layers.items()},
+        "seconds_per_step": statistics.median(row["seconds_per_step"] for row in trainer.history),
+        "seconds": sum(row["seconds"] for row in trainer.history),
+        "threads": torch.get_num_threads(),
+        "energy": estimate_energy(network, activities, len(test)),
+        "warnings": [
+            warning
+            for name, activity in zip(layers, activities, strict=True)
+            if (warning := rate_warning(name, activity.output.rate))
+        ],
+        "versions": _versions(settings),
+    }
+
+
+def rate_warning(layer: str, rate: float) -> str | None:
+    if rate < _SILENT_BELOW:
+        return f"{layer} is silent (firing rate {rate:.2g}). Try a lower threshold."
+    if rate > _SATURATED_ABOVE:
+        return (
+            f"{layer} is saturated (firing rate {rate:.2g}). Try a higher threshold or a lower lr."
+        )
+    return None
+
+
+def _versions(settings: Settings) -> dict[str, str]:
+    providers = {installed().packages.get(choice.component.name) for choice in settings.choices}
+    packages = [DISTRIBUTION, "torch", "numpy", "numba", *sorted(filter(None, providers))]
+    return {"python": platform.python_version()} | {
+        package: found.version
+        for package in packages
+        for found in importlib.metadata.distributions(name=package)
+    }

@@ -1,0 +1,103 @@
+"""One run from start to end: load, build, train or resume, and record."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+
+from ..contracts.rule import LearningRule
+from ..errors import RunError, UserError
+from ..registry import PluginRef
+from .assembly import build_network, check_fit, rehearse
+from .folder import RunFolder
+from .grid import expand
+from .outcome import summarize
+from .progress import Progress
+from .results import Result
+from .settings import Settings
+from .training import Trainer, seed_everything
+
+PathLike = str | os.PathLike[str]
+
+
+def run(
+    task: PluginRef | None = None,
+    plugins: Sequence[PluginRef] | PluginRef = (),
+    *,
+    config: PathLike | None = None,
+    out: PathLike = "runs",
+    data_dir: PathLike | None = None,
+    progress: bool = True,
+    settings: Mapping[str, Any] | None = None,
+    **keys: Any,
+) -> Result:
+    """Train and evaluate one network, as `ntb run` does, or return the run if it has finished.
+
+    `keys` are what `--set` takes, such as `epochs=5`, `recurrent=True` or `threshold=0.3`.
+    `settings` takes the same as a dictionary, for names like `"tclif.threshold"`.
+    """
+    listed = [plugins] if isinstance(plugins, str | os.PathLike | type) else plugins
+    values = {**(settings or {}), **keys}
+    grid = expand([task] if task else [], listed, values, Path(config) if config else None)
+    if len(grid.cells) + len(grid.skipped) > 1:
+        raise UserError("ntb.run trains one network: name one task, and one plugin of each kind.")
+    return execute(grid.cells[0], Path(out), data_dir, Progress(quiet=not progress))
+
+
+def data_directory(given: PathLike | None) -> Path:
+    chosen = given or os.environ.get("NTB_DATA_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("ntb") / "data"
+
+
+def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
+    """The run's data, its untrained network and its optimiser."""
+    task = settings.task.create()
+    torch.manual_seed(0)  # A task that draws from this generator still has one data set.
+    data = task.load(data_directory(data_dir))
+    seed_everything(settings.keys.seed, 0)
+    network = build_network(settings, task, data)
+    rule = settings.methods["rule"].create() if "rule" in settings.methods else LearningRule()
+    return Trainer(network, rule, data, settings.keys)
+
+
+@torch.enable_grad()
+def execute(settings: Settings, out: Path, data_dir: PathLike | None, progress: Progress) -> Result:
+    with torch.random.fork_rng(devices=[]):
+        trainer = prepare(settings, data_dir)
+        description = trainer.data.describe()
+        folder = RunFolder(out, settings, description["hash"])
+        if finished := folder.result():
+            progress.say(f"{settings.label()}: finished earlier")
+            return finished
+        progress.say(settings.label())
+        check_fit(trainer.network, trainer.data, settings.keys.batch_size)
+        rehearse(trainer.network, trainer.data)
+        with folder.locked():
+            if finished := folder.result():  # Another process has just finished it.
+                return finished
+            _train(trainer, folder, progress)
+            return folder.write_result(summarize(settings, trainer) | {"data": description})
+
+
+def _train(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
+    keys = trainer.keys
+    folder.write_config()
+    if checkpoint := folder.read_checkpoint():
+        trainer.restore(checkpoint)
+        folder.write_history(trainer.history)
+        progress.say(f"resuming after epoch {len(trainer.history)}")
+    batches = trainer.data.train.batch_count(keys.batch_size)
+    with progress.training(len(trainer.history), keys.epochs, batches):
+        while len(trainer.history) < keys.epochs:
+            try:
+                row = trainer.run_epoch(progress)
+            except RunError as error:
+                kept = f" Epoch {len(trainer.history)} is kept in {folder.checkpoint_path}."
+                advice = "Try a lower lr, or grad_clip."
+                raise RunError(f"{error}{kept if trainer.history else ''} {advice}") from None
+            folder.write_checkpoint(trainer.checkpoint())
+            folder.write_history(trainer.history)
+            progress.finish_epoch(row, trainer.network.task.metric)

@@ -1,0 +1,146 @@
+"""Resolves one run's settings: defaults < the task's < recipes < a config file < flags."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..component import Choice
+from ..contracts.study import Cell
+from ..contracts.task import Task
+from ..errors import UserError, unknown
+from ..ownership import DEFAULT_METHODS, owners, qualify
+from ..registry import installed
+from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
+
+_LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "recipe")
+
+
+class Source(NamedTuple):
+    """Values, and where they came from."""
+
+    origin: str
+    values: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    task: Choice[Task]
+    methods: Mapping[str, Choice[Any]]
+    """By kind."""
+    keys: RunKeys
+    origins: Mapping[str, str]
+    published: Cell | None
+    """The study's cell that this run repeats, if it repeats one."""
+
+    @property
+    def choices(self) -> list[Choice[Any]]:
+        return [self.task, *self.methods.values()]
+
+    def flat(self) -> dict[str, Any]:
+        """Every value, with options as `component.option`."""
+        return dict(self.keys) | {
+            f"{choice.component.name}.{name}": value
+            for choice in self.choices
+            for name, value in choice.options.items()
+        }
+
+    def config(self) -> dict[str, Any]:
+        """The content of `config.toml`."""
+        options = {
+            choice.component.name: {k: v for k, v in choice.options.items() if v is not None}
+            for choice in self.choices
+        }
+        return {
+            "task": self.task.component.name,
+            "plugins": [choice.component.name for choice in self.methods.values()],
+            **dict(self.keys),
+            "options": {name: values for name, values in options.items() if values},
+        }
+
+    def label(self) -> str:
+        names = [
+            choice.component.name
+            for kind, choice in self.methods.items()
+            if kind == "neuron" or choice.component.name != DEFAULT_METHODS.get(kind)
+        ]
+        network = ["recurrent"] if self.keys.recurrent else []
+        return " ".join([self.task.component.name, *names, *network, f"seed {self.keys.seed}"])
+
+
+def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source]) -> Settings:
+    """`given` are the user's sources, weakest first. Keys of other components are passed over."""
+    components = [task, *methods.values()]
+    early = {k: v for s in given for k, v in s.values.items() if k in ("recipe", "recurrent")}
+    keys = RunKeys.parse(early)
+    TrainingKeys.parse(task.training, f"{task.name}.training")
+    recipes, lead = _recipes(task.name, methods, keys)
+    defaults = [Source(f"task {task.name}", task.training), *recipes]
+
+    def merge(sources: Sequence[Source], published: Cell | None) -> Settings:
+        values, origins = {}, {}
+        for source in sources:
+            for key, value in source.values.items():
+                if key in RunKeys.model_fields or owners(key, components):
+                    full = qualify(key, components, RunKeys.model_fields)
+                    values[full], origins[full] = value, source.origin
+        choices = {}
+        for component in components:
+            own = {
+                n: values[k]
+                for n in component.options.model_fields
+                if (k := f"{component.name}.{n}") in values
+            }
+            choices[component.kind] = Choice(
+                component, dict(component.options.parse(own, component.name))
+            )
+        plain = RunKeys.parse({k: v for k, v in values.items() if k in RunKeys.model_fields})
+        return Settings(choices.pop("task"), choices, plain, origins, published)
+
+    wanted = merge([*defaults, *given], None)
+    if lead is None or lead.value is None:
+        return wanted
+    as_published = merge([*defaults, Source("", early | dict(lead.settings))], None).flat()
+    differs = any(
+        v != as_published[k] for k, v in wanted.flat().items() if k not in _LEAVE_RECIPE_INTACT
+    )
+    return wanted if differs or len(_chosen(methods)) > 1 else merge([*defaults, *given], lead)
+
+
+def _chosen(methods: Mapping[str, Any]) -> list[str]:
+    """The methods that are not their kind's default."""
+    return [m.name for kind, m in methods.items() if m.name != DEFAULT_METHODS.get(kind)]
+
+
+def _recipes(
+    task: str, methods: Mapping[str, Any], keys: RunKeys
+) -> tuple[list[Source], Cell | None]:
+    """Each method's options from its own cell, then the rest from the leading method's cell."""
+    studies = installed().of_kind("study")
+    is_common = keys.recipe == COMMON_RECIPE
+    study = RunKeys.model_fields["recipe"].default if is_common else keys.recipe
+    if study not in studies:
+        raise unknown("recipe", study, [*studies, COMMON_RECIPE])
+    cells: dict[str, Cell] = {}
+    for cell in studies[study]().cells():
+        if cell.task == task and cell.recurrent == keys.recurrent:
+            cells.setdefault(cell.method, cell)
+
+    def source(cell: Cell, values: Mapping[str, Any]) -> Source:
+        status = "inferred" if cell.inferred else "published"
+        return Source(f"recipe {study}: table {cell.table}, {cell.method} ({status})", values)
+
+    names, chosen = [method.name for method in methods.values()], _chosen(methods)
+    sources = [
+        source(cell, {k: v for k, v in cell.settings.items() if k.rpartition(".")[0] == name})
+        for name in names
+        if (cell := cells.get(name))
+    ]
+    leader = chosen[0] if chosen else next((name for name in names if name in cells), "")
+    lead = cells.get(leader)
+    if lead is None or is_common:
+        return sources, None
+    rest = {k: v for k, v in lead.settings.items() if k.rpartition(".")[0] not in chosen}
+    for key in rest:
+        if "." not in key and key not in TrainingKeys.model_fields:
+            raise UserError(f"The study {study} sets {key!r}, which is no training key.")
+    return [*sources, source(lead, rest)], lead

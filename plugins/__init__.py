@@ -1,0 +1,1 @@
+"""The built-in methods, one module and one entry point each."""

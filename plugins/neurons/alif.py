@@ -1,0 +1,51 @@
+import torch
+from torch import Tensor, nn
+
+import neurobench_temporal as ntb
+
+
+class ALIF(ntb.Neuron):
+    """LIF with an adaptive threshold and learned time constants.
+
+    As in Ma et al., the input is not scaled by 1 − α, and the reset subtracts the new threshold.
+    """
+
+    name = "alif"
+    citation = "Yin, Corradi and Bohté, Nature Machine Intelligence 2021"
+
+    threshold: float = ntb.option(0.5, "Base threshold θ", gt=0)
+    adapt_gain: float = ntb.option(1.8, "Weight β of the adaptation in the threshold")
+    tau_mem_init: tuple[float, float] = ntb.option((20, 5), "Mean and deviation of `tau_mem`")
+    tau_adapt_init: tuple[float, float] = ntb.option((700, 25), "Mean and deviation of `tau_adapt`")
+
+    def build(self) -> None:
+        self.tau_mem = self._time_constants(*self.tau_mem_init)
+        self.tau_adapt = self._time_constants(*self.tau_adapt_init)
+
+    def _time_constants(self, mean: float, deviation: float) -> nn.Parameter:
+        if mean <= 0 or deviation < 0:
+            raise ntb.UserError(
+                f"alif: a time constant needs a positive mean and a deviation of at least 0, "
+                f"not {mean:g}, {deviation:g}."
+            )
+        # A draw below zero would make the potential grow without bound.
+        return nn.Parameter((mean + deviation * torch.randn(self.size)).abs())
+
+    def initial_state(self, batch: int) -> dict[str, float]:
+        return {"v": 0.0, "adapt": 0.01}
+
+    def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
+        alpha = torch.exp(-1 / self.tau_mem)
+        rho = torch.exp(-1 / self.tau_adapt)
+        adapt = rho * state.adapt + (1 - rho) * state.s
+        threshold = self.threshold + self.adapt_gain * adapt
+        v = alpha * state.v + current - threshold * state.s
+        return self.spike(v - threshold), ntb.State(v=v, adapt=adapt)
+
+    def operations(self, rate: float) -> ntb.Operations:
+        return ntb.Operations(macs=3, acs=2 * rate)
+
+
+@ntb.hookimpl
+def register_neurons(register: ntb.Register) -> None:
+    register(ALIF)

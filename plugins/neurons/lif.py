@@ -1,0 +1,34 @@
+from torch import Tensor
+
+import neurobench_temporal as ntb
+
+
+class LIF(ntb.Neuron):
+    """Leaky integrate-and-fire.
+
+    `v` is stored before the reset, which acts at the start of the next step.
+    """
+
+    name = "lif"
+    citation = "Burkitt, Biological Cybernetics 2006"
+
+    decay: float = ntb.option(0.5, "Share λ of the potential that a step keeps", ge=0, le=1)
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+
+    def initial_state(self, batch: int) -> dict[str, float]:
+        return {"v": 0.0}
+
+    def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
+        v = self.decay * state.v * (1 - state.s) + current
+        return self.spike(v - self.threshold), ntb.State(v=v)
+
+    def trace_decay(self) -> float:
+        return self.decay
+
+    def operations(self, rate: float) -> ntb.Operations:
+        return ntb.Operations(macs=1, acs=0)
+
+
+@ntb.hookimpl
+def register_neurons(register: ntb.Register) -> None:
+    register(LIF)

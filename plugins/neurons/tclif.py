@@ -1,0 +1,36 @@
+import torch
+from torch import Tensor, nn
+
+import neurobench_temporal as ntb
+
+
+class TCLIF(ntb.Neuron):
+    """Two compartments, a dendrite and a soma, neither of which leaks."""
+
+    name = "tclif"
+    citation = "Zhang et al., AAAI 2024"
+
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    dendrite_reset: float = ntb.option(0.5, "What a spike subtracts from the dendrite, γ")
+    coupling_logit_init: tuple[float, float] = ntb.option((0, 0), "First logits of c₁ and c₂")
+
+    def build(self) -> None:
+        self.coupling_logit = nn.Parameter(torch.tensor(self.coupling_logit_init))
+
+    def initial_state(self, batch: int) -> dict[str, float]:
+        return {"dendrite": 0.0, "v": 0.0}
+
+    def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
+        c1, c2 = torch.sigmoid(self.coupling_logit)
+        dendrite = state.dendrite - c1 * state.v + current
+        v = state.v + c2 * dendrite
+        s = self.spike(v - self.threshold)
+        return s, ntb.State(dendrite=dendrite - self.dendrite_reset * s, v=v - self.threshold * s)
+
+    def operations(self, rate: float) -> ntb.Operations:
+        return ntb.Operations(macs=2, acs=1 + 2 * rate)
+
+
+@ntb.hookimpl
+def register_neurons(register: ntb.Register) -> None:
+    register(TCLIF)

@@ -1,0 +1,41 @@
+"""The results of Ma et al., and the settings behind them, from liyc5929/neuroseqbench."""
+
+import csv
+import functools
+import json
+from importlib import resources
+
+import neurobench_temporal as ntb
+
+
+class Paper(ntb.Study):
+    """The cells of the paper's tables."""
+
+    name = "paper"
+    citation = "Ma et al., Spiking Neural Networks for Temporal Processing"
+
+    def cells(self) -> list[ntb.Cell]:
+        return _read_cells()
+
+
+@functools.cache
+def _read_cells() -> list[ntb.Cell]:
+    lines = (resources.files(__package__) / "cells.csv").read_text(encoding="utf-8").splitlines()
+    return [
+        ntb.Cell(
+            table=row["table"],
+            task=row["task"],
+            method=row["method"],
+            recurrent=row["network"] == "rec",
+            settings=json.loads(row["settings"]),
+            value=float(row["value"]),
+            statistic=row["statistic"],
+            inferred=row["source"] == "inferred",
+        )
+        for row in csv.DictReader(lines)
+    ]
+
+
+@ntb.hookimpl
+def register_studies(register: ntb.Register) -> None:
+    register(Paper)

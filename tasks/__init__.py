@@ -1,0 +1,1 @@
+"""The built-in tasks, one module and one entry point each."""
