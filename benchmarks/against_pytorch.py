@@ -6,7 +6,7 @@ import itertools
 import click
 import torch
 from pytorch_peer import Peer
-from timing import advance, endless_steps, median_milliseconds, trainer_for
+from timing import advance, endless_steps, favour_pytorch, median_milliseconds, trainer_for
 
 from neurobench_temporal.runs.training import Trainer
 
@@ -38,7 +38,7 @@ def check_agreement(ours: Trainer, peer: Peer) -> None:
 @click.option("--trained-steps", default=1000, help="Updates before the second measurement.")
 @click.option("--rounds", default=8, help="Turns of five steps that each side takes.")
 def main(trained_steps: int, rounds: int) -> None:
-    torch.set_flush_denormal(True)  # The kernels do so too, and it only helps the peer.
+    favour_pytorch()
     click.echo("| neuron | network | updates | ntb, ms | compiled step, ms | plain, ms | ratio |")
     click.echo("|---|---|--:|--:|--:|--:|--:|")
     for neuron, recurrent in itertools.product(("lif", "tclif"), (False, True)):

@@ -20,11 +20,12 @@ class _Rectangle(torch.autograd.Function):
     def forward(ctx: Any, z: Tensor, width: float) -> Tensor:
         ctx.save_for_backward(z)
         ctx.width = width
-        return (z > 0).float()
+        # No booleans: the compiled step would save them, and storing those is several times slower.
+        return z.sign().clamp(min=0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * (ctx.saved_tensors[0].abs() < ctx.width / 2), None
+        return gradient * (ctx.width / 2 - ctx.saved_tensors[0].abs()).sign().clamp(min=0), None
 
 
 def _step_function(layer: ntb.SpikingLayer) -> Callable[..., tuple[Tensor, ...]]:

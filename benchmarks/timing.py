@@ -1,6 +1,8 @@
 """What the benchmarks share: a run's own training loop, and alternating timing."""
 
+import ctypes
 import itertools
+import platform
 import statistics
 import time
 from collections.abc import Iterator, Mapping
@@ -11,6 +13,16 @@ import torch
 from neurobench_temporal.runs.grid import expand
 from neurobench_temporal.runs.runner import prepare
 from neurobench_temporal.runs.training import Trainer
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def favour_pytorch() -> None:
+    """Spare a PyTorch loop the two costs that settings can remove: denormals and page faults."""
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        for parameter in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(parameter, 2**31 - 1)
 
 
 def trainer_for(task: str, plugins: list[str], **settings: Any) -> Trainer:

@@ -123,7 +123,7 @@ def train_stack(stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
         (tensor, found) for tensor, found in pairs if tensor.requires_grad and found is not None
     ]
     if learned:
-        torch.autograd.backward(*zip(*learned, strict=True))
+        torch.autograd.backward([t for t, _ in learned], [found for _, found in learned])
     return pooled[:, :size]
 
 

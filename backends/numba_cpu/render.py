@@ -144,7 +144,7 @@ class _Renderer:
             return f"{self.slot(kind, field, f'{kind}_{field.name}')}, {offset(start)}"
 
         values: dict[Node, str] = {}
-        body = []
+        body: list[str] = []
         for node in step.nodes:
             if node in step.loads:
                 expression = f"load({address(step.loads[node])}, LANES)"
@@ -159,10 +159,10 @@ class _Renderer:
                 body.append(f"{values[node]} = {expression}")
         body += [f"store({address(place)}, {values[node]})" for node, place in step.stores]
         for node, target in step.sums:
-            is_signal = isinstance(target, Field)
-            total = (
-                signal("signal_gradient", target) if is_signal else f"{self.slot('sum', target)}, n"
-            )  # type: ignore[arg-type]
+            if isinstance(target, Field):
+                total = signal("signal_gradient", target)
+            else:
+                total = f"{self.slot('sum', target)}, n"
             body.append(f"store({total}, load({total}, LANES) + {values[node]})")
         lines = [f"{name} = {expression}" for expression, name in offsets.items()]
         lines += [f"for n in range(0, {row}, LANES):", *_indented(body)]

@@ -225,7 +225,7 @@ class Lowering:
                     return leaf("constant", rows[0].width, len(self.result.constants) - 1)
                 return rows[0].like(argument) if isinstance(argument, int | float) else argument
 
-            args, kwargs = fx.node.map_aggregate((operation.args, operation.kwargs), convert)  # type: ignore[misc]
+            args, kwargs = fx.node.map_aggregate((operation.args, operation.kwargs), convert)
             value = rule(*args, **kwargs)
             is_flag = value.op in ("lt", "le", "eq", "ne")
             return value.apply("ne", 0) if dtype == torch.bool and not is_flag else value

@@ -70,7 +70,7 @@ def trace_step(layer: SpikingLayer, device: torch.device) -> Trace:
                 first_line = "it reads a tensor's value in Python, as `if` and `.item()` do"
             raise Unsupported(f"its step cannot be traced: {first_line}") from error
     placeholders = module.graph.find_nodes(op="placeholder")
-    outputs = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    outputs: Any = module.graph.output_node().args[0]
     gradients = zip(variables, outputs[len(state_names) :], strict=True)
     return Trace(
         module,

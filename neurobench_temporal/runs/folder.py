@@ -14,6 +14,7 @@ import filelock
 import tomli_w
 import torch
 
+from ..component import Component
 from ..dispatch import candidates
 from ..errors import RunError, UserError
 from ..files import replacing
@@ -26,9 +27,7 @@ def identity(settings: Settings, data_hash: str) -> str:
     """A digest of all that decides a run's numbers: settings, data and source code."""
     components = [choice.component for choice in settings.choices]
     components += [type(backend) for backend in candidates(settings.keys.backend)]
-    classes = [
-        c for component in components for c in component.__mro__ if "source_digest" in vars(c)
-    ]
+    classes = [c for component in components for c in component.__mro__ if issubclass(c, Component)]
     packages = sorted({c.__module__.partition(".")[0] for c in classes})
     sources = [c.source_digest for c in classes], sorted(map(package_digest, packages))
     text = json.dumps([settings.config(), data_hash, sources], sort_keys=True)
