@@ -1,6 +1,7 @@
 """A layer of spiking neurons: the one definition of a step, which every backend runs."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from .data import padding_mask
 from .dispatch import AUTO, choose_backend
 from .errors import Incompatible, UserError, unknown
 from .state import State
-from .synapses import advance_trace, make_synapses, transmit
+from .synapses import advance_trace, make_synapses, require_synapses, transmit
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,14 @@ class SpikingLayer(nn.Module):
     def __init__(self, spec: LayerSpec, methods: Methods) -> None:
         super().__init__()
         check_combination(methods.neuron.component, methods.rule.component, spec.recurrent)
+        require_synapses(spec.in_features or 1, spec.size)
         self.spec = spec
         self.neuron = neuron = methods.neuron.create(spec)
         self.surrogate = methods.surrogate.create()
         self.rule = methods.rule.create()
         self.norm = methods.normalization.create(neuron) if methods.normalization else None
-        self.width = spec.size * (neuron.branch_count or 1)
+        self.current_shape = (spec.size, *([neuron.branch_count] if neuron.branch_count else []))
+        self.width = math.prod(self.current_shape)
         self.input = make_synapses(spec.in_features, self.width) if spec.in_features else None
         self.recurrent = (
             make_synapses(spec.size, self.width, bias=neuron.recurrent_bias)
@@ -163,26 +166,21 @@ class SpikingLayer(nn.Module):
             current = transmit(x, weight, self.input.bias, traces)
         if self.norm is not None:
             current = self.norm(current, torch.arange(start, start + len(x), device=x.device), mask)
-        return self.neuron.prepare(current, state, mask)
+        return self.neuron.prepare(current.unflatten(-1, self.current_shape), state, mask)
 
     def step(
         self, x: Tensor, state: State, signals: Mapping[str, Tensor], *, through_input: bool = False
     ) -> State:
         """The state after one step; its `s` is the output.
 
-        `x` [B, features] is the current, or with `through_input` what enters the input synapses.
+        `x` is the current, or with `through_input` what enters the input synapses.
         `signals` has this step's row [B, N] of each signal, and of the time index `t`.
         """
         traces = {name: state[name] for name in ("input_trace", "recurrent_trace") if name in state}
         seen = State(
             {name: self._carry(name, state, signals) for name in state if name not in traces}
         )
-        if through_input:
-            current = self._transmit("input", x, traces)
-        elif self.neuron.branch_count:
-            current = x.unflatten(-1, (self.spec.size, -1))
-        else:
-            current = x
+        current = self._transmit("input", x, traces) if through_input else x
         if self.recurrent is not None:
             current = current + self._transmit("recurrent", seen.s, traces)
         vars(self.neuron)["spike"] = functools.partial(self.surrogate, signals=signals)

@@ -9,12 +9,16 @@ from torch.nn import functional
 from .memory import FLOAT_BYTES, require_memory
 
 
-def make_synapses(sources: int, targets: int, *, bias: bool = True) -> nn.Linear:
+def require_synapses(sources: int, targets: int) -> None:
     require_memory(
         4 * FLOAT_BYTES * sources * targets,  # Weights, gradients and an optimiser's two moments.
         f"Training {sources:,} × {targets:,} synapses",
         "Make the layer narrower.",
     )
+
+
+def make_synapses(sources: int, targets: int, *, bias: bool = True) -> nn.Linear:
+    require_synapses(sources, targets)
     return nn.Linear(sources, targets, bias=bias)
 
 

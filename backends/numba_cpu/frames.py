@@ -104,10 +104,10 @@ class Frame:
 
     def stand_on(self, below: "Frame") -> None:
         """Read the output of the layer below, and write its gradient, where that layer has them."""
-        self.places["buffer", self.program.input] = below.place(below.program.output.buffer)
-        self.places["buffer", self.program.input_gradient] = below.place(
-            below.program.output_gradient
-        )
+        (field,) = self.program.inputs
+        own, other = self.program, below.program
+        self.places["buffer", own.inputs[field]] = below.place(other.output.buffer)
+        self.places["buffer", own.input_gradients[field]] = below.place(other.output_gradient)
         self.input_lead = padded(below.size)
 
     def allocate(self, memory: Allocator, window: int, samples: int, *, lasting: bool) -> None:
@@ -116,19 +116,18 @@ class Frame:
                 steps = window + 1 if buffer.kept else 2
                 self.places["buffer", buffer] = memory.take(steps * samples * padded(buffer.width))
 
+    def exchanges(
+        self, buffers: Mapping[Field, Buffer], tensors: Mapping[str, Tensor]
+    ) -> list[list[int]]:
+        return [exchange(self.place(b), b.width, _row(tensors, f)) for f, b in buffers.items()]
+
     def forward(self, window: int) -> list[Command]:
-        state = self.bound.call.state
-        loads: list[Command] = [
-            (commands.read_state, [*exchange(self.place(b), b.width, _row(state, f)), window])
-            for f, b in self.program.states.items()
-        ]
+        rows = self.exchanges(self.program.states, self.bound.call.state)
+        loads: list[Command] = [(commands.read_state, [*row, window]) for row in rows]
         return [*loads, (self.bound.kernels.forward, self._arguments(self.program.forward))]
 
     def write_state(self, final: Mapping[str, Tensor]) -> list[Command]:
-        return [
-            (commands.write_state, exchange(self.place(b), b.width, _row(final, f)))
-            for f, b in self.program.states.items()
-        ]
+        return [(commands.write_state, row) for row in self.exchanges(self.program.states, final)]
 
     def backward(self, steps: int, final_gradients: Mapping[str, Tensor | None]) -> list[Command]:
         state = self.bound.call.state

@@ -85,7 +85,7 @@ class _Renderer:
         entry = f"frame[{list(self.names).index((kind, which))}]"
         if kind in _ADDRESSES:
             entry = f"floats({entry})"
-        if which is self.program.input:
+        if kind == "buffer" and which.role == "input":
             # In a stack this is the state of the layer below, which is one step ahead.
             entry = f"at({entry}, samples * {self.slot('input_lead')})"
         self.preamble[f"{name} = {entry}"] = None

@@ -9,7 +9,7 @@ import neurobench_temporal as ntb
 from neurobench_temporal.compiler import Product
 
 from . import commands
-from .frames import BoundLayer, Frame, exchange
+from .frames import BoundLayer, Frame
 from .plan import Allocator, Command, Offset, Section, execute, share_count
 from .products import DENSE_ROWS, DEPTH, padded
 
@@ -68,9 +68,9 @@ class Sweep:
 
     def forward(self) -> list[Command]:
         first = self.frames[0]
-        read = exchange(first.place(first.program.input), self.x.shape[2], self.x)
+        rows = first.exchanges(first.program.inputs, {"x": self.x})
         layers = [command for frame in self.frames for command in frame.forward(self.window)]
-        return [(commands.read_sequence, read), *layers]
+        return [*((commands.read_sequence, row) for row in rows), *layers]
 
     def backward(
         self, sources: Mapping[int, Sequence[Command]], final_gradients: Mapping[str, Tensor | None]
@@ -81,10 +81,8 @@ class Sweep:
             found += [*sources.get(number, ()), *frame.backward(self.steps, final_gradients)]
         if self.x_gradient is not None:
             first = self.frames[0]
-            write = exchange(
-                first.place(first.program.input_gradient), self.x.shape[2], self.x_gradient
-            )
-            found.append((commands.write_sequence, [*write, 0]))
+            rows = first.exchanges(first.program.input_gradients, {"x": self.x_gradient})
+            found += [(commands.write_sequence, [*row, 0]) for row in rows]
         return found
 
     def pooled(self, pool: ntb.Pool) -> Tensor:
@@ -100,7 +98,7 @@ class Sweep:
         """Commands that tally the input and each layer's output, into [layers + 1, B, 3]."""
         tallies = torch.zeros(len(self.frames) + 1, self.batch, 3, dtype=torch.int64)
         first = self.frames[0]
-        rows = [(first.place(first.program.input), self.x.shape[2], 0)]
+        rows = [(first.place(buffer), buffer.width, 0) for buffer in first.program.inputs.values()]
         rows += [(self.output(n), frame.size, 1) for n, frame in enumerate(self.frames)]
         ends = 0 if lengths is None else lengths.data_ptr()
         pairs = zip(rows, tallies, strict=True)

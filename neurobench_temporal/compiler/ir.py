@@ -1,7 +1,8 @@
 """The intermediate representation: a node is a row of floats, for one sample at one step.
 
 Leaves
-    input, output_gradient      the layer's input, and the gradient that reaches its output
+    input                       a `Field` of the layer's input
+    output_gradient             the gradient that reaches its output
     state, state_gradient       a `Field` before the step, and its gradient after the step
     signal                      a `Field` of values known in advance
     time                        the index of the step

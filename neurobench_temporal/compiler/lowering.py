@@ -53,7 +53,8 @@ class Lowered:
     state_gradients: dict[Field, Node] = field(default_factory=dict)
     signals: list[Field] = field(default_factory=list)
     signal_gradients: dict[Field, Node] = field(default_factory=dict)
-    input_gradient: Node | None = None
+    inputs: list[Field] = field(default_factory=list)
+    input_gradients: dict[Field, Node] = field(default_factory=dict)
 
 
 def evaluate(operation: fx.Node, values: dict[fx.Node, Any]) -> Any:
@@ -71,7 +72,8 @@ def fields_of(name: str, example: Tensor) -> list[Field]:
 
 
 def _name(operation: fx.Node) -> str:
-    return getattr(operation.target, "overloadpacket", operation.target).__name__  # type: ignore[union-attr]
+    target = getattr(operation.target, "overloadpacket", operation.target)
+    return getattr(target, "__name__", "constant")
 
 
 class Lowering:
@@ -110,6 +112,8 @@ class Lowering:
                 self.backward.add(placeholder)
             if role == "signal":
                 self.result.signals += fields
+            if role == "input":
+                self.result.inputs = fields
 
     def _bind_outputs(self) -> None:
         result = self.result
@@ -117,7 +121,7 @@ class Lowering:
             result.next_state |= self._rows(value, "state", name)
         for (role, name), value in self.trace.gradients.items():
             if role == "input":
-                (result.input_gradient,) = self._rows(value, role, name).values()
+                result.input_gradients = self._rows(value, role, name)
             elif role == "state":
                 result.state_gradients |= self._rows(value, role, name)
             elif role == "signal":
@@ -297,7 +301,7 @@ class Lowering:
         return torch.cat(outputs, 1)
 
     def _input_gradient_terms(self) -> list[fx.Node]:
-        gradient = self.trace.gradients.get(("input", ""))
+        gradient = self.trace.gradients.get(("input", "x"))
         terms = [] if gradient is None else [gradient]
         for term in terms:
             if term.op == "call_function" and _name(term) == "add":

@@ -97,6 +97,7 @@ RULES: dict[str, Callable[..., Node]] = {
     "rsub": lambda x, y, alpha=1: y - x * alpha,
     "mul": lambda x, y: x * y,
     "div": _divide,
+    "floor_divide": lambda x, y: _divide(x, y, "floor"),
     "neg": lambda x: -x,
     "reciprocal": lambda x: x.like(1) / x,
     "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),

@@ -16,7 +16,7 @@ class Program(Schedule):
 
     def __init__(self, trace: Trace, size: int) -> None:
         self._lowered = lowered = Lowering(trace, size).lower()
-        super().__init__(lowered, trace.examples["input", ""].shape[1])
+        super().__init__(lowered)
         self.constants = lowered.constants
         self.signals = lowered.signals
         self.differentiable_signals = list(lowered.signal_gradients)

@@ -93,16 +93,16 @@ def places(step: Pass) -> list[Place]:
 class Schedule:
     """The forward and the backward loop of a layer, and the buffers that they share."""
 
-    def __init__(self, lowered: Lowered, input_width: int) -> None:
+    def __init__(self, lowered: Lowered) -> None:
         self.states = {f: Buffer("state", f.width, f) for f in lowered.next_state}
         self.state_gradients = {f: Buffer("state_gradient", f.width, f) for f in self.states}
         self.output = next(Place(b, 1) for f, b in self.states.items() if f.name == "s")
-        self.input = Buffer("input", input_width)
-        self.input_gradient = Buffer("input_gradient", input_width)
+        self.inputs = {f: Buffer("input", f.width, f) for f in lowered.inputs}
+        self.input_gradients = {f: Buffer("input_gradient", f.width, f) for f in self.inputs}
         self.output_gradient = Buffer("output_gradient", self.output.buffer.width)
 
         homes = {leaf("state", f.width, f): Place(b) for f, b in self.states.items()}
-        homes[leaf("input", input_width)] = Place(self.input)
+        homes |= {leaf("input", f.width, f): Place(b) for f, b in self.inputs.items()}
         carried = [(value, Place(self.states[f], 1)) for f, value in lowered.next_state.items()]
         self.forward = _LoopBuilder(homes, "state", carried).build()
 
@@ -112,11 +112,13 @@ class Schedule:
             incoming = leaf("state_gradient", f.width, f)
             homes[incoming] = Place(buffer, 1)
             carried.append((lowered.state_gradients.get(f, incoming.like(0)), Place(buffer)))
-        to_input = lowered.input_gradient or leaf("literal", input_width, 0.0)
         sums: list[tuple[Node, int | Field]] = [*lowered.sums.items()]
         sums += [(value, f) for f, value in lowered.signal_gradients.items()]
         outers = [(left, right) for left, right, _ in lowered.outers]
-        optional = [(to_input, Place(self.input_gradient))]
+        optional = [
+            (lowered.input_gradients.get(f, leaf("literal", f.width, 0.0)), Place(buffer))
+            for f, buffer in self.input_gradients.items()
+        ]
         self.backward = _LoopBuilder(
             homes, "state_gradient", carried, optional, sums, outers
         ).build()
@@ -129,7 +131,8 @@ class Schedule:
         def used(passes: Iterable[Pass]) -> dict[Buffer, None]:
             return {place.buffer: None for step in passes for place in places(step)}
 
-        edges = (self.input, self.input_gradient, self.output_gradient, *self.states.values())
+        edges = [*self.inputs.values(), *self.input_gradients.values()]
+        edges += [self.output_gradient, *self.states.values()]
         forward, backward = used(self.forward.passes), used(self.backward.passes)
         outside = used(
             p for loop in (self.forward, self.backward) for p in loop.before + loop.after

@@ -85,10 +85,10 @@ def _examples(layer: SpikingLayer, device: torch.device) -> dict[Slot, Tensor]:
     def rows(*shape: int) -> Tensor:
         return torch.zeros(TRACE_BATCH, *shape, device=device)
 
-    x = rows((layer.spec.in_features or 0) if layer.fuses_input else layer.width)
+    x = rows(layer.spec.in_features or 0) if layer.fuses_input else rows(*layer.current_shape)
     call = layer.plan(1, TRACE_BATCH, None, x)
     examples = {("tensor", name): value.detach() for name, value in layer_tensors(layer).items()}
-    examples["input", ""] = x
+    examples["input", "x"] = x
     examples["time", ""] = rows(layer.spec.size)
     examples["output_gradient", ""] = rows(layer.spec.size)
     for name, value in call.state.items():
@@ -111,7 +111,7 @@ def _joint_step(
     after = torch.func.functional_call(
         _Step(layer),
         {f"layer.{name}": value for name, value in of("tensor").items()},
-        (given["input", ""], State(of("state")), of("signal") | {"t": given["time", ""]}),
+        (given["input", "x"], State(of("state")), of("signal") | {"t": given["time", ""]}),
     )
     incoming = of("state_gradient")
     incoming["s"] = incoming["s"] + given["output_gradient", ""]

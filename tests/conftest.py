@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from neurobench_temporal.cli import main
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    os.environ.setdefault("NTB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def poisoned_workspace(monkeypatch):
+    """Fill the kernels' memory with NaN before each use, so that reading stale rows fails."""
+    from ntb_backends.numba_cpu.plan import workspace
+
+    reserve = workspace.reserve
+    monkeypatch.setattr(workspace, "reserve", lambda *args: reserve(*args).fill_(torch.nan))
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Run `ntb` in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda line, *more: CliRunner().invoke(
+        main, [*line.split(), *more], catch_exceptions=False
+    )

@@ -1,0 +1,125 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from twins import TINY_FLAGS
+
+NEURON_FILE = """
+import neurobench_temporal as ntb
+
+class Mine(ntb.Neuron):
+    name = "{name}"
+
+    def initial_state(self, batch):
+        return dict(v=0.0)
+
+    def step(self, current, state):
+        v = {decay} * state.v + current
+        return self.spike(v - 0.5), ntb.State(v=v)
+
+print("a plugin's own chatter")
+"""
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, neurobench_temporal.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_run_prints_its_score_and_energy(cli):
+    result = cli(f"run --plugin tclif {TINY_FLAGS} --epochs 2")
+    assert result.exit_code == 0
+    for expected in (
+        "test accuracy",
+        "nJ per step",
+        "nJ per sample",
+        "ACs/step",
+        "0.9 pJ",
+        "numba",
+    ):
+        assert expected in result.stdout
+    assert "epoch 2/2" in result.stderr
+    assert "left" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--plugin tclf", "Did you mean 'tclif'?"),
+        ("--plugin numba", "is of kind backend"),
+        ("--plugin missing.py", "Cannot load missing.py"),
+        ("--task binary-ading", "Did you mean 'binary-adding'?"),
+        ("--set treshold=1", "Did you mean 'threshold'?"),
+        ("--plugin tclif --set decay=0.5", "'decay'"),
+        ("--set tclif.threshold=1", "'tclif.threshold'"),
+        ("--set lr=fast", "lr = 'fast'"),
+        ("--set lr=nan", "finite"),
+        ("--set lr", "KEY=VALUE"),
+        ("--set epochs=2 --epochs 3", "set twice"),
+        ("--set hidden=8,0", "greater than 0"),
+        ("--plugin lmh --set scale=1,1", "too few values"),
+        ("--set steps=8", "greater than or equal to 9"),
+        ("--epochs 0", "greater than 0"),
+        ("--backend numbaa", "Did you mean 'numba'?"),
+        ("--device gpu", "device 'gpu' cannot be used"),
+        ("--recipe papers", "Did you mean 'paper'?"),
+        ("--config missing.toml", "Cannot read missing.toml"),
+        ("--seeds 10001", "10,001 cells"),
+        ("--set steps=1000000000", "GB of memory"),
+        ("--set hidden=1000000,1000000", "GB of memory"),
+        ("--set hidden=1000000000000 --plugin alif", "GB of memory"),
+        ("--set hidden=1000000 --set batch_size=50000 --backend torch", "GB of memory"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_no_folder(cli, arguments, message):
+    result = cli(f"run --task binary-adding {arguments}")
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert result.stdout == ""
+    assert not Path("runs").exists()
+
+
+def test_a_dry_run_shows_where_values_come_from(cli):
+    lines = cli("run --plugin tclif --task binary-adding --epochs 3 --dry-run").stdout.splitlines()
+    rows = {line.split()[0]: line.split()[1:] for line in lines if line.strip()}
+    assert rows["epochs"] == ["3", "argument"]
+    assert rows["lr"][:3] == ["0.001", "recipe", "paper:"]
+    assert not Path("runs").exists()
+
+
+def test_kernels_can_be_shown(cli):
+    assert "def backward(frame, tile):" in cli(f"run {TINY_FLAGS} --show-kernels").stdout
+
+
+def test_an_edited_neuron_is_trained_afresh(cli):
+    def run(decay):
+        Path("mine.py").write_text(NEURON_FILE.format(name="../[red]<b>", decay=decay))
+        return cli(f"run --plugin mine.py {TINY_FLAGS} --epochs 1")
+
+    assert "../[red]<b>" in run(0.5).stdout
+    assert "finished earlier" in run(0.5).stderr
+    assert "finished earlier" not in run(0.6).stderr
+    assert len(list(Path("runs").glob("*/result.json"))) == 2
+
+
+def test_a_failed_cell_does_not_stop_the_grid(cli):
+    Path("mine.py").write_text(NEURON_FILE.format(name="broken", decay="undefined"))
+    result = cli(f"run --plugin mine.py --plugin lif {TINY_FLAGS} --epochs 1 --json")
+    assert result.exit_code == 1
+    assert "1 of 2 runs failed" in result.stderr
+    assert [json.loads(line)["methods"]["neuron"] for line in result.stdout.splitlines()] == ["lif"]
+
+
+def test_a_silent_layer_is_reported(cli):
+    assert "layers.0 is silent" in cli(f"run {TINY_FLAGS} --epochs 1 --set threshold=99").stderr
+
+
+def test_list(cli):
+    assert "Two compartments" in cli("list").stdout
+    assert "dendrite_reset" in cli("list tclif").stdout
+    assert "batch_size" in cli("list keys").stdout
+    backends = [json.loads(line) for line in cli("list backends --json").stdout.splitlines()]
+    assert {"torch", "numba"} <= {entry["name"] for entry in backends if not entry["unavailable"]}
+    assert "Did you mean 'tclif'?" in cli("list tclf").stderr

@@ -1,0 +1,134 @@
+"""Both backends against the outputs of the paper's own code."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from twins import assert_same, gradients, tiny_trainer
+
+import neurobench_temporal as ntb
+
+VECTORS = Path(__file__).parent / "vectors"
+both_backends = pytest.mark.parametrize("backend", ["torch", "numba"])
+
+
+def files(*patterns):
+    paths = sorted(path for pattern in patterns for path in VECTORS.glob(pattern))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
+
+
+def read(path):
+    with np.load(path) as arrays:
+        tensors = {key: torch.tensor(arrays[key]) for key in arrays if key != "options"}
+        return json.loads(str(arrays["options"])), tensors
+
+
+def section(tensors, prefix):
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def assert_close(found, expected):
+    assert found.keys() == expected.keys()
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@both_backends
+@files("neurons/*.npz")
+def test_neuron(path, backend):
+    options, tensors = read(path)
+    x = tensors["x"].requires_grad_()
+    layer = ntb.spiking_layer(
+        options.pop("plugin"), tensors["spikes"].shape[2], backend=backend, **options
+    )
+    parameters = {name.removeprefix("neuron."): p for name, p in layer.named_parameters()}
+    assert parameters.keys() == section(tensors, "param.").keys()
+    for name, value in section(tensors, "param.").items():
+        parameters[name].data.copy_(value)
+
+    spikes, state = layer(x)
+
+    assert torch.equal(spikes, tensors["spikes"])
+    found = gradients((spikes * tensors["cotangent"]).sum(), {"x": x, **parameters})
+    found |= {f"final.{name}": value for name, value in state.items() if name != "t"}
+    assert_same(found, {k: v for k, v in tensors.items() if k.startswith(("grad.", "final."))})
+
+
+@both_backends
+@files("training/surrogate_*.npz")
+def test_surrogate(path, backend):
+    options, tensors = read(path)
+    x = tensors["x"].requires_grad_()
+    del options["kind"]
+    options["surrogate_width"] = options.pop("width")
+    layer = ntb.spiking_layer("lif", x.shape[2], backend=backend, **options)
+    parameters = {n.replace("recurrent.", "rec_"): p for n, p in layer.named_parameters()}
+    for name, value in section(tensors, "param.").items():
+        parameters[name].data.copy_(value)
+
+    spikes, state = layer(x)
+
+    found = gradients((spikes * tensors["cotangent"]).sum(), {"x": x, **parameters})
+    assert_close(
+        {"spikes": spikes, "v": state.v, **found},
+        {"v": tensors["membrane"][-1]}
+        | {k: v for k, v in tensors.items() if k == "spikes" or k.startswith("grad.")},
+    )
+
+
+class VectorTask(ntb.Task):
+    name = "vectors"
+
+    def load(self, data_dir):
+        return ntb.Data(None, None, None, features=3, classes=4, steps=12)
+
+
+class StepTask(VectorTask):
+    name = "step-vectors"
+    per_step = True
+
+
+def vector_name(name):
+    for ours, theirs in [
+        ("body.layers.", "layer"),
+        ("input.", ""),
+        ("recurrent.", "rec_"),
+        ("decoder", "readout"),
+    ]:
+        name = name.replace(ours, theirs)
+    return name
+
+
+@both_backends
+@pytest.mark.parametrize("loss", ["", "last.", "step."])
+@files("training/rule_*.npz")
+def test_network(path, loss, backend, monkeypatch):
+    monkeypatch.setattr("twins.TINY", {})
+    options, tensors = read(path)
+    network = tiny_trainer(
+        [options["rule"]],
+        StepTask if loss == "step." else VectorTask,
+        hidden=options["sizes"][1:3],
+        recurrent=options["recurrent"][0],
+        readout="last" if loss == "last." else "mean",
+        label_smoothing=0.2 if loss == "last." else 0,
+        surrogate_width=options["width"],
+        backend=backend,
+        **{key: options[key] for key in ("decay", "threshold")},
+    ).network
+    parameters = {vector_name(name): p for name, p in network.named_parameters()}
+    for name, value in section(tensors, "param.").items():
+        parameters[name].data.copy_(value)
+    x = tensors["x"].requires_grad_()
+
+    found, _ = network.backward(
+        ntb.Batch(x, tensors["step.target" if loss == "step." else "target"])
+    )
+
+    assert_close(
+        {"loss": found, "x": x.grad} | {name: p.grad for name, p in parameters.items()},
+        {"loss": tensors[f"{loss}loss"]} | section(tensors, f"{loss}grad."),
+    )
+    assert torch.equal(network.body(x, None, None)[0], tensors["spikes1"])
