@@ -14,6 +14,7 @@ from .contracts.backend import StackBackend as StackBackend
 from .contracts.neuron import LayerSpec as LayerSpec
 from .contracts.neuron import Neuron as Neuron
 from .contracts.neuron import Operations as Operations
+from .contracts.neuron import ResettingNeuron as ResettingNeuron
 from .contracts.normalization import Normalization as Normalization
 from .contracts.rule import LearningRule as LearningRule
 from .contracts.study import Cell as Cell
@@ -24,6 +25,7 @@ from .data import Batch as Batch
 from .data import Data as Data
 from .data import Split as Split
 from .data import TensorSplit as TensorSplit
+from .downloads import DataFile as DataFile
 from .errors import RunError as RunError
 from .errors import UserError as UserError
 from .files import replacing as replacing
@@ -33,7 +35,13 @@ from .layer import SpikingLayer as SpikingLayer
 from .layer_factory import spiking_layer as spiking_layer
 from .memory import require_memory as require_memory
 from .network import Network as Network
+from .online import OnlineRule as OnlineRule
 from .runs.results import Result as Result
 from .runs.results import load_results as load_results
 from .runs.runner import run as run
+from .sequence_parts import LockedDropout as LockedDropout
+from .sequence_parts import SequenceBatchNorm as SequenceBatchNorm
+from .sequence_parts import once_per_sequence as once_per_sequence
+from .sequence_parts import rows_at as rows_at
 from .state import State as State
+from .synapses import make_synapses as make_synapses

@@ -23,6 +23,13 @@ class Batch(NamedTuple):
         lengths = None if self.lengths is None else self.lengths.to(device)
         return Batch(self.inputs.to(device), self.targets.to(device), lengths)
 
+    def pieces(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
+        """Cut the inputs and lengths along time. Yields each piece's steps, and the piece."""
+        for start in range(0, len(self.inputs), size):
+            lengths = None if self.lengths is None else (self.lengths - start).clamp(min=0)
+            steps = slice(start, start + size)
+            yield steps, Batch(self.inputs[steps], self.targets, lengths)
+
 
 def padding_mask(lengths: Tensor | None, steps: int) -> Tensor | None:
     """[T, B], False on padding; None if there is none."""
@@ -86,7 +93,7 @@ class Data:
     valid: Split
     test: Split
     features: int
-    """The width of the body's input."""
+    """The width of an input step."""
     classes: int
     steps: int
     """The length of the longest sequence."""

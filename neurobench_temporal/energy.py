@@ -13,7 +13,13 @@ from .network import Network
 # 32-bit floats at 45 nm: Horowitz, ISSCC 2014, as in Ma et al., Appendix C.
 E_MAC_PJ = 4.6
 E_AC_PJ = 0.9
-EXCLUDED = ("biases", "normalization", "threshold comparisons", "memory traffic")
+EXCLUDED = (
+    "embedding look-ups",
+    "biases",
+    "normalization",
+    "threshold comparisons",
+    "memory traffic",
+)
 
 
 def estimate_energy(
@@ -32,9 +38,13 @@ def estimate_energy(
 
     last = activities[-1].output if network.body.chain() else Tally(analogue=1)
     steps = activities[0].output.values / next(iter(layers.values())).spec.size / samples
-    share = 1 / steps if network.readout == "last" and not network.task.per_step else 1.0
+    reads_once = network.readout == "last" and not (network.task.per_step or network.readout_decay)
+    share = 1 / steps if reads_once else 1.0
     decoder = _synaptic(network.decoder.weight, last)
-    rows.append(_row("readout", {"input": _scaled(decoder, share)}, None))
+    parts = {"input": _scaled(decoder, share)}
+    if network.readout_decay:
+        parts["neurons"] = Operations(network.decoder.out_features, 0.0)
+    rows.append(_row("readout", parts, None))
     nj_per_step = sum(row["nj"] for row in rows)
     return {
         "nj_per_step": nj_per_step,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .activity import Activity
+from .combinations import check_combination, check_trace_decay, has_stage, whole_sequence_method
 from .component import Choice
 from .contracts.backend import LayerCall
 from .contracts.neuron import LayerSpec, Neuron
@@ -18,8 +19,8 @@ from .contracts.rule import LearningRule
 from .contracts.surrogate import Surrogate
 from .data import padding_mask
 from .dispatch import AUTO, choose_backend
-from .errors import Incompatible, UserError, unknown
-from .state import State
+from .errors import UserError, unknown
+from .state import TRACES, State
 from .synapses import advance_trace, make_synapses, require_synapses, transmit
 
 
@@ -32,20 +33,6 @@ class Methods:
     rule: Choice[LearningRule]
     normalization: Choice[Normalization] | None = None
     backend: str = AUTO
-
-
-def check_combination(neuron: type[Neuron], rule: type[LearningRule], recurrent: bool) -> None:
-    """Refuse what has no meaning."""
-    if not neuron.stepwise and recurrent:
-        raise Incompatible(f"{neuron.name} is parallel over time, so it has no recurrent form.")
-    if not neuron.stepwise and rule.alters_time():
-        raise Incompatible(
-            f"{neuron.name} is parallel over time, so it has no steps for {rule.name} to act on."
-        )
-    if not rule.keeps_state and recurrent:
-        raise Incompatible(
-            f"{rule.name} passes nothing between steps, so it has no recurrent form."
-        )
 
 
 class SpikingLayer(nn.Module):
@@ -72,8 +59,8 @@ class SpikingLayer(nn.Module):
             neuron.init_synapses(self.input, self.recurrent)
         if "input" in self.rule.traced_synapses and self.input is None:
             raise UserError(f"{self.rule.name} trains the input synapses: pass in_features.")
-        if self.rule.traced_synapses:
-            self._trace_decay()
+        if self.rule.traced_synapses and self.rule.trace_decay is None:
+            check_trace_decay(type(neuron), type(self.rule))
         self.backend = methods.backend
         self.backend_used: str | None = None
         self.activity: Activity | None = None
@@ -96,8 +83,13 @@ class SpikingLayer(nn.Module):
     @property
     def fuses_input(self) -> bool:
         """Whether the input synapses can run inside the time loop."""
-        has_stage = self.norm is not None or type(self.neuron).prepare is not Neuron.prepare
-        return self.input is not None and not has_stage
+        return self.input is not None and self.norm is None and not has_stage(type(self.neuron))
+
+    @property
+    def streams(self) -> bool:
+        """Whether a sequence gives the same result in pieces as whole."""
+        norm = None if self.norm is None else type(self.norm)
+        return whole_sequence_method(type(self.neuron), norm) is None
 
     def begin(self, x: Tensor, state: Mapping[str, Tensor] | None = None) -> LayerCall:
         """Check the arguments of a call, and fill in its state and signals."""
@@ -176,7 +168,7 @@ class SpikingLayer(nn.Module):
         `x` is the current, or with `through_input` what enters the input synapses.
         `signals` has this step's row [B, N] of each signal, and of the time index `t`.
         """
-        traces = {name: state[name] for name in ("input_trace", "recurrent_trace") if name in state}
+        traces = {name: state[name] for name in TRACES if name in state}
         seen = State(
             {name: self._carry(name, state, signals) for name in state if name not in traces}
         )
@@ -211,16 +203,8 @@ class SpikingLayer(nn.Module):
         ]
         return torch.stack(branches, -1)
 
-    def _trace_decay(self) -> float | Tensor:
-        decay = (
-            self.neuron.trace_decay() if self.rule.trace_decay is None else self.rule.trace_decay
-        )
-        if decay is None:
-            raise UserError(
-                f"{self.rule.name} needs a decay for its traces, and {self.neuron.name} has no "
-                "single decay of its own. Set trace_decay."
-            )
-        return decay
+    def _trace_decay(self) -> Any:
+        return self.neuron.trace_decay() if self.rule.trace_decay is None else self.rule.trace_decay
 
     def _signal(self, name: str, value: Tensor, steps: int, batch: int) -> Tensor:
         value = value[(None,) * (3 - value.dim())]

@@ -44,9 +44,12 @@ def spiking_layer(
     named = {"neuron": neuron, "surrogate": surrogate, "rule": rule, "normalization": normalization}
     chosen = {kind: _only(ref, kind) for kind, ref in named.items() if ref is not None}
     values: dict[str, dict[str, Any]] = {component.name: {} for component in chosen.values()}
+    values[chosen["surrogate"].name] |= chosen["neuron"].surrogate_defaults
     for key, value in options.items():
         owner, _, name = qualify(key, list(chosen.values())).rpartition(".")
         values[owner][name] = value
+    if values[chosen["rule"].name].get("update_every_step"):
+        raise UserError("A layer does not update weights: call it step by step in your own loop.")
     choices: dict[str, Any] = {kind: Choice(c, values[c.name]) for kind, c in chosen.items()}
     spec = LayerSpec(**dict(shape), widest=shape.size)
     return SpikingLayer(spec, Methods(**choices, backend=backend))

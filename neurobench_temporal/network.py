@@ -1,6 +1,8 @@
 """A task's encoder, an architecture's body and a readout, as one model."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,66 +11,138 @@ from torch.nn import functional
 from .contracts.architecture import Architecture
 from .contracts.backend import CrossEntropyHead, Pool, Stack, StackBackend
 from .contracts.task import Task
-from .data import Batch, Data, padding_mask
+from .data import Batch, padding_mask
 from .dispatch import choose_backend
 from .layer import SpikingLayer
-from .readout import Readout, pool, time_weights
+from .readout import Readout, integrate, pool, time_weights
+from .sequence_parts import one_sequence
+
+PIECE_STEPS = 80
+"""The steps that run at once where a sequence need not be held whole."""
+
+
+class NetworkState(NamedTuple):
+    body: Any
+    readout: Tensor | None = None
 
 
 class Network(nn.Module):
     """`logits, state = network(inputs)`: [B, classes], or [T, B, classes] on a per-step task."""
 
-    def __init__(self, task: Task, data: Data, body: Architecture, readout: Readout) -> None:
+    def __init__(
+        self,
+        task: Task,
+        encoder: nn.Module | None,
+        body: Architecture,
+        decoder: nn.Linear,
+        *,
+        readout: Readout,
+        readout_decay: float,
+        rate_penalty: float,
+    ) -> None:
         super().__init__()
-        self.task = task
-        self.encoder = task.encoder(data)
-        self.body = body
-        self.decoder = task.decoder(data, body.out_features, self.encoder)
-        self.readout = readout
+        self.task, self.encoder, self.body, self.decoder = task, encoder, body, decoder
+        self.readout, self.readout_decay, self.rate_penalty = readout, readout_decay, rate_penalty
 
     def spiking_layers(self) -> dict[str, SpikingLayer]:
         return {n: m for n, m in self.body.named_modules() if isinstance(m, SpikingLayer)}
 
+    def parameter_count(self) -> int:
+        unused = sum(layer.neuron.unused_parameters() for layer in self.spiking_layers().values())
+        return sum(parameter.numel() for parameter in self.parameters()) - unused
+
+    @property
+    def streams(self) -> bool:
+        """Whether a sequence gives the same result in pieces as whole."""
+        return self.body.streams and all(layer.streams for layer in self.spiking_layers().values())
+
     def forward(
-        self, inputs: Tensor, state: Any = None, lengths: Tensor | None = None
-    ) -> tuple[Tensor, Any]:
-        features, state = self.body(self._encode(inputs), state, lengths)
-        if self.task.per_step:
-            return self.decoder(features), state
-        weights = time_weights(self.readout, features, lengths)
-        return self._decode(pool(features, weights), weights), state
-
-    def predict(self, batch: Batch, state: Any = None) -> tuple[Tensor, Tensor, Any]:
-        """Logits [n, classes] and their n targets, without padding, and the state to carry on."""
-        if backend := self.stack_backend():
-            stack = self._stack(batch)
-            logits = self._decode(backend.pool_stack(stack)[0], stack.pools[0].weights)
-            return logits, batch.targets, None
-        logits, state = self(batch.inputs, state, batch.lengths)
+        self, inputs: Tensor, state: NetworkState | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, NetworkState]:
+        features, body_state = self.features(inputs, state.body if state else None, lengths)
         if not self.task.per_step:
-            return logits, batch.targets, None
-        if (mask := padding_mask(batch.lengths, len(logits))) is not None:
-            return logits[mask], batch.targets[mask], state
-        return logits.flatten(0, 1), batch.targets.flatten(0, 1), state
+            weights = self.time_weights(features, lengths)
+            return self.decode(pool(features, weights), weights), NetworkState(body_state)
+        logits = self.decoder(features)
+        if not self.readout_decay:
+            return logits, NetworkState(body_state)
+        logits = integrate(logits, self.readout_decay, state.readout if state else None)
+        return logits, NetworkState(body_state, logits[-1])
 
-    def backward(self, batch: Batch, state: Any = None) -> tuple[Tensor, Any]:
-        """Add the gradient of the task's loss to `.grad`. Return the loss and the state."""
-        backend = self.stack_backend()
-        if backend and type(self.task).loss is Task.loss:
-            logits, targets = self._train_stack(backend, batch), batch.targets
+    def features(self, inputs: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, Any]:
+        return self.body(self._encode(inputs), state, lengths)
+
+    def time_weights(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        return time_weights(self.readout, self.readout_decay, x, lengths)
+
+    def decode(self, pooled: Tensor, weights: Tensor) -> Tensor:
+        # The decoder is linear, so pooling its input equals pooling the logits of every step.
+        return functional.linear(pooled, self.decoder.weight) + self._bias(weights)
+
+    def predict(
+        self, batch: Batch, state: NetworkState | None = None
+    ) -> tuple[Tensor, Tensor, NetworkState | None]:
+        """Logits [n, classes] and their n targets, without padding, and the state to carry on."""
+        if self.task.per_step:
+            logits, state = self(batch.inputs, state, batch.lengths)
+            if (mask := padding_mask(batch.lengths, len(logits))) is not None:
+                return logits[mask], batch.targets[mask], state
+            return logits.flatten(0, 1), batch.targets.flatten(0, 1), state
+        weights = self.time_weights(batch.inputs, batch.lengths)
+        if backend := self.stack_backend():
+            (pooled,) = backend.pool_stack(self._stack(batch, weights))
         else:
-            logits, targets, state = self.predict(batch, state)
-        loss = self.task.loss(logits, targets)
+            pooled = self.pool_in_pieces(batch, weights)
+        return self.decode(pooled, weights), batch.targets, None
+
+    def pool_in_pieces(self, batch: Batch, weights: Tensor) -> Tensor:
+        """The body's pooled output. Without a gradient to keep, memory does not grow with T."""
+        size = PIECE_STEPS if self.streams and not torch.is_grad_enabled() else len(weights)
+        pooled: Any = 0
+        state = None
+        with one_sequence():
+            for steps, piece in batch.pieces(size):
+                features, state = self.features(piece.inputs, state, piece.lengths)
+                pooled = pooled + pool(features, weights[steps])
+        return pooled
+
+    def backward(
+        self, batch: Batch, state: NetworkState | None = None
+    ) -> tuple[Tensor, NetworkState | None]:
+        """Add the gradient of the loss and the rate penalty to `.grad`. Return it and the state."""
+        if backend := self.stack_backend():
+            loss = self._stack_loss(backend, batch)
+        else:
+            with self.penalties(self.rate_weights(batch)) as penalties:
+                logits, targets, state = self.predict(batch, state)
+            loss = sum(penalties, self.task.loss(logits, targets))
         loss.backward()
         return loss.detach(), state
+
+    def rate_weights(self, batch: Batch) -> Tensor:
+        """What a layer's mean output at each step and sample [T, B] adds to the loss."""
+        real = time_weights("sum", 0, batch.inputs, batch.lengths)
+        return real * (self.rate_penalty / max(1, len(self.spiking_layers())) / real.sum())
+
+    @contextmanager
+    def penalties(self, weights: Tensor) -> Iterator[list[Tensor]]:
+        """Collect the rate penalty of each layer that runs in the block."""
+        found: list[Tensor] = []
+
+        def collect(_: nn.Module, __: Any, output: tuple[Tensor, Any]) -> None:
+            found.append((output[0].mean(-1) * weights).sum())
+
+        with ExitStack() as hooks:
+            for layer in self.spiking_layers().values() if self.rate_penalty else ():
+                hooks.enter_context(layer.register_forward_hook(collect))
+            yield found
 
     def stack_backend(self) -> StackBackend | None:
         """The backend that takes the whole body at once, if there is one."""
         layers = self.body.chain()
         if self.task.per_step or not layers or not all(layer.fuses_input for layer in layers):
             return None
-        like = self.decoder.weight
-        first, *others = (choose_backend(layer, like) for layer in layers)
+        first, *others = (choose_backend(layer, self.decoder.weight) for layer in layers)
         if isinstance(first, StackBackend) and all(other is first for other in others):
             return first
         return None
@@ -82,21 +156,22 @@ class Network(nn.Module):
             bias = self.decoder.weight.new_zeros(self.decoder.out_features)
         return weights.sum(0)[:, None] * bias
 
-    def _decode(self, pooled: Tensor, weights: Tensor) -> Tensor:
-        # The decoder is linear, so pooling its input equals pooling the logits of every step.
-        return functional.linear(pooled, self.decoder.weight) + self._bias(weights)
-
-    def _stack(self, batch: Batch) -> Stack:
+    def _stack(self, batch: Batch, weights: Tensor, rate_weights: Tensor | None = None) -> Stack:
         x = self._encode(batch.inputs)
         first, *others = self.body.chain() or ()
         calls = [first.begin(x), *(layer.plan(len(x), x.shape[1], None, x) for layer in others)]
-        top = Pool(len(calls) - 1, time_weights(self.readout, x, batch.lengths))
-        return Stack(calls, x, batch.lengths, [top])
+        rates = [] if rate_weights is None else [Pool(n, rate_weights) for n in range(len(calls))]
+        return Stack(calls, x, batch.lengths, [Pool(len(calls) - 1, weights), *rates])
 
-    def _train_stack(self, backend: StackBackend, batch: Batch) -> Tensor:
-        stack = self._stack(batch)
-        weights = stack.pools[0].weights
-        with torch.no_grad():
-            bias = self._bias(weights)
-        head = CrossEntropyHead(self.decoder.weight, bias, batch.targets, self.task.label_smoothing)
-        return self._decode(backend.train_stack(stack, head), weights)
+    def _stack_loss(self, backend: StackBackend, batch: Batch) -> Tensor:
+        weights = self.time_weights(batch.inputs, batch.lengths)
+        rates: list[Tensor] = []
+        if self.rate_penalty or type(self.task).loss is not Task.loss:
+            rate_weights = self.rate_weights(batch) if self.rate_penalty else None
+            pooled, *rates = backend.pool_stack(self._stack(batch, weights, rate_weights))
+        else:
+            bias, smoothing = self._bias(weights).detach(), self.task.label_smoothing
+            head = CrossEntropyHead(self.decoder.weight, bias, batch.targets, smoothing)
+            pooled = backend.train_stack(self._stack(batch, weights), head)
+        loss = self.task.loss(self.decode(pooled, weights), batch.targets)
+        return sum((rate.mean(-1).sum() for rate in rates), loss)

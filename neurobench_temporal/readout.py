@@ -1,4 +1,7 @@
-"""How much each step counts in a sequence's one prediction."""
+"""From logits at every step to predictions.
+
+With a decay κ the logits z first pass a leaky integrator: y[t] = κ y[t−1] + (1 − κ) z[t].
+"""
 
 from typing import Literal
 
@@ -8,12 +11,13 @@ from torch import Tensor
 Readout = Literal["last", "mean", "sum"]
 
 
-def time_weights(readout: Readout, x: Tensor, lengths: Tensor | None) -> Tensor:
-    """The weights [T, B], zero on padding, for a sequence shaped like `x`."""
+def time_weights(readout: Readout, decay: float, x: Tensor, lengths: Tensor | None) -> Tensor:
+    """What each step's logits count [T, B] in a sequence's one prediction; zero on padding."""
     steps, batch = x.shape[:2]
     ends = torch.tensor([steps], device=x.device) if lengths is None else lengths
     remaining = ends - 1 - torch.arange(steps, device=x.device)[:, None]
-    weights = (remaining == 0 if readout == "last" else remaining >= 0).float()
+    fading = decay ** remaining.clamp(min=0).float()
+    weights = ((1 - decay) * fading if readout == "last" else 1 - decay * fading) * (remaining >= 0)
     if readout == "mean":
         weights = weights / ends
     return weights.expand(steps, batch)
@@ -21,4 +25,15 @@ def time_weights(readout: Readout, x: Tensor, lengths: Tensor | None) -> Tensor:
 
 def pool(sequence: Tensor, weights: Tensor) -> Tensor:
     """Σ_t weights[t] · sequence[t]."""
-    return torch.einsum("tb,tbn->bn", weights.to(sequence.dtype), sequence)
+    weights = weights.to(sequence.dtype)
+    if weights.stride(1) == 0:  # The same for all samples: one product, and no transposed copy.
+        return (weights[:, 0] @ sequence.flatten(1)).view(sequence.shape[1:])
+    return torch.einsum("tb,tbn->bn", weights, sequence)
+
+
+def integrate(logits: Tensor, decay: float, previous: Tensor | None) -> Tensor:
+    """The leaky integrator's output at every step."""
+    outputs = [torch.zeros_like(logits[0]) if previous is None else previous]
+    for row in logits.unbind():
+        outputs.append(torch.lerp(row, outputs[-1], decay))
+    return torch.stack(outputs[1:])

@@ -1,6 +1,10 @@
 """The named tensors that a layer carries from one step to the next."""
 
+from typing import Any
+
 from torch import Tensor
+
+TRACES = ("input_trace", "recurrent_trace")
 
 
 class State(dict[str, Tensor]):
@@ -18,3 +22,21 @@ class State(dict[str, Tensor]):
     def detach(self) -> "State":
         """The same values, cut off from the gradient."""
         return State({name: value.detach() for name, value in self.items()})
+
+    def next_window(self) -> "State":
+        """Detached, for a new window of a long stream: the step count and traces start afresh."""
+        return State({k: v.detach() for k, v in self.items() if k not in ("t", *TRACES)})
+
+
+def detached(state: Any, *, next_window: bool = False) -> Any:
+    """Detach the states and tensors in any nest of lists, tuples and dictionaries."""
+    if isinstance(state, State) and next_window:
+        return state.next_window()
+    if isinstance(state, State | Tensor):
+        return state.detach()
+    if isinstance(state, dict):
+        return {key: detached(part, next_window=next_window) for key, part in state.items()}
+    if isinstance(state, list | tuple):
+        parts = (detached(part, next_window=next_window) for part in state)
+        return getattr(state, "_make", type(state))(parts)
+    return state

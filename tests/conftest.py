@@ -1,9 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from click.testing import CliRunner
 
+from neurobench_temporal import DataFile
 from neurobench_temporal.cli import main
 
 
@@ -29,3 +31,22 @@ def cli(tmp_path, monkeypatch):
     return lambda line, *more: CliRunner().invoke(
         main, [*line.split(), *more], catch_exceptions=False
     )
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("NTB_DATA_DIR", "missing")).resolve()
+    if not all((folder / name).is_dir() for name in ("ptb", "mnist")):
+        pytest.skip("set NTB_DATA_DIR to a folder that `ntb data` has filled")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def only_loopback_downloads(monkeypatch):
+    download = DataFile._download
+
+    def guarded(file, target):
+        assert file.url.startswith("http://127.0.0.1:"), f"a test tried to fetch {file.url}"
+        download(file, target)
+
+    monkeypatch.setattr(DataFile, "_download", guarded)

@@ -24,13 +24,13 @@ def test_readouts(readout, recurrent, padded):
     ).network
     assert network.stack_backend().name == "numba"
     outcome = assert_network_twins(network, random_batch(padded=padded))
-    assert "body.layers.0.neuron.coupling_logit" in outcome
+    assert outcome["body.layers.0.neuron.coupling_logit"].any()
 
 
 @pytest.mark.parametrize("neuron", STRANGERS)
 def test_strangers(neuron):
     network = tiny_trainer([neuron], hidden=(18, 9), recurrent=True, readout="mean").network
-    assert "body.layers.0.input.weight" in assert_network_twins(network, random_batch())
+    assert assert_network_twins(network, random_batch())["body.layers.0.input.weight"].any()
 
 
 class SquaredError(BinaryAdding):

@@ -2,6 +2,7 @@
 
 import torch
 
+import neurobench_temporal as ntb
 from neurobench_temporal.runs.grid import expand
 from neurobench_temporal.runs.runner import prepare
 
@@ -83,15 +84,15 @@ def tiny_trainer(plugins, task="binary-adding", **settings):
     return prepare(expand([task], plugins, TINY | settings).cells[0], None)
 
 
-def network_outcome(network, batch, backend):
+def network_outcome(network, batch, backend, rule=None):
     for layer in network.spiking_layers().values():
         layer.backend = backend
     torch.manual_seed(1)
     network.zero_grad()
-    loss, _ = network.backward(batch)
-    found = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
+    loss, _ = (rule or ntb.LearningRule()).train_step(network, batch, None, lambda: None)
+    found = {name: 0 * p if p.grad is None else p.grad for name, p in network.named_parameters()}
     # Scaled up, since a mean over the batch would hide errors under the tolerance.
-    return {"loss": loss} | {name: 100 * grad for name, grad in found.items() if grad.any()}
+    return {"loss": loss} | {name: 100 * grad for name, grad in found.items()}
 
 
 def assert_network_twins(network, batch):

@@ -63,7 +63,7 @@ def write_sequence(args: Any, tile: Any) -> None:
 
 @command
 def read_state(args: Any, tile: Any) -> None:
-    """Start from the tensor, or from where the last window ended. Further argument: its length."""
+    """Start from the tensor, or from where the last window ended. Further argument: that row."""
     if tile[2] == 0:
         _exchange(args, tile, 0, 0, True)
     else:
@@ -73,7 +73,8 @@ def read_state(args: Any, tile: Any) -> None:
 
 @command
 def write_state(args: Any, tile: Any) -> None:
-    _exchange(args, tile, tile[3], 0, False)
+    """Further argument: whether the buffer keeps every step."""
+    _exchange(args, tile, tile[3] if args[6] else tile[3] & 1, 0, False)
 
 
 @command

@@ -122,12 +122,17 @@ class Frame:
         return [exchange(self.place(b), b.width, _row(tensors, f)) for f, b in buffers.items()]
 
     def forward(self, window: int) -> list[Command]:
-        rows = self.exchanges(self.program.states, self.bound.call.state)
-        loads: list[Command] = [(commands.read_state, [*row, window]) for row in rows]
+        states = self.program.states
+        rows = zip(self.exchanges(states, self.bound.call.state), states.values(), strict=True)
+        loads: list[Command] = [
+            (commands.read_state, [*row, window if b.kept else window & 1]) for row, b in rows
+        ]
         return [*loads, (self.bound.kernels.forward, self._arguments(self.program.forward))]
 
     def write_state(self, final: Mapping[str, Tensor]) -> list[Command]:
-        return [(commands.write_state, row) for row in self.exchanges(self.program.states, final)]
+        states = self.program.states
+        rows = zip(self.exchanges(states, final), states.values(), strict=True)
+        return [(commands.write_state, [*row, buffer.kept]) for row, buffer in rows]
 
     def backward(self, steps: int, final_gradients: Mapping[str, Tensor | None]) -> list[Command]:
         state = self.bound.call.state

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ..errors import RunError, UserError
+from .data_command import data_command
 from .list_command import list_command
 from .run_command import run_command
 
@@ -26,3 +27,4 @@ def main() -> None:
 
 main.add_command(run_command)
 main.add_command(list_command)
+main.add_command(data_command)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..errors import RunError, UserError
+from .data_command import data_dir_option
 
 if TYPE_CHECKING:
     from ..runs.settings import Settings
@@ -52,13 +53,14 @@ _INTERRUPTED = 130
     help="paper: each method's published settings. common: the task's training keys "
     "for all.  [default: paper]",
 )
+@click.option(
+    "--match-params",
+    is_flag=True,
+    help="Scale the widths to the parameter count of the LIF baseline.",
+)
 @click.option("--backend", metavar="NAME", help="What runs the spiking layers  [default: auto]")
 @click.option("--device", metavar="NAME", help="A PyTorch device  [default: cpu]")
-@click.option(
-    "--data-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Where data sets are kept  [default: NTB_DATA_DIR, or your cache folder]",
-)
+@data_dir_option
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -79,6 +81,7 @@ def run_command(
     config: Path | None,
     data_dir: Path | None,
     out: Path,
+    match_params: bool,
     dry_run: bool,
     show_kernels: bool,
     as_json: bool,
@@ -93,7 +96,9 @@ def run_command(
     from . import display
 
     with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
-        grid = expand(tasks, plugins, values, config, seeds)
+        grid = expand(
+            tasks, plugins, values, config, seeds, match_params=match_params, data_dir=data_dir
+        )
     for reason in dict.fromkeys(grid.skipped):
         click.echo(f"Skipped: {reason}", err=True)
     failures = 0

@@ -132,15 +132,16 @@ class Schedule:
             return {place.buffer: None for step in passes for place in places(step)}
 
         edges = [*self.inputs.values(), *self.input_gradients.values()]
-        edges += [self.output_gradient, *self.states.values()]
+        edges += [self.output_gradient, self.output.buffer]
         forward, backward = used(self.forward.passes), used(self.backward.passes)
         outside = used(
             p for loop in (self.forward, self.backward) for p in loop.before + loop.after
         )
         buffers = list(dict.fromkeys((*edges, *forward, *backward)))
         for buffer in buffers:
-            buffer.lasting = buffer in edges or (buffer in forward and buffer in backward)
-            buffer.kept = buffer.lasting or buffer in outside
+            shared = buffer in edges or (buffer in forward and buffer in backward)
+            buffer.lasting = shared or buffer.role == "state"
+            buffer.kept = shared or buffer in outside
         return buffers
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..errors import UserError
+from ..sequence_parts import one_sequence
 from ..state import State
 from .ir import Unsupported
 from .operators import RULES
@@ -34,13 +36,15 @@ class Trace:
     """The gradient of each input that has one."""
 
 
-class _Step(nn.Module):
+class _Within(nn.Module):
+    """Calls a function while `functional_call` has swapped the layer's tensors."""
+
     def __init__(self, layer: SpikingLayer) -> None:
         super().__init__()
         self.layer = layer
 
-    def forward(self, *args: Any) -> State:
-        return self.layer.step(*args, through_input=self.layer.fuses_input)
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
@@ -48,9 +52,10 @@ def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
 
 
 def trace_step(layer: SpikingLayer, device: torch.device) -> Trace:
-    # Examples may draw random numbers, which must not shift the caller's.
+    # Examples may draw random numbers, which must not shift or reuse the caller's.
     with (
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        one_sequence(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
@@ -108,23 +113,25 @@ def _joint_step(
     def of(role: str) -> dict[str, Tensor]:
         return {name: value for (found, name), value in given.items() if found == role}
 
-    after = torch.func.functional_call(
-        _Step(layer),
-        {f"layer.{name}": value for name, value in of("tensor").items()},
-        (given["input", "x"], State(of("state")), of("signal") | {"t": given["time", ""]}),
-    )
-    incoming = of("state_gradient")
-    incoming["s"] = incoming["s"] + given["output_gradient", ""]
-    names = [name for name, value in after.items() if value.requires_grad]
-    gradients: tuple[Tensor | None, ...] = (None,) * len(variables)
-    if names:
-        gradients = torch.autograd.grad(
-            [after[name] for name in names],
-            [given[slot] for slot in variables],
-            [incoming[name] for name in names],
-            allow_unused=True,
+    def both_ways() -> list[Tensor | None]:
+        signals = of("signal") | {"t": given["time", ""]}
+        after = layer.step(
+            given["input", "x"], State(of("state")), signals, through_input=layer.fuses_input
         )
-    return [*(after[name] for name in of("state")), *gradients]
+        incoming = of("state_gradient")
+        incoming["s"] = incoming["s"] + given["output_gradient", ""]
+        gradients: tuple[Tensor | None, ...] = (None,) * len(variables)
+        if names := [name for name, value in after.items() if value.requires_grad]:
+            gradients = torch.autograd.grad(
+                [after[name] for name in names],
+                [given[slot] for slot in variables],
+                [incoming[name] for name in names],
+                allow_unused=True,
+            )
+        return [*(after[name] for name in of("state")), *gradients]
+
+    swapped = {f"layer.{name}": value for name, value in of("tensor").items()}
+    return torch.func.functional_call(_Within(layer), swapped, both_ways)
 
 
 def _record(function: Any, tensors: list[Tensor]) -> fx.GraphModule:

@@ -23,6 +23,10 @@ class Blueprint:
     hidden: tuple[int, ...]
     steps: int
     recurrent: bool
+    recurrent_last: bool
+    """Whether the last of several layers is recurrent too, in a recurrent network."""
+    dropout: float
+    """Between hidden layers."""
     spiking_layer: Callable[..., SpikingLayer]
     """`spiking_layer(size, in_features=None, recurrent=False)`, of the run's chosen methods."""
 
@@ -33,6 +37,8 @@ class Architecture(Component, nn.Module, ABC):
     kind = "architecture"
     uses: ClassVar[tuple[str, ...]] = ("neuron", "normalization", "surrogate", "rule")
     """The kinds of method that mean something here. Choosing one of another kind is refused."""
+    streams: ClassVar[bool] = False
+    """True if its state lets a sequence run in pieces, with the same result as whole."""
     out_features: int
 
     def __init__(self, blueprint: Blueprint, **options: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from ..component import Component
+from ..component import Component, option
 from ..errors import UserError
 from ..state import State
 
@@ -46,8 +46,10 @@ class Neuron(Component, nn.Module, ABC):
 
     kind = "neuron"
     stepwise: ClassVar[bool] = True
-    """False if `prepare` holds dynamics. Recurrence and rules that cut time are then refused."""
+    """False for a model that is parallel over time: it takes no recurrence and no cuts."""
     recurrent_bias: ClassVar[bool] = True
+    surrogate_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Options of the surrogate that are part of this model, unless the user sets them."""
     spike: Callable[[Tensor], Tensor]
     """1 where its argument is positive, else 0, with the gradient of the layer's surrogate."""
 
@@ -102,6 +104,10 @@ class Neuron(Component, nn.Module, ABC):
         """The recurrent weights as the equations use them."""
         return weight
 
+    def unused_parameters(self) -> int:
+        """How many stored weights a mask rules out, so that they do not count as parameters."""
+        return 0
+
     def trace_decay(self) -> float | Tensor | None:
         """The one decay that a rule's presynaptic traces take by default, if the model has one."""
         return None
@@ -109,3 +115,13 @@ class Neuron(Component, nn.Module, ABC):
     def operations(self, rate: float) -> Operations | None:
         """Work per neuron and step at this firing rate, without synapses. None if not known."""
         return None
+
+
+class ResettingNeuron(Neuron):
+    """A model with a reset, which users may keep out of the gradient."""
+
+    detach_reset: bool = option(False, "Let no gradient through the spike that resets")
+
+    def resetting(self, spikes: Tensor) -> Tensor:
+        """The spikes as the reset uses them."""
+        return spikes.detach() if self.detach_reset else spikes

@@ -1,7 +1,7 @@
 """The contract of a normalization."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -13,6 +13,8 @@ class Normalization(Component, nn.Module, ABC):
     """Maps a layer's feed-forward current to the same shape, before the time loop."""
 
     kind = "normalization"
+    spans_time: ClassVar[bool] = True
+    """False if a step's result depends on no other step, so that sequences may run in pieces."""
 
     def __init__(self, neuron: Neuron, **options: Any) -> None:
         super().__init__(**options)

@@ -21,6 +21,7 @@ class LearningRule(Component, nn.Module):
     """
 
     kind = "rule"
+    name = "back-propagation"
     keeps_state: ClassVar[bool] = True
     """False starts every step from the initial state."""
     traced_synapses: ClassVar[tuple[str, ...]] = ()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..component import Component
@@ -23,6 +23,8 @@ class Cell:
     """The entry of a result that `value` compares with: `test` or `test_best`."""
     inferred: bool = False
     """True if the settings were not published with the value."""
+    quirks: Mapping[str, Any] = field(default_factory=dict)
+    """Further settings that repeat a bug behind `value`. A recipe leaves them out."""
 
 
 class Study(Component, ABC):

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ..component import Component, option
 from ..data import Data
+from ..downloads import DataFile
 
 
 class Task(Component, ABC):
@@ -20,6 +21,10 @@ class Task(Component, ABC):
     higher_is_better: ClassVar[bool] = True
     per_step: ClassVar[bool] = False
     """True if each step has a target: targets are then [T, B], not [B]."""
+    continuous: ClassVar[bool] = False
+    """True if each batch of a per-step task goes on from the state that the last one left."""
+    files: ClassVar[tuple[DataFile, ...]] = ()
+    """What `ntb data` fetches. `load` gets each with `file.fetch(data_dir)`."""
     training: ClassVar[Mapping[str, Any]] = {}
     """Defaults for training keys such as `lr`, `hidden` and `readout`."""
 
@@ -29,8 +34,8 @@ class Task(Component, ABC):
     def load(self, data_dir: Path) -> Data:
         """Read or generate the three splits. The result must depend on the options alone."""
 
-    def encoder(self, data: Data) -> nn.Module | None:
-        """A module from a batch's inputs to [T, B, data.features], as tokens need."""
+    def encoder(self, data: Data, hidden: tuple[int, ...]) -> nn.Module | None:
+        """A module from a batch's inputs to [T, B, its `out_features`], as tokens need."""
         return None
 
     def decoder(self, data: Data, features: int, encoder: nn.Module | None) -> nn.Linear:

@@ -9,11 +9,20 @@ from ..contracts.neuron import LayerSpec
 from ..contracts.task import Task
 from ..data import Data
 from ..dispatch import candidates, choose_backend
+from ..downloads import PathLike, data_directory
 from ..errors import UserError
 from ..layer import Methods, SpikingLayer
 from ..memory import FLOAT_BYTES, require_memory
-from ..network import Network
+from ..network import PIECE_STEPS, Network
+from ..online import OnlineRule
 from .settings import Settings
+
+
+def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data]:
+    task = settings.task.create()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # A task that draws from this generator still has one data set.
+        return task, task.load(data_directory(data_dir))
 
 
 def build_network(settings: Settings, task: Task, data: Data) -> Network:
@@ -29,8 +38,26 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         spec = LayerSpec(size, in_features, recurrent, data.steps, max(size, *keys.hidden), shared)
         return SpikingLayer(spec, Methods(**choices, backend=keys.backend))
 
-    blueprint = Blueprint(data.features, keys.hidden, data.steps, keys.recurrent, spiking_layer)
-    network = Network(task, data, architecture.create(blueprint), keys.readout)
+    encoder: Any = task.encoder(data, keys.hidden)
+    blueprint = Blueprint(
+        in_features=data.features if encoder is None else encoder.out_features,
+        hidden=keys.hidden,
+        steps=data.steps,
+        recurrent=keys.recurrent,
+        recurrent_last=keys.recurrent_last,
+        dropout=keys.dropout,
+        spiking_layer=spiking_layer,
+    )
+    body = architecture.create(blueprint)
+    network = Network(
+        task,
+        encoder,
+        body,
+        task.decoder(data, body.out_features, encoder),
+        readout=keys.readout,
+        readout_decay=keys.readout_decay,
+        rate_penalty=keys.rate_penalty,
+    )
     return network.to(usable_device(keys.device))
 
 
@@ -46,11 +73,15 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
     """Refuse a batch that cannot fit in memory."""
     batch = min(batch_size, len(data.train))
     layers = list(network.spiking_layers().values())
+    in_pieces = network.streams and all(isinstance(layer.rule, OnlineRule) for layer in layers)
+    steps = min(data.steps, PIECE_STEPS) if in_pieces else data.steps
     if stack_backend := network.stack_backend():
-        needed = stack_backend.stack_bytes(layers, data.steps, batch)
+        needed = stack_backend.stack_bytes(layers, steps, batch)
     else:
         like = network.decoder.weight
-        needed = sum(choose_backend(a, like).activation_bytes(a, data.steps, batch) for a in layers)
+        needed = sum(choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers)
+    if network.task.per_step:  # Logits, their softmax and their gradient.
+        needed += 3 * FLOAT_BYTES * steps * batch * data.classes
     require_memory(
         needed + FLOAT_BYTES * data.steps * batch * data.features,
         f"Training on batches of {batch:,} samples and {data.steps:,} steps",

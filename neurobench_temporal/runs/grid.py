@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..combinations import check_combination, check_trace_decay, whole_sequence_method
+from ..downloads import PathLike
 from ..errors import Incompatible, UserError
-from ..layer import check_combination
 from ..ownership import DEFAULT_METHODS, METHOD_KINDS, owners, qualify
 from ..registry import PluginRef, installed
+from .assembly import load_task
 from .config_file import ConfigFile, read_config
 from .keys import RunKeys
+from .matching import matched_widths
 from .settings import Settings, Source, resolve
 
 MOST_CELLS = 10_000
@@ -31,6 +34,9 @@ def expand(
     values: Mapping[str, Any],
     config: Path | None = None,
     seeds: int = 1,
+    *,
+    match_params: bool = False,
+    data_dir: PathLike | None = None,
 ) -> Grid:
     """Resolve every cell, so that a mistake in any stops the request before training starts."""
     file = read_config(config) if config else ConfigFile([], [], {})
@@ -50,15 +56,17 @@ def expand(
             methods = _with_defaults(dict(zip(METHOD_KINDS, chosen, strict=True)))
             used |= dict.fromkeys(methods.values())
             first = resolve(task, methods, sources)
-            if "neuron" in methods and "rule" in methods:
-                check_combination(methods["neuron"], methods["rule"], first.keys.recurrent)
+            _check(first)
+            own_sources = (
+                [*sources, _matching(first, sources, data_dir)] if match_params else sources
+            )
         except Incompatible as error:
             grid.skipped.append(str(error))
             continue
-        grid.cells.append(first)
+        grid.cells.append(resolve(task, methods, own_sources))
         for seed in range(first.keys.seed + 1, first.keys.seed + seeds):
             grid.cells.append(
-                resolve(task, methods, [*sources, Source("argument", {"seed": seed})])
+                resolve(task, methods, [*own_sources, Source("argument", {"seed": seed})])
             )
     if not grid.cells:
         raise Incompatible(grid.skipped[0])
@@ -66,6 +74,46 @@ def expand(
         if not owners(key, list(used)):
             qualify(key, list(used), RunKeys.model_fields)
     return grid
+
+
+def _check(settings: Settings) -> None:
+    """Refuse what has no meaning."""
+    task, keys = settings.task.component, settings.keys
+    methods = {kind: choice.component for kind, choice in settings.methods.items()}
+    if task.per_step and keys.readout != RunKeys.model_fields["readout"].default:
+        raise Incompatible(f"{task.name} has a target at every step, so readout does not apply.")
+    if "neuron" not in methods or "rule" not in methods:
+        return
+    neuron, rule, options = methods["neuron"], methods["rule"], settings.methods["rule"].options
+    check_combination(neuron, rule, keys.recurrent)
+    if (
+        rule.traced_synapses
+        and options.get("trace_decay", getattr(rule, "trace_decay", None)) is None
+    ):
+        check_trace_decay(neuron, rule)
+    if options.get("update_every_step"):
+        if not task.per_step:
+            raise Incompatible(
+                f"update_every_step needs a target at every step; {task.name} has only one."
+            )
+        architecture = methods["architecture"]
+        blocker = (
+            whole_sequence_method(neuron, methods.get("normalization"))
+            if architecture.streams
+            else architecture.name
+        )
+        if blocker:
+            raise Incompatible(
+                f"{blocker} needs the whole sequence, so weights cannot be updated at every step."
+            )
+
+
+def _matching(settings: Settings, sources: Sequence[Source], data_dir: PathLike | None) -> Source:
+    """The widths that give as many parameters as the default methods have."""
+    defaults = _with_defaults(dict.fromkeys(METHOD_KINDS))
+    baseline = resolve(settings.task.component, defaults, sources)
+    widths = matched_widths(settings, baseline, *load_task(settings, data_dir))
+    return Source("--match-params", {"hidden": widths})
 
 
 def _choose(

@@ -28,6 +28,14 @@ class TrainingKeys(Options):
         (128, 128), "Widths of the hidden layers", min_length=1
     )
     readout: Readout = option("mean", "The logits that make a sequence's prediction")
+    readout_decay: float = option(
+        0.0, "Decay of a leaky integrator on the logits; 0 is none", ge=0, lt=1
+    )
+    rate_penalty: float = option(0.0, "Weight in the loss of the hidden layers' mean output", ge=0)
+    dropout: float = option(0.0, "Between hidden layers, with one mask for all steps", ge=0, lt=1)
+    recurrent_last: bool = option(
+        False, "In a recurrent network, make the last layer recurrent too"
+    )
 
 
 class RunKeys(TrainingKeys):

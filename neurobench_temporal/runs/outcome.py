@@ -37,7 +37,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
             "study": settings.keys.recipe,
             **{key: getattr(cell, key) for key in ("table", "value", "statistic", "inferred")},
         },
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        "parameters": network.parameter_count(),
         "backends": {name: layer.backend_used for name, layer in layers.items()},
         "seconds_per_step": statistics.median(row["seconds_per_step"] for row in trainer.history),
         "seconds": sum(row["seconds"] for row in trainer.history),

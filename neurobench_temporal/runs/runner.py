@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 
 from ..contracts.rule import LearningRule
+from ..downloads import PathLike
 from ..errors import RunError, UserError
 from ..registry import PluginRef
-from .assembly import build_network, check_fit, rehearse
+from .assembly import build_network, check_fit, load_task, rehearse
 from .folder import RunFolder
 from .grid import expand
 from .outcome import summarize
@@ -19,8 +19,6 @@ from .progress import Progress
 from .results import Result
 from .settings import Settings
 from .training import Trainer, seed_everything
-
-PathLike = str | os.PathLike[str]
 
 
 def run(
@@ -30,6 +28,7 @@ def run(
     config: PathLike | None = None,
     out: PathLike = "runs",
     data_dir: PathLike | None = None,
+    match_params: bool = False,
     progress: bool = True,
     settings: Mapping[str, Any] | None = None,
     **keys: Any,
@@ -41,22 +40,18 @@ def run(
     """
     listed = [plugins] if isinstance(plugins, str | os.PathLike | type) else plugins
     values = {**(settings or {}), **keys}
-    grid = expand([task] if task else [], listed, values, Path(config) if config else None)
+    file = Path(config) if config else None
+    grid = expand(
+        [task] if task else [], listed, values, file, match_params=match_params, data_dir=data_dir
+    )
     if len(grid.cells) + len(grid.skipped) > 1:
         raise UserError("ntb.run trains one network: name one task, and one plugin of each kind.")
     return execute(grid.cells[0], Path(out), data_dir, Progress(quiet=not progress))
 
 
-def data_directory(given: PathLike | None) -> Path:
-    chosen = given or os.environ.get("NTB_DATA_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("ntb") / "data"
-
-
 def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
     """The run's data, its untrained network and its optimiser."""
-    task = settings.task.create()
-    torch.manual_seed(0)  # A task that draws from this generator still has one data set.
-    data = task.load(data_directory(data_dir))
+    task, data = load_task(settings, data_dir)
     seed_everything(settings.keys.seed, 0)
     network = build_network(settings, task, data)
     rule = settings.methods["rule"].create() if "rule" in settings.methods else LearningRule()

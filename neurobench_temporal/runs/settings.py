@@ -75,6 +75,10 @@ def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source
     TrainingKeys.parse(task.training, f"{task.name}.training")
     recipes, lead = _recipes(task.name, methods, keys)
     defaults = [Source(f"task {task.name}", task.training), *recipes]
+    if "neuron" in methods and "surrogate" in methods:
+        neuron, surrogate = methods["neuron"], methods["surrogate"]
+        own = {f"{surrogate.name}.{k}": v for k, v in neuron.surrogate_defaults.items()}
+        defaults.append(Source(f"neuron {neuron.name}", own))
 
     def merge(sources: Sequence[Source], published: Cell | None) -> Settings:
         values, origins = {}, {}
@@ -99,7 +103,9 @@ def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source
     wanted = merge([*defaults, *given], None)
     if lead is None or lead.value is None:
         return wanted
-    as_published = merge([*defaults, Source("", early | dict(lead.settings))], None).flat()
+    as_published = merge(
+        [*defaults, Source("", {**early, **lead.settings, **lead.quirks})], None
+    ).flat()
     differs = any(
         v != as_published[k] for k, v in wanted.flat().items() if k not in _LEAVE_RECIPE_INTACT
     )

@@ -15,6 +15,7 @@ from ..contracts.rule import LearningRule
 from ..data import Data
 from ..errors import RunError
 from ..network import Network
+from ..state import detached
 from .evaluation import evaluate
 from .keys import RunKeys
 from .progress import Progress
@@ -80,10 +81,11 @@ class Trainer:
 
     def train_steps(self, order: torch.Generator) -> Iterator[float]:
         """Learn from the training split, and yield each batch's loss."""
-        network = self.network.train()
+        network, state = self.network.train(), None
         for batch in self.data.train.batches(self.keys.batch_size, order):
             batch = batch.to(network.decoder.weight.device)
-            loss, _ = self.rule.train_step(network, batch, None, self.update)
+            loss, state = self.rule.train_step(network, batch, state, self.update)
+            state = detached(state, next_window=True) if network.task.continuous else None
             if not math.isfinite(value := loss.item()):
                 raise FloatingPointError(f"The loss is {value}")
             yield value
@@ -107,8 +109,8 @@ class Trainer:
             raise RunError(f"{error} in epoch {epoch}, batch {len(losses) + 1}.") from None
 
         valid = evaluate(network, self.data.valid, keys.batch_size)
-        if not math.isfinite(valid.loss):
-            raise RunError(f"The validation loss is {valid.loss} after epoch {epoch}.")
+        if not math.isfinite(valid.loss + valid.metric):
+            raise RunError(f"The validation loss is {valid.loss:.3g} after epoch {epoch}.")
         rates = zip(network.spiking_layers(), valid.activities, strict=True)
         row = {
             "epoch": epoch,

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 import neurobench_temporal as ntb
 
 
-class ALIF(ntb.Neuron):
+class ALIF(ntb.ResettingNeuron):
     """LIF with an adaptive threshold and learned time constants.
 
     As in Ma et al., the input is not scaled by 1 − α, and the reset subtracts the new threshold.
@@ -39,7 +39,7 @@ class ALIF(ntb.Neuron):
         rho = torch.exp(-1 / self.tau_adapt)
         adapt = rho * state.adapt + (1 - rho) * state.s
         threshold = self.threshold + self.adapt_gain * adapt
-        v = alpha * state.v + current - threshold * state.s
+        v = alpha * state.v + current - threshold * self.resetting(state.s)
         return self.spike(v - threshold), ntb.State(v=v, adapt=adapt)
 
     def operations(self, rate: float) -> ntb.Operations:

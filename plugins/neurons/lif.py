@@ -1,9 +1,11 @@
+from typing import Literal
+
 from torch import Tensor
 
 import neurobench_temporal as ntb
 
 
-class LIF(ntb.Neuron):
+class LIF(ntb.ResettingNeuron):
     """Leaky integrate-and-fire.
 
     `v` is stored before the reset, which acts at the start of the next step.
@@ -14,19 +16,26 @@ class LIF(ntb.Neuron):
 
     decay: float = ntb.option(0.5, "Share λ of the potential that a step keeps", ge=0, le=1)
     threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    reset: Literal["hard", "soft"] = ntb.option(
+        "hard", "A spike zeroes the potential, or subtracts θ"
+    )
 
     def initial_state(self, batch: int) -> dict[str, float]:
         return {"v": 0.0}
 
     def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
-        v = self.decay * state.v * (1 - state.s) + current
+        s = self.resetting(state.s)
+        if self.reset == "hard":
+            v = self.decay * state.v * (1 - s) + current
+        else:
+            v = self.decay * state.v - self.threshold * s + current
         return self.spike(v - self.threshold), ntb.State(v=v)
 
     def trace_decay(self) -> float:
         return self.decay
 
     def operations(self, rate: float) -> ntb.Operations:
-        return ntb.Operations(macs=1, acs=0)
+        return ntb.Operations(macs=1, acs=rate if self.reset == "soft" else 0)
 
 
 @ntb.hookimpl

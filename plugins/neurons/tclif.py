@@ -4,7 +4,7 @@ from torch import Tensor, nn
 import neurobench_temporal as ntb
 
 
-class TCLIF(ntb.Neuron):
+class TCLIF(ntb.ResettingNeuron):
     """Two compartments, a dendrite and a soma, neither of which leaks."""
 
     name = "tclif"
@@ -25,7 +25,9 @@ class TCLIF(ntb.Neuron):
         dendrite = state.dendrite - c1 * state.v + current
         v = state.v + c2 * dendrite
         s = self.spike(v - self.threshold)
-        return s, ntb.State(dendrite=dendrite - self.dendrite_reset * s, v=v - self.threshold * s)
+        reset = self.resetting(s)
+        dendrite, v = dendrite - self.dendrite_reset * reset, v - self.threshold * reset
+        return s, ntb.State(dendrite=dendrite, v=v)
 
     def operations(self, rate: float) -> ntb.Operations:
         return ntb.Operations(macs=2, acs=1 + 2 * rate)

@@ -28,9 +28,10 @@ def _read_cells() -> list[ntb.Cell]:
             method=row["method"],
             recurrent=row["network"] == "rec",
             settings=json.loads(row["settings"]),
-            value=float(row["value"]),
+            value=float(row["value"]) if row["value"] else None,
             statistic=row["statistic"],
             inferred=row["source"] == "inferred",
+            quirks=json.loads(row["quirks"] or "{}"),
         )
         for row in csv.DictReader(lines)
     ]

@@ -1,0 +1,30 @@
+"""`ntb data`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+data_dir_option = click.option(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where data sets are kept  [default: NTB_DATA_DIR, or your cache folder]",
+)
+
+
+@click.command("data")
+@click.argument("names", nargs=-1, metavar="[TASK]...")
+@click.option("--task", "tasks", multiple=True, metavar="NAME", help="The same as TASK.")
+@data_dir_option
+def data_command(names: Sequence[str], tasks: Sequence[str], data_dir: Path | None) -> None:
+    """Fetch and verify the data of some tasks, or of all."""
+    from ..downloads import data_directory
+    from ..registry import installed
+
+    registry = installed()
+    chosen = [task for name in (*names, *tasks) for task in registry.resolve(name, "task")]
+    for task in chosen or registry.of_kind("task").values():
+        if not task.files:
+            click.echo(f"{task.name}: needs no files")
+        for file in task.files:
+            click.echo(f"{task.name}: verified {file.fetch(data_directory(data_dir))}")

@@ -1,0 +1,1 @@
+"""Normalizations of the feed-forward current."""

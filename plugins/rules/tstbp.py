@@ -1,0 +1,22 @@
+import torch
+from torch import Tensor
+
+import neurobench_temporal as ntb
+
+
+class TSTBP(ntb.LearningRule):
+    """Back-propagation through time within segments; values go on across the cuts."""
+
+    name = "tstbp"
+    citation = "Ma et al., Spiking Neural Networks for Temporal Processing"
+
+    truncation: int = ntb.option(25, "Steps K in a segment", gt=0)
+
+    def carry(self, value: Tensor, t: Tensor) -> Tensor:
+        length = float(self.truncation)
+        return torch.where(torch.floor(t / length) * length == t, value.detach(), value)
+
+
+@ntb.hookimpl
+def register_rules(register: ntb.Register) -> None:
+    register(TSTBP)
