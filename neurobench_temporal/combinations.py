@@ -37,6 +37,6 @@ def whole_sequence_method(
     neuron: type[Neuron], normalization: type[Normalization] | None
 ) -> str | None:
     """The name of a layer's method that needs the whole sequence at once, if one does."""
-    if has_stage(neuron) or not neuron.stepwise:
+    if has_stage(neuron) or not (neuron.stepwise and neuron.carries_state):
         return neuron.name
     return normalization.name if normalization and normalization.spans_time else None

@@ -106,7 +106,7 @@ class SpikingLayer(nn.Module):
     ) -> LayerCall:
         """The call for an input of this size, with the device and dtype of `like`."""
         initial = self.initial_state(batch, like)
-        given = dict(state or {})
+        given = dict(state or {}) if self.neuron.carries_state else {}
         start = int(given.pop("t", 0))
         for name, value in given.items():
             if name not in initial:

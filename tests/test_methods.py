@@ -120,3 +120,11 @@ def test_a_trace_needs_a_decay(cli):
     assert (alone.exit_code, "Set trace_decay" in alone.stderr) == (2, True)
     grid = cli(f"run --plugin tclif --plugin plif --plugin ottt {TINY_FLAGS} --epochs 1")
     assert (grid.exit_code, "Skipped: ottt needs a decay" in grid.stderr) == (0, True)
+
+
+@pytest.mark.parametrize("kernel_size", [1, 5])
+def test_spsn_carries_nothing_between_calls(kernel_size):
+    layer, x = ntb.spiking_layer("spsn", 7, kernel_size=kernel_size), torch.rand(9, 3, 7)
+    spikes, state = layer(x)
+    assert spikes.any()
+    assert torch.equal(layer(x, state)[0], spikes)

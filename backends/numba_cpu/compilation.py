@@ -52,8 +52,14 @@ def load_generated(source: str) -> ModuleType:
     """Import generated source from a file, which Numba needs in order to cache it."""
     name = "ntb_kernel_" + hashlib.sha256((_BACKEND_DIGEST + source).encode()).hexdigest()[:24]
     path = cache_directory() / f"{name}.py"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(path.with_suffix(".lock")).acquire()
+    except OSError as error:
+        raise ntb.UserError(
+            f"Cannot keep kernels in {path.parent}: {error.strerror}. Set NTB_CACHE_DIR."
+        ) from None
+    with held:
         if not path.exists():
             with ntb.replacing(path) as draft:
                 draft.write_text(source, encoding="utf-8")

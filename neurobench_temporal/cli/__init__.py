@@ -1,5 +1,6 @@
 """The `ntb` command. Each subcommand imports PyTorch only when it runs."""
 
+import os
 from typing import Any
 
 import click
@@ -23,6 +24,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="neurobench-temporal")
 def main() -> None:
     """Find out whether a spiking neural network really processes time."""
+    # PyTorch then asks Linux for huge pages, which halves a step that has large tensors.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 main.add_command(run_command)

@@ -148,8 +148,6 @@ def _run_cell(
             f"Failed: {settings.label()}: {error if expected else traceback.format_exc()}", err=True
         )
         return False
-    for warning in result.warnings:
-        click.echo(f"Warning: {warning}", err=True)
     if as_json:
         click.echo(json.dumps(result))
     else:

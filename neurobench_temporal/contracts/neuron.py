@@ -47,6 +47,8 @@ class Neuron(Component, nn.Module, ABC):
     kind = "neuron"
     stepwise: ClassVar[bool] = True
     """False for a model that is parallel over time: it takes no recurrence and no cuts."""
+    carries_state: ClassVar[bool] = True
+    """False if every call starts from the initial state, whatever state it is given."""
     recurrent_bias: ClassVar[bool] = True
     surrogate_defaults: ClassVar[Mapping[str, Any]] = {}
     """Options of the surrogate that are part of this model, unless the user sets them."""

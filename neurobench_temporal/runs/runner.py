@@ -58,8 +58,15 @@ def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
     return Trainer(network, rule, data, settings.keys)
 
 
-@torch.enable_grad()
 def execute(settings: Settings, out: Path, data_dir: PathLike | None, progress: Progress) -> Result:
+    result = _finish(settings, out, data_dir, progress)
+    for warning in result.warnings:
+        progress.say(f"Warning: {warning}")
+    return result
+
+
+@torch.enable_grad()
+def _finish(settings: Settings, out: Path, data_dir: PathLike | None, progress: Progress) -> Result:
     with torch.random.fork_rng(devices=[]):
         trainer = prepare(settings, data_dir)
         description = trainer.data.describe()
