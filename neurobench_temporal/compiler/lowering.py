@@ -244,6 +244,8 @@ class Lowering:
     def _scatter(self, operation: fx.Node) -> Tensor:
         """The gradient of a slice: its elements, amid zeros that need a sample and a column too."""
         (source,) = operation.all_input_nodes
+        if self.codes[source].numel() == 0:
+            raise Unsupported("its slice is empty")
         scattered = evaluate(operation, self.codes)
         axis: Any = operation.args[2]
         zeros = self._map([source], lambda row: row.like(0))

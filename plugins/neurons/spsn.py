@@ -29,7 +29,7 @@ class SPSN(ntb.Neuron):
     def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
         coming = state.pending + self.kernel.flip(0) * current[..., None]
         v = coming[..., 0] + self.bias * self.threshold
-        pending = torch.cat([coming[..., 1:], torch.zeros_like(coming[..., :1])], -1)
+        pending = torch.cat([coming, torch.zeros_like(current)[..., None]], -1)[..., 1:]
         return self.spike(v - self.threshold), ntb.State(pending=pending)
 
     def operations(self, rate: float) -> ntb.Operations:
