@@ -97,6 +97,10 @@ class Data:
     classes: int
     steps: int
     """The length of the longest sequence."""
+    frame: tuple[int, int, int] | None = None
+    """Channels, height and width, if the features of a step are a flattened picture."""
+    caveat: str = ""
+    """Why a score on these data cannot be compared with a published one, if it cannot."""
 
     def describe(self) -> dict[str, Any]:
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
@@ -104,5 +108,6 @@ class Data:
         return {
             "sizes": {name: len(split) for name, split in splits.items()},
             "steps": self.steps,
+            "caveat": self.caveat,
             "hash": hashlib.sha256(digests.encode()).hexdigest(),
         }

@@ -29,6 +29,10 @@ class Blueprint:
     """Between hidden layers."""
     spiking_layer: Callable[..., SpikingLayer]
     """`spiking_layer(size, in_features=None, recurrent=False)`, of the run's chosen methods."""
+    frame: tuple[int, int, int] | None = None
+    """Channels, height and width, if the input features are a flattened picture."""
+    per_step: bool = False
+    """Whether every step has a target, so that no output may depend on a later input."""
 
 
 class Architecture(Component, nn.Module, ABC):

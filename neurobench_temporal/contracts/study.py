@@ -20,11 +20,13 @@ class Cell:
     """Training keys by name, and options as `component.option`."""
     value: float | None = None
     statistic: str = "test"
-    """The entry of a result that `value` compares with: `test` or `test_best`."""
+    """The entry of a result that `value` compares with, such as `test_best` or `energy.name`."""
     inferred: bool = False
     """True if the settings were not published with the value."""
     quirks: Mapping[str, Any] = field(default_factory=dict)
     """Further settings that repeat a bug behind `value`. A recipe leaves them out."""
+    caveat: str = ""
+    """Why `value` cannot be compared with ours, if it cannot."""
 
 
 class Study(Component, ABC):

@@ -47,6 +47,8 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         recurrent_last=keys.recurrent_last,
         dropout=keys.dropout,
         spiking_layer=spiking_layer,
+        frame=data.frame,
+        per_step=task.per_step,
     )
     body = architecture.create(blueprint)
     network = Network(

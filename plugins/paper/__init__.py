@@ -3,7 +3,7 @@
 import csv
 import functools
 import json
-from importlib import resources
+from pathlib import Path
 
 import neurobench_temporal as ntb
 
@@ -20,7 +20,7 @@ class Paper(ntb.Study):
 
 @functools.cache
 def _read_cells() -> list[ntb.Cell]:
-    lines = (resources.files(__package__) / "cells.csv").read_text(encoding="utf-8").splitlines()
+    files = sorted(Path(__file__).parent.glob("*.csv"))
     return [
         ntb.Cell(
             table=row["table"],
@@ -32,8 +32,10 @@ def _read_cells() -> list[ntb.Cell]:
             statistic=row["statistic"],
             inferred=row["source"] == "inferred",
             quirks=json.loads(row["quirks"] or "{}"),
+            caveat=row.get("caveat", ""),
         )
-        for row in csv.DictReader(lines)
+        for file in files
+        for row in csv.DictReader(file.read_text(encoding="utf-8").splitlines())
     ]
 
 
