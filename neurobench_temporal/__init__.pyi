@@ -1,6 +1,7 @@
 from . import compiler as compiler
 from .activity import Activity as Activity
 from .activity import Tally as Tally
+from .agreement import disagreement as disagreement
 from .component import Component as Component
 from .component import option as option
 from .contracts.architecture import Architecture as Architecture

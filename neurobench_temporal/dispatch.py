@@ -18,29 +18,51 @@ AUTO = "auto"
 
 
 @functools.cache
+def _automatic() -> dict[Backend, str | None]:
+    """The backends that `auto` knows, fastest first, and why each cannot run here."""
+    classes = [c for c in installed().of_kind("backend").values() if c.priority >= 0]
+    backends = [_instance(c) for c in sorted(classes, key=lambda c: -c.priority)]
+    return {backend: backend.unavailable() for backend in backends}
+
+
+@functools.cache
+def _instance(backend: type[Backend]) -> Backend:
+    return backend()
+
+
+@functools.cache
 def candidates(name: str) -> list[Backend]:
     """The backends that a name allows, fastest first."""
     if name == AUTO:
-        backends = [backend() for backend in installed().of_kind("backend").values()]
-        usable = [b for b in backends if b.priority >= 0 and b.unavailable() is None]
-        return sorted(usable, key=lambda backend: -backend.priority)
-    backend = installed().find(name, "backend")()
+        return [backend for backend, reason in _automatic().items() if reason is None]
+    backend = _instance(installed().find(name, "backend"))
     if reason := backend.unavailable():
         raise UserError(f"The {name} backend cannot run here: {reason}.")
     return [backend]
 
 
+def plain_loop() -> Backend:
+    """The backend that defines the right answer."""
+    return candidates(AUTO)[-1]
+
+
 def choose_backend(layer: SpikingLayer, x: Tensor) -> Backend:
     """The fastest allowed backend that takes the layer, which then records it."""
+    allowed: dict[Backend, str | None] = dict.fromkeys(candidates(layer.backend))
+    if layer.backend == AUTO:
+        allowed = {b: r for b, r in _automatic().items() if b.device_type in (None, x.device.type)}
     refusals = []
-    for backend in candidates(layer.backend):
-        if reason := backend.refusal(layer, x):
+    for backend, unavailable in allowed.items():
+        if unavailable:
+            refusals.append(f"the {backend.name} backend cannot run here: {unavailable}")
+        elif reason := backend.refusal(layer, x):
             refusals.append(f"the {backend.name} backend cannot run {layer.neuron.name}: {reason}")
-            continue
-        if refusals and backend.priority == 0:
-            _say_once(f"Using the plain loop, which is slow, as {'; '.join(refusals)}.")
-        layer.backend_used = backend.name
-        return backend
+        else:
+            if layer.backend == AUTO and backend.priority == 0:
+                why = "; ".join(refusals) or f"there are no kernels for {x.device.type}"
+                _say_once(f"Using the plain loop, which is slow, as {why}.")
+            layer.backend_used = backend.name
+            return backend
     raise UserError(f"Refused, as {'; '.join(refusals)}. Choose the backend {AUTO!r}.")
 
 

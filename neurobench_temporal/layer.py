@@ -18,8 +18,10 @@ from .contracts.normalization import Normalization
 from .contracts.rule import LearningRule
 from .contracts.surrogate import Surrogate
 from .data import padding_mask
+from .devices import made_on
 from .dispatch import AUTO, choose_backend
 from .errors import UserError, unknown
+from .sequence_parts import step_numbers
 from .state import TRACES, State
 from .synapses import advance_trace, make_synapses, require_synapses, transmit
 
@@ -116,11 +118,12 @@ class SpikingLayer(nn.Module):
                     f"State {name!r} has shape {list(value.shape)}; "
                     f"this input needs {list(initial[name].shape)}."
                 )
-        t = torch.arange(start, start + steps, device=like.device)
-        signals = {
-            **self.neuron.signals(t, batch),
-            **self.surrogate.signals(t, batch, self.spec.size),
-        }
+        t = step_numbers(start, steps, like.device)
+        with made_on(like.device):
+            signals = {
+                **self.neuron.signals(t, batch),
+                **self.surrogate.signals(t, batch, self.spec.size),
+            }
         if not self.rule.keeps_state:
             signals |= {f"initial.{name}": value[None] for name, value in initial.items()}
         signals = {
@@ -132,10 +135,13 @@ class SpikingLayer(nn.Module):
     def initial_state(self, batch: int, like: Tensor | None = None) -> State:
         like = torch.empty(0) if like is None else like
         state = State()
-        for name, value in {"s": 0.0, **self.neuron.initial_state(batch)}.items():
+        with made_on(like.device):
+            declared = {"s": 0.0, **self.neuron.initial_state(batch)}
+        for name, value in declared.items():
             if name == "t":
                 raise UserError(f"{self.neuron.name}: 't' is the time index; rename that variable.")
-            tensor = torch.as_tensor(value, dtype=like.dtype, device=like.device)
+            is_number = isinstance(value, int | float)
+            tensor = like.new_full((), value) if is_number else torch.as_tensor(value).to(like)
             state[name] = tensor.expand(batch, self.spec.size, *tensor.shape[2:])
         for name in self.rule.traced_synapses:
             if (synapses := getattr(self, name)) is not None:
@@ -157,7 +163,7 @@ class SpikingLayer(nn.Module):
             weight = self.neuron.input_weight(self.input.weight)
             current = transmit(x, weight, self.input.bias, traces)
         if self.norm is not None:
-            current = self.norm(current, torch.arange(start, start + len(x), device=x.device), mask)
+            current = self.norm(current, step_numbers(start, len(x), x.device), mask)
         return self.neuron.prepare(current.unflatten(-1, self.current_shape), state, mask)
 
     def step(

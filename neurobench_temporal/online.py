@@ -9,6 +9,7 @@ from torch import Tensor
 from .component import option
 from .contracts.rule import LearningRule
 from .data import Batch, padding_mask
+from .devices import forked_random
 from .network import PIECE_STEPS, Network
 from .readout import pool
 from .sequence_parts import one_sequence
@@ -73,18 +74,19 @@ def _pooled_backward(network: Network, batch: Batch) -> Tensor:
         network.time_weights(batch.inputs, batch.lengths),
         network.rate_weights(batch),
     )
-    device = weights.device
-    with (
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-        torch.no_grad(),
-    ):
+    with forked_random(weights.device), torch.no_grad():
         pooled = network.pool_in_pieces(batch, weights)
     loss = network.task.loss(network.decode(pooled.requires_grad_(), weights), batch.targets)
     loss.backward()
     total, state = loss.detach(), None
+    only_the_end_counts = (
+        network.readout == "last" and not network.readout_decay and batch.lengths is None
+    )
     with one_sequence():
         for steps, piece in batch.pieces(PIECE_STEPS):
-            counts = bool(network.rate_penalty or weights[steps].any())
+            counts = (
+                bool(network.rate_penalty) or not only_the_end_counts or steps.stop >= len(weights)
+            )
             with (
                 torch.set_grad_enabled(counts),
                 network.penalties(rate_weights[steps]) as penalties,

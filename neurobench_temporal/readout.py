@@ -14,7 +14,7 @@ Readout = Literal["last", "mean", "sum"]
 def time_weights(readout: Readout, decay: float, x: Tensor, lengths: Tensor | None) -> Tensor:
     """What each step's logits count [T, B] in a sequence's one prediction; zero on padding."""
     steps, batch = x.shape[:2]
-    ends = torch.tensor([steps], device=x.device) if lengths is None else lengths
+    ends = torch.full((1,), steps, device=x.device) if lengths is None else lengths
     remaining = ends - 1 - torch.arange(steps, device=x.device)[:, None]
     fading = decay ** remaining.clamp(min=0).float()
     weights = ((1 - decay) * fading if readout == "last" else 1 - decay * fading) * (remaining >= 0)

@@ -1,9 +1,10 @@
 """Pieces for plugins that work on sequences [T, B, N]."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,24 +23,41 @@ def once_per_sequence(owner: object, draw: Callable[[], Tensor]) -> Tensor:
     return held[owner]
 
 
-@contextmanager
-def one_sequence() -> Iterator[None]:
+def one_sequence() -> AbstractContextManager[None]:
     """All calls in the block are pieces of one sequence."""
-    token = _draws.set({})
+    return _holding({})
+
+
+def separate_sequences() -> AbstractContextManager[None]:
+    """Each call in the block is a sequence of its own, also within `one_sequence`."""
+    return _holding(None)
+
+
+@contextmanager
+def _holding(draws: dict[object, Tensor] | None) -> Iterator[None]:
+    token = _draws.set(draws)
     try:
         yield
     finally:
         _draws.reset(token)
 
 
+def step_numbers(start: int, steps: int, device: torch.device) -> Tensor:
+    """The `t` that methods get. It knows its end, so that `rows_at` need not ask the device."""
+    t = torch.arange(start, start + steps, device=device)
+    vars(t)["end"] = start + steps
+    return t
+
+
 def rows_at(table: Tensor, t: Tensor, method: str) -> Tensor:
     """The rows for the steps `t` of a parameter that has one row for each step."""
-    if t[-1] >= len(table):
+    end = vars(t).get("end") or int(t.max()) + 1
+    if end > len(table):
         raise UserError(
             f"{method} has parameters for {len(table)} steps, and this sequence reaches step "
-            f"{int(t[-1]) + 1}. Raise max_steps, or restart the count with state.next_window()."
+            f"{end}. Raise max_steps, or restart the count with state.next_window()."
         )
-    return table[t]
+    return table[end - len(t) : end] if "end" in vars(t) else table[t]
 
 
 class LockedDropout(nn.Module):

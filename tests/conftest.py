@@ -7,6 +7,12 @@ from click.testing import CliRunner
 
 from neurobench_temporal import DataFile
 from neurobench_temporal.cli import main
+from ntb_backends.cupy_cuda import CupyCuda
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := CupyCuda().unavailable()):
+        pytest.skip(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,8 +34,8 @@ def covering(strength):
     return chosen
 
 
-ALL_PAIRS = covering(2)
-SAMPLE = {*covering(1), *ALL_PAIRS[::5]}
+EACH_METHOD, ALL_PAIRS = covering(1), covering(2)
+SAMPLE = {*EACH_METHOD, *ALL_PAIRS[::5]}
 
 
 def build(neuron, surrogate, rule, normalization, recurrent):
@@ -71,7 +71,7 @@ def build(neuron, surrogate, rule, normalization, recurrent):
     "methods",
     [
         pytest.param(c, id="-".join(map(str, c)), marks=[] if c in SAMPLE else pytest.mark.slow)
-        for c in dict.fromkeys([*covering(1), *ALL_PAIRS])
+        for c in dict.fromkeys([*EACH_METHOD, *ALL_PAIRS])
     ],
 )
 def test_kernels_agree_with_the_plain_loop(methods):

@@ -1,8 +1,11 @@
-"""The one comparison that holds every fast path to the plain loop."""
+"""Assertions that a fast path agrees with the plain loop."""
 
 import torch
 
 import neurobench_temporal as ntb
+from neurobench_temporal import agreement
+from neurobench_temporal.agreement import coarse as coarse
+from neurobench_temporal.agreement import coarsen_weights, layer_outcome, random_call
 from neurobench_temporal.runs.grid import expand
 from neurobench_temporal.runs.runner import prepare
 
@@ -10,29 +13,9 @@ TINY = {"steps": 12, "train_size": 60, "valid_size": 30, "test_size": 30, "batch
 TINY_FLAGS = "--task binary-adding " + " ".join(f"--set {k}={v}" for k, v in TINY.items())
 
 
-def coarse(tensor):
-    """Sums of such numbers are exact in any order, so rounding cannot flip a spike."""
-    return (tensor * 64).round() / 64
-
-
-def coarsen_weights(module, gain=2.0):
-    with torch.no_grad():
-        for part in module.modules():
-            if isinstance(part, torch.nn.Linear):
-                for parameter in part.parameters():
-                    parameter.copy_(coarse(gain * parameter))
-
-
-def assert_same(found, expected, tolerance=1e-4):
-    assert found.keys() == expected.keys()
-    for name, value in expected.items():
-        torch.testing.assert_close(
-            found[name],
-            value,
-            rtol=0,
-            atol=tolerance * max(1.0, float(value.detach().abs().max())),
-            msg=lambda text, name=name: f"{name}: {text}",
-        )
+def assert_same(found, expected, tolerance=agreement.TOLERANCE):
+    problem = agreement.difference(found, expected, tolerance)
+    assert problem is None, problem
 
 
 def gradients(loss, tensors):
@@ -40,42 +23,14 @@ def gradients(loss, tensors):
     return {f"grad.{name}": gradient for name, gradient in zip(tensors, found, strict=True)}
 
 
-def layer_outcome(layer, x, state, cuts=()):
-    """Spikes, final state and every gradient, with the sequence split at `cuts`."""
-    torch.manual_seed(1)
-    final, pieces = state, []
-    for piece in x.tensor_split(list(cuts)):
-        spikes, final = layer(piece, final)
-        pieces.append(spikes)
-    outputs = {"spikes": torch.cat(pieces), **{k: v for k, v in final.items() if k != "t"}}
-    weights = torch.Generator().manual_seed(2)
-    loss = sum(
-        (value * torch.randn(value.shape, generator=weights)).sum()
-        for name, value in outputs.items()
-        if not name.endswith("_trace")
-    )
-    return outputs | gradients(loss, {"x": x, **state, **dict(layer.named_parameters())})
-
-
-def random_call(layer, steps, batch):
-    features = layer.spec.in_features or layer.width
-    # Transposed, so that no axis has the stride that a kernel might assume.
-    x = coarse(torch.randn(features, batch, steps)).permute(2, 1, 0).requires_grad_()
-    state = {
-        name: coarse(torch.rand(value.shape) if name != "s" else torch.rand(value.shape).round())
-        for name, value in layer.initial_state(batch).items()
-    }
-    return x, {name: value.requires_grad_() for name, value in state.items()}
-
-
-def assert_layer_twins(layer, steps=19, batch=7):
-    coarsen_weights(layer)
-    x, state = random_call(layer, steps, batch)
+def assert_layer_twins(layer, steps=19, batch=7, backend="numba", device="cpu"):
+    coarsen_weights(layer.to(device))
+    x, state = random_call(layer, steps, batch, device)
     outcomes = []
-    for backend in ("numba", "torch"):
-        layer.backend = backend
+    for name in (backend, "torch"):
+        layer.backend = name
         outcomes.append(layer_outcome(layer, x, state))
-        assert layer.backend_used == backend
+        assert layer.backend_used == name
     assert_same(*outcomes)
     return outcomes[1]
 

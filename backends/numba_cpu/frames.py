@@ -31,7 +31,7 @@ def exchange(buffer: Offset, width: int, tensor: Tensor | None) -> list[int]:
 
 def _row(tensors: Mapping[str, Tensor | None], field: Field) -> Tensor | None:
     tensor = tensors.get(field.name)
-    return tensor if tensor is None or field.branch is None else tensor[..., field.branch]
+    return None if tensor is None else field.of(tensor)
 
 
 def pad_rows(tensor: Tensor) -> Tensor:

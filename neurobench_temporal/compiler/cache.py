@@ -29,7 +29,7 @@ def compile_layer(layer: SpikingLayer, device: torch.device) -> Program:
         if len(programs) == _KEPT_PER_LAYER:
             del programs[next(iter(programs))]
         try:
-            programs[key] = Program(trace_step(layer, device), layer.spec.size)
+            programs[key] = Program(trace_step(layer, device), layer.spec.size, device)
         except Unsupported as error:
             programs[key] = str(error)
     program = programs[key]

@@ -20,6 +20,8 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 
 class Unsupported(Exception):
     """The step does something that has no kernel. The message says what."""
@@ -31,6 +33,9 @@ class Field(NamedTuple):
     name: str
     branch: int | None
     width: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor if self.branch is None else tensor[..., self.branch]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from .trace import Trace
 class Program(Schedule):
     """All that a renderer needs. Its code depends on neither option values nor the batch."""
 
-    def __init__(self, trace: Trace, size: int) -> None:
+    def __init__(self, trace: Trace, size: int, device: torch.device) -> None:
         self._lowered = lowered = Lowering(trace, size).lower()
         super().__init__(lowered)
         self.constants = lowered.constants
@@ -34,6 +34,11 @@ class Program(Schedule):
         self._vector_index = torch.zeros(len(lowered.vectors), self.widest, dtype=torch.int64)
         for row, (source, index) in zip(self._vector_index, lowered.vectors, strict=True):
             row[: len(index)] = starts[source] + index
+        self._vector_index = self._vector_index.to(device)
+        self._sum_terms = {
+            total: (numbers.to(device), columns.to(device))
+            for total, (numbers, columns) in lowered.sum_totals.items()
+        }
         self._prologue = self._needed(
             [*self._vector_sources, *(b.source for b in lowered.matrices)]
         )
@@ -69,7 +74,8 @@ class Binding:
         for operation in program._prologue:
             values[operation] = evaluate(operation, values)
         self._values = values
-        flat = [values[source].flatten().float() for source in program._vector_sources]
+        device = program._vector_index.device
+        flat = [values[s].flatten().to(device, torch.float32) for s in program._vector_sources]
         self.vectors = torch.cat(flat)[program._vector_index] if flat else torch.empty(0, 0)
         """[vectors, program.widest]"""
         self.matrices = [
@@ -81,7 +87,7 @@ class Binding:
     def gradients(self, sums: Tensor, outers: Sequence[Tensor]) -> dict[str, Tensor]:
         """The gradient of each parameter that has one, from the totals of the backward kernel."""
         program, values = self.program, dict(self._values)
-        for total, (numbers, columns) in program._lowered.sum_totals.items():
+        for total, (numbers, columns) in program._sum_terms.items():
             values[total] = sums[numbers, columns].sum(1).view(total.meta["val"].shape)
         for outer, (*_, block) in zip(outers, program._lowered.outers, strict=True):
             if block.source not in values:

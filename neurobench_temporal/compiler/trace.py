@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
+from ..devices import isolated
 from ..errors import UserError
-from ..sequence_parts import one_sequence
 from ..state import State
 from .ir import Unsupported
 from .operators import RULES
@@ -52,14 +52,7 @@ def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
 
 
 def trace_step(layer: SpikingLayer, device: torch.device) -> Trace:
-    # Examples may draw random numbers, which must not shift or reuse the caller's.
-    with (
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-        one_sequence(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
+    with isolated(device):
         examples = _examples(layer, device)
         state_names = [name for role, name in examples if role == "state"]
         learned = {("tensor", name) for name, _ in layer.named_parameters()}

@@ -65,6 +65,8 @@ class Backend(Component, ABC):
     kind = "backend"
     priority: ClassVar[int] = -1
     """`auto` takes the highest that does not refuse. The plain loop, which never does, has 0."""
+    device_type: ClassVar[str | None] = None
+    """The only kind of device that `auto` tries it on, such as "cuda". None for all."""
 
     def unavailable(self) -> str | None:
         """Why this backend cannot run on this machine, if it cannot."""

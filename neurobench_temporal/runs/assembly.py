@@ -8,9 +8,9 @@ from ..contracts.architecture import Blueprint
 from ..contracts.neuron import LayerSpec
 from ..contracts.task import Task
 from ..data import Data
+from ..devices import usable_device
 from ..dispatch import candidates, choose_backend
 from ..downloads import PathLike, data_directory
-from ..errors import UserError
 from ..layer import Methods, SpikingLayer
 from ..memory import FLOAT_BYTES, require_memory
 from ..network import PIECE_STEPS, Network
@@ -61,14 +61,6 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         rate_penalty=keys.rate_penalty,
     )
     return network.to(usable_device(keys.device))
-
-
-def usable_device(name: str) -> torch.device:
-    try:
-        return torch.zeros(1, device=name).cpu().to(name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise UserError(f"The device {name!r} cannot be used: {reason}. Try cpu.") from None
 
 
 def check_fit(network: Network, data: Data, batch_size: int) -> None:

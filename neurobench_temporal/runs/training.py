@@ -1,24 +1,31 @@
 """The training loop."""
 
 import copy
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..component import Component
 from ..contracts.rule import LearningRule
-from ..data import Data
+from ..data import Batch, Data
 from ..errors import RunError
 from ..network import Network
+from ..online import OnlineRule
 from ..state import detached
 from .evaluation import evaluate
 from .keys import RunKeys
 from .progress import Progress
+from .replay import CudaRecorder, Replayed
+
+_STEPS_AHEAD_ON_CUDA = 32
 
 Row = dict[str, float]
 """One epoch's line of `history.csv`."""
@@ -42,10 +49,27 @@ def learning_rate(keys: RunKeys, epochs_done: int) -> float:
     return keys.lr
 
 
+def _norm_without_overflow(gradients: Sequence[Tensor]) -> Tensor:
+    norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
+    return torch.linalg.vector_norm(torch.stack(norms))
+
+
+def _median_step(clock: Sequence[float], together: int) -> float:
+    """Seconds per step, from the times at which steps were reported, `together` at once."""
+    together = min(together, len(clock) - 1)
+    return float(np.median(np.diff(clock[::together]))) / together
+
+
 class Trainer:
     def __init__(self, network: Network, rule: LearningRule, data: Data, keys: RunKeys) -> None:
         self.network, self.rule, self.data, self.keys = network, rule, data, keys
         self.parameters = [p for p in network.parameters() if p.requires_grad]
+        self.device = network.decoder.weight.device
+        self.on_cuda = self.device.type == "cuda"
+        self.steps_ahead = _STEPS_AHEAD_ON_CUDA if self.on_cuda else 1
+        """How many steps are queued before their losses are read, which waits for the device."""
+        self.recorder = CudaRecorder(self.device) if self.on_cuda and self._is_fixed() else None
+        self._norms: list[Tensor] = []
         optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[keys.optimizer]
         self.optimizer = optimizer(
             self.parameters, keys.lr, weight_decay=keys.weight_decay, fused=True
@@ -62,15 +86,21 @@ class Trainer:
         choose = max if self.network.task.higher_is_better else min
         return choose(self.history, key=lambda row: row[column])
 
+    def _is_fixed(self) -> bool:
+        """Whether every step does the same work. A rule that owns its step might not."""
+        known = type(self.rule).train_step in (LearningRule.train_step, OnlineRule.train_step)
+        return known and not self.network.task.continuous
+
     def update(self) -> None:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
         # A spike hides a non-finite potential from the loss, but not from the gradient.
-        if not norm.isfinite():
+        if self.steps_ahead > 1:
+            self._norms.append(norm := _norm_without_overflow(gradients))
+        elif not (norm := torch.nn.utils.get_total_norm(gradients)).isfinite():
             self._stop_unless_finite()
-            norm = torch.nn.utils.get_total_norm([g.double() for g in gradients]).float()
+            norm = _norm_without_overflow([gradient.cpu() for gradient in gradients])
         if self.keys.grad_clip:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.keys.grad_clip, norm)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.keys.grad_clip, norm.float())
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -79,16 +109,32 @@ class Trainer:
             if parameter.grad is not None and not parameter.grad.isfinite().all():
                 raise FloatingPointError(f"The gradient of {name} is not finite")
 
-    def train_steps(self, order: torch.Generator) -> Iterator[float]:
-        """Learn from the training split, and yield each batch's loss."""
+    def queued_steps(self, order: torch.Generator) -> Iterator[Tensor]:
+        """Learn from the training split, and yield each batch's loss without waiting for it."""
         network, state = self.network.train(), None
-        for batch in self.data.train.batches(self.keys.batch_size, order):
-            batch = batch.to(network.decoder.weight.device)
+
+        def learn(batch: Batch) -> Tensor:
+            nonlocal state
+            self._norms = []
             loss, state = self.rule.train_step(network, batch, state, self.update)
             state = detached(state, next_window=True) if network.task.continuous else None
-            if not math.isfinite(value := loss.item()):
-                raise FloatingPointError(f"The loss is {value}")
-            yield value
+            return loss + 0 * torch.stack(self._norms).sum() if self._norms else loss
+
+        for group in self.optimizer.param_groups:
+            group["capturable"] = self.recorder is not None
+        step = learn if self.recorder is None else Replayed(learn, self.recorder)
+        for batch in self.data.train.batches(self.keys.batch_size, order):
+            yield step(batch.to(self.device)).detach()
+
+    def train_steps(self, order: torch.Generator) -> Iterator[float]:
+        """The same, as numbers, stopping at the first that is not finite."""
+        queued = self.queued_steps(order)
+        while losses := list(itertools.islice(queued, self.steps_ahead)):
+            for value in torch.stack(losses).tolist():
+                if not math.isfinite(value):
+                    what = "loss" if self.steps_ahead == 1 else "loss or its gradient"
+                    raise FloatingPointError(f"The {what} is {value}")
+                yield value
 
     def run_epoch(self, progress: Progress) -> Row:
         started = time.perf_counter()
@@ -120,7 +166,7 @@ class Trainer:
             "valid": valid.metric,
             "test": evaluate(network, self.data.test, keys.batch_size).metric,
             **{f"rate.{name}": activity.output.rate for name, activity in rates},
-            "seconds_per_step": float(np.median(np.diff(clock))),
+            "seconds_per_step": _median_step(clock, self.steps_ahead),
             "seconds": time.perf_counter() - started,
         }
         self.history.append(row)
@@ -129,12 +175,13 @@ class Trainer:
         return row
 
     def checkpoint(self) -> dict[str, Any]:
-        return {
+        content = {
             "model": self.best_weights,
             "last_model": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "history": self.history,
         }
+        return tree_map_only(Tensor, Tensor.cpu, content)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.best_weights = checkpoint["model"]

@@ -14,7 +14,8 @@ class TSTBP(ntb.LearningRule):
 
     def carry(self, value: Tensor, t: Tensor) -> Tensor:
         length = float(self.truncation)
-        return torch.where(torch.floor(t / length) * length == t, value.detach(), value)
+        # Rounded, since a GPU multiplies by 1 / length and may land just under the whole number.
+        return torch.where(torch.round(t / length) * length == t, value.detach(), value)
 
 
 @ntb.hookimpl

@@ -1,0 +1,182 @@
+"""A layer's stages, as PyTorch's autograd sees them. Nothing here waits for the device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import neurobench_temporal as ntb
+from neurobench_temporal import compiler
+from neurobench_temporal.compiler import Buffer, Field, Outer, Place, Product, Program
+
+from .render import Slot
+from .stages import Compiled, Launch, Stage
+
+_CARRIED = ("state", "state_gradient")
+
+
+def run_layer(
+    program: Program, compiled: Compiled, call: ntb.LayerCall, x: Tensor
+) -> tuple[Tensor, ntb.State]:
+    with torch.autocast(x.device.type, enabled=False):
+        bound = _Bound(program, compiled, call, x)
+        inputs = [*bound.tensors.values(), *call.state.values(), *call.signals.values()]
+        spikes, *final = _Layer.apply(bound, x, *inputs)
+    return spikes, ntb.State(zip(call.state, final, strict=True))
+
+
+class _Bound:
+    """A compiled layer with the values of one call."""
+
+    def __init__(
+        self, program: Program, compiled: Compiled, call: ntb.LayerCall, x: Tensor
+    ) -> None:
+        self.program, self.compiled, self.call = program, compiled, call
+        self.steps, self.batch = x.shape[:2]
+        self.tensors = compiler.layer_tensors(call.layer)
+        self.binding = program.bind(self.tensors)
+        self.signals = {
+            f: f.of(call.signals[f.name].detach()).contiguous() for f in program.signals
+        }
+
+
+class _Memory:
+    """The tensors of one direction of one call. A buffer is allocated when it is first used."""
+
+    def __init__(self, bound: _Bound, buffers: Mapping[Buffer, Tensor]) -> None:
+        self.bound, self.buffers = bound, dict(buffers)
+        self.like = bound.compiled.constants
+        self.sums = self.like.new_empty(0)
+        self.signal_gradients: dict[Field, Tensor] = {}
+        self.outers: dict[int, Tensor] = {}
+
+    def buffer(self, buffer: Buffer) -> Tensor:
+        if buffer not in self.buffers:
+            bound = self.bound
+            steps = bound.steps + (buffer.role in _CARRIED) if buffer in bound.compiled.kept else 2
+            self.buffers[buffer] = self.like.new_empty(steps, bound.batch, buffer.width)
+        return self.buffers[buffer]
+
+    def row(self, buffer: Buffer, step: int) -> Tensor:
+        rows = self.buffer(buffer)
+        return rows[step % len(rows)]
+
+    def gather(self, buffers: Mapping[Field, Buffer], name: str, step: int) -> Tensor:
+        """A copy of a state variable, or of its gradient."""
+        return _joined({f: self.row(b, step) for f, b in buffers.items()}, name).clone()
+
+    def run(self, stages: Sequence[Stage]) -> None:
+        for stage in stages:
+            if isinstance(stage, Product):
+                matrix = self.bound.binding.matrices[stage.matrix]
+                torch.mm(self._all_steps(stage.left), matrix, out=self._all_steps(stage.out))
+            elif isinstance(stage, Outer):
+                left, right = self._all_steps(stage.left), self._all_steps(stage.right)
+                self.outers[stage.total] = left.T @ right
+            else:
+                self._launch(stage)
+
+    def _all_steps(self, place: Place) -> Tensor:
+        return self.buffer(place.buffer)[place.ahead :][: self.bound.steps].flatten(0, 1)
+
+    def _launch(self, launch: Launch) -> None:
+        blocks = launch.blocks(self.bound.batch)
+        values = [self._argument(slot, blocks) for slot in launch.rendered.slots]
+        words = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
+        self.bound.compiled.driver.launch(launch.rendered.kernel, blocks, words, self.like.device)
+
+    def _argument(self, slot: Slot, blocks: int) -> Tensor | int:
+        bound = self.bound
+        match slot:
+            case ("buffer", buffer):
+                return self.buffer(buffer)
+            case ("matrix", number):
+                return bound.binding.matrices[number].contiguous()
+            case ("signal", field):
+                return bound.signals[field]
+            case ("signal_gradient", field):
+                return self.signal_gradients.get(field, 0)
+            case ("per_step" | "per_sample" as kind, field):
+                signal, axis = bound.signals[field], int(kind == "per_sample")
+                return signal.stride(axis) if signal.shape[axis] > 1 else 0
+            case ("arrivals", _):
+                return self.like.new_zeros(blocks, dtype=torch.int32)
+        plain: dict[str, Tensor | int] = {
+            "steps": bound.steps,
+            "batch": bound.batch,
+            "start": bound.call.start,
+            "constants": bound.compiled.constants,
+            "vectors": bound.binding.vectors,
+            "sums": self.sums,
+        }
+        return plain[slot[0]]
+
+
+def _joined(rows: Mapping[Field, Tensor], name: str) -> Tensor:
+    """The tensor of that name, from its branches."""
+    fields = [field for field in rows if field.name == name]
+    if fields[0].branch is None:
+        return rows[fields[0]]
+    return torch.stack([rows[field] for field in fields], -1)
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bound: _Bound, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        program, state = bound.program, bound.call.state
+        memory = _Memory(bound, {b: f.of(x).contiguous() for f, b in program.inputs.items()})
+        for field, buffer in program.states.items():
+            memory.row(buffer, 0).copy_(field.of(state[field.name]))
+        memory.run(bound.compiled.forward)
+
+        lasting = {b: rows for b, rows in memory.buffers.items() if b.lasting and b.kept}
+        ctx.bound, ctx.buffers = bound, list(lasting)
+        ctx.set_materialize_grads(False)
+        # The parameters too, so that autograd notices if one changes before the backward pass.
+        ctx.save_for_backward(*lasting.values(), *(t for t in others if t.requires_grad))
+        final = [memory.gather(program.states, name, bound.steps) for name in state]
+        return memory.buffer(program.output.buffer)[1:], *final
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None, *final: Tensor | None) -> Any:
+        bound: _Bound = ctx.bound
+        program, call, wants_input = bound.program, bound.call, ctx.needs_input_grad[1]
+        memory = _Memory(bound, dict(zip(ctx.buffers, ctx.saved_tensors, strict=False)))
+        if gradient is None:
+            memory.buffer(program.output_gradient).zero_()
+        else:
+            memory.buffers[program.output_gradient] = gradient.contiguous()
+        incoming = dict(zip(call.state, final, strict=True))
+        for field, buffer in program.state_gradients.items():
+            row, given = memory.row(buffer, bound.steps), incoming[field.name]
+            row.zero_() if given is None else row.copy_(field.of(given))
+        memory.sums = memory.like.new_zeros(program.sum_count, bound.batch, program.widest)
+        memory.signal_gradients = {
+            field: memory.like.new_empty(bound.steps, bound.batch, field.width)
+            for field in program.differentiable_signals
+            if call.signals[field.name].requires_grad
+        }
+        with torch.autocast(memory.like.device.type, enabled=False):
+            memory.run([s for s in bound.compiled.backward if wants_input or not s.optional])
+            outers = [memory.outers[number] for number in range(len(memory.outers))]
+            found = bound.binding.gradients(memory.sums.sum(1), outers)
+
+        x_gradient = None
+        if wants_input:
+            rows = {f: memory.buffer(b) for f, b in program.input_gradients.items()}
+            x_gradient = _joined(rows, "x")
+        states = [
+            memory.gather(program.state_gradients, name, 0) if value.requires_grad else None
+            for name, value in call.state.items()
+        ]
+        learned = {field.name for field in memory.signal_gradients}
+        signals = [
+            _joined(memory.signal_gradients, name).sum_to_size(value.shape)
+            if name in learned
+            else None
+            for name, value in call.signals.items()
+        ]
+        return None, x_gradient, *map(found.get, bound.tensors), *states, *signals

@@ -1,0 +1,92 @@
+"""Runs the GPU tests, then times a training step of `ntb run` on a GPU against its peers."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from timing import endless_steps, median_milliseconds, trainer_for
+
+from neurobench_temporal.agreement import coarsen_weights, difference
+from neurobench_temporal.runs.training import Trainer
+from ntb_backends.cupy_cuda import CupyCuda
+
+STEPS_PER_TICK = 32
+SIDES = {
+    "cupy": ("cupy", True),
+    "SpikingJelly": ("spikingjelly", False),
+    "plain loop": ("torch", False),
+    "plain loop in a graph": ("torch", True),
+}
+
+
+def gradients(trainer: Trainer) -> dict[str, Any]:
+    network = trainer.network
+    loss, _ = network.backward(next(trainer.data.valid.batches(8)).to(trainer.device))
+    found = {"loss": loss} | {name: p.grad for name, p in network.named_parameters()}
+    network.zero_grad()
+    return found
+
+
+def ticks(trainer: Trainer) -> Iterator[None]:
+    steps = endless_steps(trainer)
+    while True:
+        for _ in range(STEPS_PER_TICK):
+            next(steps)
+        torch.cuda.synchronize()
+        yield
+
+
+def measure(task: str, neuron: str, recurrent: bool, rounds: int) -> list[str]:
+    trainers = {}
+    for side, (backend, graph) in SIDES.items():
+        has_node = neuron == "lif" and not recurrent and importlib.util.find_spec("spikingjelly")
+        if backend == "spikingjelly" and not has_node:
+            continue
+        # SpikingJelly fuses the sigmoid surrogate, but not the rectangle.
+        trainers[side] = trainer = trainer_for(
+            task, [neuron, "sigmoid"], backend=backend, recurrent=recurrent, device="cuda"
+        )
+        trainer.recorder = trainer.recorder if graph else None
+        coarsen_weights(trainer.network, gain=1.0)
+    expected = gradients(trainers["plain loop"])
+    for side, trainer in trainers.items():
+        if problem := difference(gradients(trainer), expected, tolerance=1e-2):
+            return [f"not timed, as on {side} {problem}", *["–"] * (len(SIDES) - 1)]
+    ms = median_milliseconds({side: ticks(t) for side, t in trainers.items()}, rounds, 1)
+    return [
+        f"{ms[side] / STEPS_PER_TICK:.2f} ({ms[side] / ms['cupy']:.1f}×)" if side in ms else "–"
+        for side in SIDES
+    ]
+
+
+@click.command(help=__doc__)
+@click.option("--task", "tasks", multiple=True, default=["binary-adding"], show_default=True)
+@click.option("--plugin", "neurons", multiple=True, default=["lif", "tclif"], show_default=True)
+@click.option("--rounds", default=5, show_default=True)
+@click.option("--tests/--no-tests", default=True)
+def main(tasks: tuple[str, ...], neurons: tuple[str, ...], rounds: int, tests: bool) -> None:
+    if reason := CupyCuda().unavailable():
+        click.echo(f"Skipped: {reason}.")
+        return
+    pytest = [sys.executable, "-P", "-m", "pytest", "-m", "gpu and not slow"]
+    if tests and (status := subprocess.call(pytest, cwd=Path(__file__).parent.parent)):
+        sys.exit(status)
+    # Else SpikingJelly may fall back to a loop without saying so.
+    os.environ["SJ_LIF_CUDA_IMPLEMENTATION"] = "triton"
+    click.echo(f"| {torch.cuda.get_device_name()}, ms | {' | '.join(SIDES)} |")
+    click.echo("|---|" + "--:|" * len(SIDES))
+    for task in tasks:
+        for neuron in neurons:
+            for recurrent in (False, True):
+                label = f"{task} `{neuron}` {'recurrent' if recurrent else 'feed-forward'}"
+                click.echo(f"| {label} | {' | '.join(measure(task, neuron, recurrent, rounds))} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""The training loop as it runs on a GPU: rehearsed on the CPU, and run on a GPU if there is one."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from cuda_emulator import emulate
+from torch.utils._python_dispatch import TorchDispatchMode
+from twins import TINY, assert_same, tiny_trainer
+
+import neurobench_temporal as ntb
+from neurobench_temporal.registry import installed
+from neurobench_temporal.runs.replay import WARM_UP_STEPS
+
+# Their results have a value or a shape that only the device knows.
+WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+
+
+class Waits(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        indexes = operator is torch.ops.aten.index.Tensor
+        if indexes and all(i is None or i.dtype != torch.bool for i in args[1]):
+            return operator(*args)
+        if any(tag in operator.tags for tag in WAITING):
+            self.found.add(str(operator))
+        return operator(*args, **(kwargs or {}))
+
+
+def queueing_trainer(plugins, **settings):
+    trainer = tiny_trainer(
+        plugins, **{"hidden": (6,), "grad_clip": 1.0, "device": "cpu"} | settings
+    )
+    trainer.steps_ahead = 4
+    return trainer
+
+
+def losses(trainer):
+    return list(trainer.train_steps(torch.Generator().manual_seed(0)))
+
+
+@pytest.mark.parametrize(
+    "plugins",
+    [[name] for name in installed().of_kind("neuron")] + [["tebn", "asgl"], ["eprop"]],
+    ids="-".join,
+)
+def test_a_training_step_never_waits_for_the_device(plugins, monkeypatch):
+    driver = emulate(monkeypatch)
+    monkeypatch.setattr(driver, "launch", lambda *_: None)
+    steps = queueing_trainer(plugins, backend="cupy").queued_steps(torch.Generator())
+    next(steps)
+    with Waits() as waits:
+        next(steps)
+    assert not waits.found
+
+
+def test_a_wait_would_be_noticed():
+    with Waits() as waits:
+        losses(tiny_trainer(["lif"], device="cpu"))
+    assert waits.found
+
+
+def test_queued_steps_learn_the_same():
+    queued, waiting = (queueing_trainer(["plif"], train_size=130) for _ in range(2))
+    waiting.steps_ahead = 1
+    assert losses(queued) == pytest.approx(losses(waiting), rel=1e-5)
+
+
+def test_a_gradient_that_is_not_finite_stops_queued_steps():
+    trainer = queueing_trainer(["lif"])
+    calls = itertools.count(1)
+    trainer.network.decoder.bias.register_hook(lambda g: g / 0 if next(calls) == 2 else g)
+    steps = trainer.train_steps(torch.Generator())
+    next(steps)
+    with pytest.raises(FloatingPointError, match="loss or its gradient is nan"):
+        next(steps)
+
+
+class CountingRecorder:
+    """Like a graph, its recording sees only the tensors that it was made with."""
+
+    replays = 0
+
+    def rehearse(self, work):
+        return work(), True
+
+    def record(self, work):
+        def replay():
+            self.replays += 1
+            return work()
+
+        return replay
+
+
+@pytest.mark.parametrize("draws_in_python", [False, True])
+def test_only_a_repeatable_step_of_one_shape_is_replayed(draws_in_python):
+    replayed, plain = (queueing_trainer(["lif"], train_size=130) for _ in range(2))
+    replayed.recorder = CountingRecorder()
+    if draws_in_python:
+        replayed.network.decoder.bias.register_hook(lambda g: g + 0 * random.random())
+    assert losses(replayed) == losses(plain)
+    assert replayed.recorder.replays == (0 if draws_in_python else 6 - WARM_UP_STEPS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plugins", [["lif"], ["celif", "asgl"], ["ltc"], ["ottt"]], ids="-".join)
+def test_a_replayed_step_learns_the_same(plugins, monkeypatch):
+    outcomes = []
+    for replays in (True, False):
+        trainer = tiny_trainer(plugins, train_size=210, recurrent=True, device="cuda")
+        recordings, record = [], trainer.recorder.record
+        monkeypatch.setattr(
+            trainer.recorder, "record", lambda w, r=record, s=recordings: s.append(w) or r(w)
+        )
+        trainer.recorder = trainer.recorder if replays else None
+        outcomes.append({"losses": torch.tensor(losses(trainer)), **trainer.network.state_dict()})
+        assert len(recordings) == replays
+    assert_same(*outcomes)
+
+
+@pytest.mark.gpu
+def test_a_run_takes_the_gpu_and_its_checkpoint_needs_none(tmp_path):
+    result = ntb.run("binary-adding", ["lmh"], out=tmp_path, epochs=2, recurrent=True, **TINY)
+    assert set(result.backends.values()) == {"cupy"}
+    checkpoint = torch.load(result.folder / "checkpoint.pt", weights_only=True)
+    assert all(tensor.is_cpu for tensor in checkpoint["model"].values())
