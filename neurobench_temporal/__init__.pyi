@@ -22,6 +22,8 @@ from .contracts.study import Cell as Cell
 from .contracts.study import Study as Study
 from .contracts.surrogate import Surrogate as Surrogate
 from .contracts.task import Task as Task
+from .contracts.version import CONTRACT as CONTRACT
+from .contracts.version import require_contract as require_contract
 from .data import Batch as Batch
 from .data import Data as Data
 from .data import Split as Split

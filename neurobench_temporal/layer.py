@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .activity import Activity
+from .blame import blaming
 from .combinations import check_combination, check_trace_decay, has_stage, whole_sequence_method
 from .component import Choice
 from .contracts.backend import LayerCall
@@ -23,6 +24,7 @@ from .dispatch import AUTO, choose_backend
 from .errors import UserError, unknown
 from .sequence_parts import step_numbers
 from .state import TRACES, State
+from .step_results import as_complex, as_pairs, declared_value, next_state
 from .synapses import advance_trace, make_synapses, require_synapses, transmit
 
 
@@ -45,7 +47,8 @@ class SpikingLayer(nn.Module):
         check_combination(methods.neuron.component, methods.rule.component, spec.recurrent)
         require_synapses(spec.in_features or 1, spec.size)
         self.spec = spec
-        self.neuron = neuron = methods.neuron.create(spec)
+        with blaming(methods.neuron.component):
+            self.neuron = neuron = methods.neuron.create(spec)
         self.surrogate = methods.surrogate.create()
         self.rule = methods.rule.create()
         self.norm = methods.normalization.create(neuron) if methods.normalization else None
@@ -66,6 +69,7 @@ class SpikingLayer(nn.Module):
         self.backend = methods.backend
         self.backend_used: str | None = None
         self.activity: Activity | None = None
+        self._complex_variables: tuple[str, ...] = ()
 
     def forward(
         self, x: Tensor, state: Mapping[str, Tensor] | None = None, lengths: Tensor | None = None
@@ -119,7 +123,7 @@ class SpikingLayer(nn.Module):
                     f"this input needs {list(initial[name].shape)}."
                 )
         t = step_numbers(start, steps, like.device)
-        with made_on(like.device):
+        with made_on(like.device), blaming(type(self.neuron), type(self.surrogate)):
             signals = {
                 **self.neuron.signals(t, batch),
                 **self.surrogate.signals(t, batch, self.spec.size),
@@ -135,14 +139,12 @@ class SpikingLayer(nn.Module):
     def initial_state(self, batch: int, like: Tensor | None = None) -> State:
         like = torch.empty(0) if like is None else like
         state = State()
-        with made_on(like.device):
+        with made_on(like.device), blaming(type(self.neuron)):
             declared = {"s": 0.0, **self.neuron.initial_state(batch)}
         for name, value in declared.items():
-            if name == "t":
-                raise UserError(f"{self.neuron.name}: 't' is the time index; rename that variable.")
-            is_number = isinstance(value, int | float)
-            tensor = like.new_full((), value) if is_number else torch.as_tensor(value).to(like)
-            state[name] = tensor.expand(batch, self.spec.size, *tensor.shape[2:])
+            state[name] = declared_value(self.neuron, name, value, batch, like)
+        self._complex_variables = tuple(name for name in state if state[name].is_complex())
+        state.update({name: as_pairs(state[name]) for name in self._complex_variables})
         for name in self.rule.traced_synapses:
             if (synapses := getattr(self, name)) is not None:
                 state[f"{name}_trace"] = like.new_zeros(batch, synapses.in_features)
@@ -182,11 +184,13 @@ class SpikingLayer(nn.Module):
         if self.recurrent is not None:
             current = current + self._transmit("recurrent", seen.s, traces)
         vars(self.neuron)["spike"] = functools.partial(self.surrogate, signals=signals)
+        seen.update({name: as_complex(seen[name]) for name in self._complex_variables})
         try:
-            returned = self.neuron.step(current, State(signals, **seen))
+            with blaming(type(self.neuron), type(self.surrogate)):
+                returned = self.neuron.step(current, State(signals, **seen))
         finally:
             del vars(self.neuron)["spike"]
-        return State(self._checked(returned, seen), **traces)
+        return State(next_state(self.neuron, returned, seen), **traces)
 
     def _carry(self, name: str, state: State, signals: Mapping[str, Tensor]) -> Tensor:
         if not self.rule.keeps_state:
@@ -222,21 +226,3 @@ class SpikingLayer(nn.Module):
         if value.stride(1) == 0:
             value = value[:, :1]
         return value.expand(-1, -1, self.spec.size, *value.shape[3:])
-
-    def _checked(self, returned: Any, before: State) -> dict[str, Tensor]:
-        step = f"{type(self.neuron).__name__}.step"
-        if not (isinstance(returned, tuple) and len(returned) == 2):
-            raise UserError(f"{step} must return (spikes, state).")
-        after = {**returned[1], "s": returned[0]}
-        if after.keys() != before.keys():
-            raise UserError(
-                f"{step} returned the state {sorted(after.keys() - {'s'})}; "
-                f"initial_state declares {sorted(before.keys() - {'s'})}."
-            )
-        for name, value in before.items():
-            if after[name].shape != value.shape:
-                raise UserError(
-                    f"{step} returned {name!r} with shape {list(after[name].shape)}; "
-                    f"expected {list(value.shape)}."
-                )
-        return {name: after[name] for name in before}

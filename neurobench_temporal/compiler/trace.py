@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
+from ..blame import PluginError
 from ..devices import isolated
-from ..errors import UserError
 from ..state import State
+from .complex_pairs import real_graph
 from .ir import Unsupported
 from .operators import RULES
 
@@ -58,15 +59,14 @@ def trace_step(layer: SpikingLayer, device: torch.device) -> Trace:
         learned = {("tensor", name) for name, _ in layer.named_parameters()}
         variables = [s for s in examples if s in learned or s[0] in ("input", "state", "signal")]
         joint = functools.partial(_joint_step, layer, list(examples), variables)
+        # A step that fails on real tensors is wrong, and the plain loop would be no way out.
+        joint([example.clone() for example in examples.values()])
         try:
-            module = _record(joint, list(examples.values()))
-        except UserError:
+            module = _record(joint, list(examples.values()), len(layer_tensors(layer)))
+        except Unsupported:
             raise
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            if "data-dependent" in str(error):
-                first_line = "it reads a tensor's value in Python, as `if` and `.item()` do"
-            raise Unsupported(f"its step cannot be traced: {first_line}") from error
+            raise Unsupported(f"its step cannot be traced: {_cause(error)}") from error
     placeholders = module.graph.find_nodes(op="placeholder")
     outputs: Any = module.graph.output_node().args[0]
     gradients = zip(variables, outputs[len(state_names) :], strict=True)
@@ -77,6 +77,14 @@ def trace_step(layer: SpikingLayer, device: torch.device) -> Trace:
         dict(zip(state_names, outputs, strict=False)),
         {slot: gradient for slot, gradient in gradients if gradient is not None},
     )
+
+
+def _cause(error: Exception) -> str:
+    text = str(error).strip().partition("\n")[0]
+    if "data-dependent" in text:
+        where = f" ({error.where})" if isinstance(error, PluginError) else ""
+        return f"it reads a tensor's value in Python, as `if` and `.item()` do{where}"
+    return text
 
 
 def _examples(layer: SpikingLayer, device: torch.device) -> dict[Slot, Tensor]:
@@ -127,7 +135,7 @@ def _joint_step(
     return torch.func.functional_call(_Within(layer), swapped, both_ways)
 
 
-def _record(function: Any, tensors: list[Tensor]) -> fx.GraphModule:
+def _record(function: Any, tensors: list[Tensor], parameter_count: int) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
 
     def record(target: Any) -> fx.GraphModule:
@@ -141,6 +149,8 @@ def _record(function: Any, tensors: list[Tensor]) -> fx.GraphModule:
     for node in module.graph.nodes:
         if _mutates(node):
             raise Unsupported("its step changes an argument or a buffer in place")
+    if in_pairs := real_graph(module, parameter_count):
+        module = record(lambda values: in_pairs(values))
     return module
 
 
