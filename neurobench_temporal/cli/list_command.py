@@ -1,6 +1,10 @@
 """`ntb list`."""
 
+import contextlib
+import functools
 import json
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -14,14 +18,16 @@ from ..errors import unknown
 def list_command(what: str | None, as_json: bool) -> None:
     """Show the installed components, one kind of them, or one with its options.
 
-    `ntb list keys` shows the settings that belong to a run.
+    Neurons and backends come with the table of which runs which. `ntb list keys` shows the
+    settings that belong to a run.
     """
     from ..hookspecs import HOOK_OF_KIND
     from ..registry import installed
     from ..runs.keys import RunKeys
-    from . import display
+    from . import display, support_display
 
     registry = installed()
+    support = functools.cache(_quiet_support_table)
     entries = [
         _describe(component, registry.packages[name])
         for kind in HOOK_OF_KIND
@@ -34,13 +40,33 @@ def list_command(what: str | None, as_json: bool) -> None:
         raise unknown("component or kind", what, [*registry.components, *HOOK_OF_KIND, "keys"])
     if as_json:
         for entry in entries:
-            click.echo(json.dumps(entry))
+            click.echo(json.dumps(entry | _support_of(entry, support)))
     elif what == "keys":
         display.show_options(entries[0]["options"])
     elif what in registry.components:
         display.show_component(entries[0])
+        for others, cells in _support_of(entries[0], support).items():
+            support_display.show_reasons(others.removesuffix("s"), cells)
     else:
         display.show_components(entries)
+        if any(entry["kind"] in ("neuron", "backend") for entry in entries):
+            support_display.show_support(support())
+
+
+def _quiet_support_table() -> Any:
+    from ..support import support_table
+
+    with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is not part of the list.
+        return support_table()
+
+
+def _support_of(entry: dict[str, Any], support: Callable[[], Any]) -> dict[str, Any]:
+    """A neuron's row of the support table, or a backend's column."""
+    if entry.get("kind") == "neuron":
+        return {"backends": support()[entry["name"]]}
+    if entry.get("kind") == "backend" and not entry["unavailable"]:
+        return {"neurons": {neuron: row[entry["name"]] for neuron, row in support().items()}}
+    return {}
 
 
 def _describe(component: Any, package: str) -> dict[str, Any]:

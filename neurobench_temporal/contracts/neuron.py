@@ -1,5 +1,6 @@
 """The contract of a neuron model."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ..component import Component, option
 from ..errors import UserError
 from ..state import State
+from .implementations import Kernel, LibraryNode
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,23 @@ class Neuron(Component, nn.Module, ABC):
     def operations(self, rate: float) -> Operations | None:
         """Work per neuron and step at this firing rate, without synapses. None if not known."""
         return None
+
+    def implementations(self) -> Mapping[str, LibraryNode | Kernel]:
+        """By backend, a library's node or a kernel that equals `step` with the present options."""
+        return {}
+
+    def implementation(self, backend: str) -> LibraryNode | Kernel | None:
+        """The offer to that backend, unless a subclass may have changed the equations since."""
+        for cls in type(self).__mro__:
+            if "implementations" in vars(cls):
+                break
+            if any(
+                inspect.isroutine(value) or isinstance(value, property)
+                for name, value in vars(cls).items()
+                if not name.startswith("__")
+            ):
+                return None
+        return self.implementations().get(backend)
 
 
 class ResettingNeuron(Neuron):

@@ -32,6 +32,15 @@ class CLIF(ntb.ResettingNeuron):
     def operations(self, rate: float) -> ntb.Operations:
         return ntb.Operations(macs=3, acs=2 * rate)
 
+    def implementations(self) -> dict[str, ntb.LibraryNode]:
+        node = ntb.LibraryNode(
+            "ComplementaryLIFNode",
+            {"tau": 1 / (1 - DECAY), "v_threshold": float(self.threshold)},
+            enter=lambda state, t: {"v": state.v, "m": state.memory},
+            leave=lambda node, current: {"v": node.v, "memory": node.m},
+        )
+        return {} if self.detach_reset or self.benchmark_variant else {"spikingjelly": node}
+
 
 @ntb.hookimpl
 def register_neurons(register: ntb.Register) -> None:

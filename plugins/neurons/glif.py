@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -48,6 +50,34 @@ class GLIF(ntb.ResettingNeuron):
 
     def operations(self, rate: float) -> ntb.Operations:
         return ntb.Operations(macs=2, acs=rate)
+
+    def implementations(self) -> dict[str, ntb.LibraryNode]:
+        node = ntb.LibraryNode(
+            "GatedLIFNode",
+            {"T": 1},
+            enter=self._enter_gated_node,
+            leave=lambda node, current: {"v": node.v.flatten(1)},
+            images=True,
+        )
+        return {} if self.detach_reset else {"spikingjelly": node}
+
+    def _enter_gated_node(self, state: ntb.State, t: Tensor) -> dict[str, Any]:
+        # The node starts as if nothing had fired, so the last spike's reset goes into `v`.
+        alpha, gamma = self.decay_gate_logit.sigmoid(), self.reset_gate_logit.sigmoid()
+        kept = 1 - alpha * (1 - self.decay_logit.sigmoid())
+        reset = gamma * state.v + (1 - gamma) * self.reset_logit.sigmoid() / kept
+        return {
+            "v": (state.v - reset * state.s)[..., None, None],
+            "T": len(t),
+            "alpha": self.decay_gate_logit,
+            "beta": self.input_gate_logit,
+            "gamma": self.reset_gate_logit,
+            "tau": self.decay_logit,
+            "linear_decay": self.leak_logit,
+            "v_threshold": self.threshold_logit,
+            "v_subreset": self.reset_logit,
+            "conduct": self.conductance_logit[t],
+        }
 
 
 @ntb.hookimpl

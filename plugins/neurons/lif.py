@@ -4,6 +4,8 @@ from torch import Tensor
 
 import neurobench_temporal as ntb
 
+from .leaky_nodes import as_snntorch_leaky, as_spikingjelly_node
+
 
 class LIF(ntb.ResettingNeuron):
     """Leaky integrate-and-fire.
@@ -36,6 +38,15 @@ class LIF(ntb.ResettingNeuron):
 
     def operations(self, rate: float) -> ntb.Operations:
         return ntb.Operations(macs=1, acs=rate if self.reset == "soft" else 0)
+
+    def implementations(self) -> dict[str, ntb.LibraryNode]:
+        mechanism = "zero" if self.reset == "hard" else "subtract"
+        nodes = {"snntorch": as_snntorch_leaky(self, mechanism)}
+        # LIFNode needs a finite τ above 1, and its soft reset subtracts before the leak.
+        if self.reset == "hard" and 0 < 1 - self.decay < 1:
+            tau = 1 / (1 - self.decay)
+            nodes["spikingjelly"] = as_spikingjelly_node(self, "LIFNode", lambda: {"tau": tau})
+        return nodes
 
 
 @ntb.hookimpl

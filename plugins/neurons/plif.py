@@ -3,6 +3,8 @@ from torch import Tensor, nn
 
 import neurobench_temporal as ntb
 
+from .leaky_nodes import as_snntorch_leaky, as_spikingjelly_node
+
 
 class PLIF(ntb.ResettingNeuron):
     """LIF with one learned decay for the layer.
@@ -31,6 +33,14 @@ class PLIF(ntb.ResettingNeuron):
 
     def operations(self, rate: float) -> ntb.Operations:
         return ntb.Operations(macs=1, acs=0)
+
+    def implementations(self) -> dict[str, ntb.LibraryNode]:
+        return {
+            "snntorch": as_snntorch_leaky(self, "zero"),
+            "spikingjelly": as_spikingjelly_node(
+                self, "ParametricLIFNode", lambda: {"w": -self.decay_logit}
+            ),
+        }
 
 
 @ntb.hookimpl

@@ -35,6 +35,24 @@ class SPSN(ntb.Neuron):
     def operations(self, rate: float) -> ntb.Operations:
         return ntb.Operations(macs=self.kernel_size, acs=0)
 
+    def implementations(self) -> dict[str, ntb.LibraryNode]:
+        node = ntb.LibraryNode(
+            "SlidingPSN",
+            {"k": self.kernel_size},
+            enter=lambda state, t: {
+                "weight": self.kernel,
+                "bias": self.bias * self.threshold - self.threshold,
+            },
+            leave=lambda node, current: {"pending": self._pending_after(current)},
+        )
+        return {"spikingjelly": node}
+
+    def _pending_after(self, current: Tensor) -> Tensor:
+        size = self.kernel_size
+        recent = current[-size:].flip(0)
+        later = torch.cat([self.kernel.flip(0)[1:], self.kernel.new_zeros(size)]).unfold(0, size, 1)
+        return torch.einsum("abn,ak->bnk", recent, later[: len(recent)])
+
 
 @ntb.hookimpl
 def register_neurons(register: ntb.Register) -> None:

@@ -1,0 +1,117 @@
+"""Any pointwise step as the core of a FlexSN.
+
+A core takes only rows of neurons and may hold no tensor. The compiler's program has that form: it
+splits branches into rows and leaves what depends on parameters alone to PyTorch.
+"""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import neurobench_temporal as ntb
+from neurobench_temporal import compiler
+
+from .core import Core
+
+_views: weakref.WeakKeyDictionary[ntb.SpikingLayer, ntb.SpikingLayer] = weakref.WeakKeyDictionary()
+_nodes: weakref.WeakKeyDictionary[compiler.Program, tuple[Core, Any]] = weakref.WeakKeyDictionary()
+
+
+def refusal(layer: ntb.SpikingLayer, device: torch.device) -> str | None:
+    if layer.spec.recurrent:
+        return "FlexSN has no recurrent synapses"
+    try:
+        passes = _program(layer, device).forward.passes
+    except compiler.Unsupported as error:
+        return f"FlexSN needs a step that compiles: {error}"
+    pointwise = all(isinstance(step, compiler.Pointwise) for step in passes)
+    return None if pointwise else "FlexSN has no matrix product"
+
+
+def run(
+    flexsn: Callable[..., Any], call: ntb.LayerCall, current: Tensor, state: ntb.State, size: int
+) -> tuple[Tensor, ntb.State]:
+    """Run the currents in pieces of `size` steps."""
+    layer, program = call.layer, _program(call.layer, current.device)
+    if program not in _nodes:
+        core = Core(program)
+        statics = tuple(torch.zeros(()) for _ in core.statics)
+        _nodes[program] = core, flexsn(_with_fixed_arity(core), len(core.states), statics)
+    core, node = _nodes[program]
+
+    shape = current.shape[:3]
+    t = torch.arange(call.start, call.start + len(current), device=current.device).to(current)
+    sequences = {"input": {"x": current}, "signal": call.signals}
+    inputs = [
+        (t[:, None, None] if role == "time" else _row(sequences[role], field)).expand(shape)
+        for role, field in core.inputs
+    ]
+    binding, parameters = (
+        program.bind(compiler.layer_tensors(layer)),
+        dict(layer.named_parameters()),
+    )
+    tables = {"vector": binding.vectors}
+    if program.sum_count:
+        tables["sum"] = _Sums.apply(binding, list(parameters), *parameters.values())
+    statics = tuple(tables[role][number].expand(shape[1:]) for role, number in core.statics)
+    rows = tuple(_row(state, field) for _, field in core.states)
+    pieces = []
+    for piece in zip(*(sequence.split(size) for sequence in inputs), strict=True):
+        (spikes,), rows = node.functional_forward(piece, rows, static_inputs=statics)
+        pieces.append(spikes)
+    final = _joined([field for _, field in core.states], rows)
+    return torch.cat(pieces) if len(pieces) > 1 else spikes, ntb.State(state, **final)
+
+
+def _program(layer: ntb.SpikingLayer, device: torch.device) -> compiler.Program:
+    """That of the layer without its input synapses, which PyTorch runs."""
+    if layer not in _views:
+        _views[layer] = copy.copy(layer)
+    vars(_views[layer]).update(vars(layer), _modules={**layer._modules, "input": None})
+    return compiler.compile_layer(_views[layer], device)
+
+
+def _with_fixed_arity(core: Core) -> Callable[..., Any]:
+    """FlexSN counts its inputs from the signature."""
+
+    def step(*operands: Tensor) -> Any:
+        return core(*operands)
+
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    arguments = [inspect.Parameter(f"x{n}", kind) for n in range(len(core.operands))]
+    vars(step)["__signature__"] = inspect.Signature(arguments)
+    return step
+
+
+def _row(tensors: Mapping[str, Tensor], field: compiler.Field) -> Tensor:
+    return tensors[field.name] if field.branch is None else tensors[field.name][..., field.branch]
+
+
+def _joined(fields: Sequence[compiler.Field], rows: Sequence[Tensor]) -> dict[str, Tensor]:
+    groups: dict[str, dict[int | None, Tensor]] = {}
+    for field, row in zip(fields, rows, strict=True):
+        groups.setdefault(field.name, {})[field.branch] = row
+    return {
+        name: group[None] if None in group else torch.stack([*group.values()], -1)
+        for name, group in groups.items()
+    }
+
+
+class _Sums(torch.autograd.Function):
+    """Rows of zeros. Their gradients are the program's sums, which give the parameters' own."""
+
+    @staticmethod
+    def forward(ctx: Any, binding: compiler.Binding, names: list[str], *values: Tensor) -> Tensor:
+        ctx.binding, ctx.names = binding, names
+        return values[0].new_zeros(binding.program.sum_count, binding.program.widest)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, sums: Tensor) -> Any:
+        return None, None, *map(ctx.binding.gradients(sums, []).get, ctx.names)
