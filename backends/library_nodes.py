@@ -41,7 +41,15 @@ class LibraryBackend(ntb.Backend):
             return f"it takes float32, not {x.dtype}"
         return self.why_no_node(layer)
 
+    def is_native(self, neuron: ntb.Neuron) -> bool:
+        """Whether the plugin's step already is a node of this library."""
+        return isinstance(neuron, ntb.WrappedNeuron) and any(
+            cls.__module__.partition(".")[0] == self.name for cls in type(neuron.node).__mro__
+        )
+
     def why_no_node(self, layer: ntb.SpikingLayer) -> str | None:
+        if self.is_native(layer.neuron):
+            return None
         declared = layer.neuron.implementation(self.name)
         if not isinstance(declared, ntb.LibraryNode):
             return "the plugin declares no node for it with these options"
@@ -66,6 +74,8 @@ class LibraryBackend(ntb.Backend):
     def run_layer(self, call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
         """The plain loop with the node as the neuron's step, so any rule and recurrence apply."""
         neuron = call.layer.neuron
+        if self.is_native(neuron):
+            return TorchLoop().run_layer(call, x)
         node, declared = self.make_node(call.layer, x)
         times = iter(torch.arange(call.start, call.start + len(x), device=x.device).split(1))
 

@@ -40,8 +40,10 @@ def test_a_wrapped_neuron_fires_as_in_its_library(example):
 def test_a_wrapped_neuron_trains_with_any_method(cli, example):
     layer = ntb.spiking_layer(example, 9, in_features=4, recurrent=True, rule="tstbp", truncation=3)
     assert assert_layer_twins(layer, steps=7)["grad.recurrent.weight"].any()
+    backend = example.stem.removeprefix("from_")
     result = cli(
-        f"run {TINY_FLAGS} --epochs 1 --backend torch --match-params --json --plugin", str(example)
+        f"run {TINY_FLAGS} --epochs 1 --backend {backend} --match-params --json --plugin",
+        str(example),
     )
     assert json.loads(result.stdout)["methods"]["neuron"] == layer.neuron.name
 

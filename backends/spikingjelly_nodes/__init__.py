@@ -44,7 +44,7 @@ class SpikingJelly(LibraryBackend):
     def run_layer(self, call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
         layer, state = call.layer, call.state
         has_node = self.why_no_node(layer) is None
-        if has_node and not ntb.is_plain_scan(layer):
+        if self.is_native(layer.neuron) or (has_node and not ntb.is_plain_scan(layer)):
             return super().run_layer(call, x)
         if layer.fuses_input:
             x, state = layer.feed(x, state, call.start)
