@@ -11,6 +11,9 @@ from .contracts.backend import LayerCall as LayerCall
 from .contracts.backend import Pool as Pool
 from .contracts.backend import Stack as Stack
 from .contracts.backend import StackBackend as StackBackend
+from .contracts.implementations import Kernel as Kernel
+from .contracts.implementations import LibraryNode as LibraryNode
+from .contracts.implementations import is_plain_scan as is_plain_scan
 from .contracts.neuron import LayerSpec as LayerSpec
 from .contracts.neuron import Neuron as Neuron
 from .contracts.neuron import Operations as Operations
@@ -45,3 +48,4 @@ from .sequence_parts import once_per_sequence as once_per_sequence
 from .sequence_parts import rows_at as rows_at
 from .state import State as State
 from .synapses import make_synapses as make_synapses
+from .wrapped_neuron import WrappedNeuron as WrappedNeuron

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .contracts.backend import Backend
 from .errors import UserError
+from .own_kernels import with_own_kernel
 from .registry import installed, logger
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def choose_backend(layer: SpikingLayer, x: Tensor) -> Backend:
     """The fastest allowed backend that takes the layer, which then records it."""
     refusals = []
     for backend in candidates(layer.backend):
+        backend = with_own_kernel(backend, layer, x)
         if reason := backend.refusal(layer, x):
             refusals.append(f"the {backend.name} backend cannot run {layer.neuron.name}: {reason}")
             continue
