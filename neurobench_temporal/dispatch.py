@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .contracts.backend import Backend
 from .errors import UserError
+from .own_kernels import with_own_kernel
 from .registry import installed, logger
 
 if TYPE_CHECKING:
@@ -31,13 +32,13 @@ def _instance(backend: type[Backend]) -> Backend:
 
 
 @functools.cache
-def candidates(name: str) -> list[Backend]:
-    """The backends that a name allows, fastest first."""
+def candidates(name: str | type[Backend]) -> list[Backend]:
+    """The backends that a name or a class allows, fastest first."""
     if name == AUTO:
         return [backend for backend, reason in _automatic().items() if reason is None]
-    backend = _instance(installed().find(name, "backend"))
+    backend = _instance(installed().find(name, "backend") if isinstance(name, str) else name)
     if reason := backend.unavailable():
-        raise UserError(f"The {name} backend cannot run here: {reason}.")
+        raise UserError(f"The {backend.name} backend cannot run here: {reason}.")
     return [backend]
 
 
@@ -52,7 +53,8 @@ def choose_backend(layer: SpikingLayer, x: Tensor) -> Backend:
     if layer.backend == AUTO:
         allowed = {b: r for b, r in _automatic().items() if b.device_type in (None, x.device.type)}
     refusals = []
-    for backend, unavailable in allowed.items():
+    for general, unavailable in allowed.items():
+        backend = with_own_kernel(general, layer, x)
         if unavailable:
             refusals.append(f"the {backend.name} backend cannot run here: {unavailable}")
         elif reason := backend.refusal(layer, x):
