@@ -11,6 +11,7 @@ class TorchLoop(ntb.Backend):
 
     name = "torch"
     priority = 0
+    replayable = True
 
     def run_layer(self, call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
         layer, state = call.layer, call.state

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import torch
 from timing import endless_steps, median_milliseconds, trainer_for
 
@@ -23,6 +24,26 @@ SIDES = {
     "plain loop": ("torch", False),
     "plain loop in a graph": ("torch", True),
 }
+
+
+def use_bare_nodes(trainer: Trainer) -> None:
+    """As SpikingJelly's users do: one call of a node, without recovering our form of the state."""
+    from spikingjelly.activation_based import neuron, surrogate
+
+    for layer in trainer.network.spiking_layers().values():
+        node = neuron.LIFNode(
+            tau=1 / (1 - layer.neuron.decay),
+            decay_input=False,
+            v_threshold=float(np.nextafter(np.float32(layer.neuron.threshold), np.float32("inf"))),
+            surrogate_function=surrogate.Sigmoid(4 / layer.surrogate.surrogate_width),
+            step_mode="m",
+        )
+
+        def forward(x: Any, *_: Any, node: Any = node, synapses: Any = layer.input) -> Any:
+            node.reset()
+            return node(synapses(x)), None
+
+        layer.forward = forward
 
 
 def gradients(trainer: Trainer) -> dict[str, Any]:
@@ -52,6 +73,8 @@ def measure(task: str, neuron: str, recurrent: bool, rounds: int) -> list[str]:
         trainers[side] = trainer = trainer_for(
             task, [neuron, "sigmoid"], backend=backend, recurrent=recurrent, device="cuda"
         )
+        if backend == "spikingjelly":
+            use_bare_nodes(trainer)
         trainer.recorder = trainer.recorder if graph else None
         coarsen_weights(trainer.network, gain=1.0)
     expected = gradients(trainers["plain loop"])

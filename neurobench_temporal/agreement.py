@@ -14,6 +14,7 @@ from .dispatch import plain_loop
 from .state import TRACES
 
 if TYPE_CHECKING:
+    from .contracts.backend import Backend
     from .layer import SpikingLayer
 
 TOLERANCE = 1e-4
@@ -60,7 +61,7 @@ def layer_outcome(
     weights = torch.Generator().manual_seed(2)
     terms = [
         (value * torch.randn(value.shape, generator=weights).to(value)).sum()
-        for name, value in outputs.items()
+        for name, value in sorted(outputs.items())
         if name not in TRACES
     ]
     sources = {"x": x, **state, **dict(layer.named_parameters())}
@@ -87,7 +88,7 @@ def difference(
 
 def disagreement(
     layer: SpikingLayer,
-    backend: str,
+    backend: str | type[Backend],
     device: torch.device | str = "cpu",
     steps: int = 5,
     batch: int = 11,
@@ -107,7 +108,7 @@ def disagreement(
             with isolated(device, seed):
                 x, state = random_call(twin, steps, batch, device)
             outcomes = []
-            for twin.backend in (backend, plain_loop().name):
+            for twin.backend in (backend, type(plain_loop())):
                 outcomes.append(layer_outcome(twin, x, state))
             if (found := difference(outcomes[0], outcomes[1])) is None:
                 break

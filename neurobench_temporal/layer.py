@@ -13,7 +13,7 @@ from .activity import Activity
 from .blame import blaming
 from .combinations import check_combination, check_trace_decay, has_stage, whole_sequence_method
 from .component import Choice
-from .contracts.backend import LayerCall
+from .contracts.backend import Backend, LayerCall
 from .contracts.neuron import LayerSpec, Neuron
 from .contracts.normalization import Normalization
 from .contracts.rule import LearningRule
@@ -66,7 +66,7 @@ class SpikingLayer(nn.Module):
             raise UserError(f"{self.rule.name} trains the input synapses: pass in_features.")
         if self.rule.traced_synapses and self.rule.trace_decay is None:
             check_trace_decay(type(neuron), type(self.rule))
-        self.backend = methods.backend
+        self.backend: str | type[Backend] = methods.backend
         self.backend_used: str | None = None
         self.activity: Activity | None = None
         self._complex_variables: tuple[str, ...] = ()

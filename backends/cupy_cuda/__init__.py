@@ -20,6 +20,7 @@ class CupyCuda(ntb.Backend):
     name = "cupy"
     priority = 20
     device_type = "cuda"
+    replayable = True
     driver = Driver()
 
     def __init__(self) -> None:

@@ -63,9 +63,10 @@ class _Memory:
         rows = self.buffer(buffer)
         return rows[step % len(rows)]
 
-    def gather(self, buffers: Mapping[Field, Buffer], name: str, step: int) -> Tensor:
-        """A copy of a state variable, or of its gradient."""
-        return _joined({f: self.row(b, step) for f, b in buffers.items()}, name).clone()
+    def gather(self, buffers: Mapping[Field, Buffer], step: int) -> dict[str, Tensor]:
+        """Copies of the state variables, or of their gradients."""
+        rows = compiler.join_branches({f: self.row(b, step) for f, b in buffers.items()})
+        return {name: row.clone() for name, row in rows.items()}
 
     def run(self, stages: Sequence[Stage]) -> None:
         for stage in stages:
@@ -114,17 +115,9 @@ class _Memory:
         return plain[slot[0]]
 
 
-def _joined(rows: Mapping[Field, Tensor], name: str) -> Tensor:
-    """The tensor of that name, from its branches."""
-    fields = [field for field in rows if field.name == name]
-    if fields[0].branch is None:
-        return rows[fields[0]]
-    return torch.stack([rows[field] for field in fields], -1)
-
-
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, bound: _Bound, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, bound: _Bound, x: Tensor, *others: Tensor) -> Any:
         program, state = bound.program, bound.call.state
         memory = _Memory(bound, {b: f.of(x).contiguous() for f, b in program.inputs.items()})
         for field, buffer in program.states.items():
@@ -136,7 +129,7 @@ class _Layer(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         # The parameters too, so that autograd notices if one changes before the backward pass.
         ctx.save_for_backward(*lasting.values(), *(t for t in others if t.requires_grad))
-        final = [memory.gather(program.states, name, bound.steps) for name in state]
+        final = map(memory.gather(program.states, bound.steps).get, state)
         return memory.buffer(program.output.buffer)[1:], *final
 
     @staticmethod
@@ -167,16 +160,14 @@ class _Layer(torch.autograd.Function):
         x_gradient = None
         if wants_input:
             rows = {f: memory.buffer(b) for f, b in program.input_gradients.items()}
-            x_gradient = _joined(rows, "x")
-        states = [
-            memory.gather(program.state_gradients, name, 0) if value.requires_grad else None
-            for name, value in call.state.items()
-        ]
-        learned = {field.name for field in memory.signal_gradients}
+            x_gradient = compiler.join_branches(rows)["x"]
+        learned = {
+            f: b for f, b in program.state_gradients.items() if call.state[f.name].requires_grad
+        }
+        states = map(memory.gather(learned, 0).get, call.state)
+        whole = compiler.join_branches(memory.signal_gradients)
         signals = [
-            _joined(memory.signal_gradients, name).sum_to_size(value.shape)
-            if name in learned
-            else None
+            whole[name].sum_to_size(value.shape) if name in whole else None
             for name, value in call.signals.items()
         ]
         return None, x_gradient, *map(found.get, bound.tensors), *states, *signals

@@ -7,7 +7,7 @@ splits branches into rows and leaves what depends on parameters alone to PyTorch
 import copy
 import inspect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,7 +49,9 @@ def run(
     t = torch.arange(call.start, call.start + len(current), device=current.device).to(current)
     sequences = {"input": {"x": current}, "signal": call.signals}
     inputs = [
-        (t[:, None, None] if role == "time" else _row(sequences[role], field)).expand(shape)
+        (t[:, None, None] if role == "time" else field.of(sequences[role][field.name])).expand(
+            shape
+        )
         for role, field in core.inputs
     ]
     binding, parameters = (
@@ -60,12 +62,12 @@ def run(
     if program.sum_count:
         tables["sum"] = _Sums.apply(binding, list(parameters), *parameters.values())
     statics = tuple(tables[role][number].expand(shape[1:]) for role, number in core.statics)
-    rows = tuple(_row(state, field) for _, field in core.states)
+    rows = tuple(field.of(state[field.name]) for _, field in core.states)
     pieces = []
     for piece in zip(*(sequence.split(size) for sequence in inputs), strict=True):
         (spikes,), rows = node.functional_forward(piece, rows, static_inputs=statics)
         pieces.append(spikes)
-    final = _joined([field for _, field in core.states], rows)
+    final = compiler.join_branches(dict(zip(program.states, rows, strict=True)))
     return torch.cat(pieces) if len(pieces) > 1 else spikes, ntb.State(state, **final)
 
 
@@ -87,20 +89,6 @@ def _with_fixed_arity(core: Core) -> Callable[..., Any]:
     arguments = [inspect.Parameter(f"x{n}", kind) for n in range(len(core.operands))]
     vars(step)["__signature__"] = inspect.Signature(arguments)
     return step
-
-
-def _row(tensors: Mapping[str, Tensor], field: compiler.Field) -> Tensor:
-    return tensors[field.name] if field.branch is None else tensors[field.name][..., field.branch]
-
-
-def _joined(fields: Sequence[compiler.Field], rows: Sequence[Tensor]) -> dict[str, Tensor]:
-    groups: dict[str, dict[int | None, Tensor]] = {}
-    for field, row in zip(fields, rows, strict=True):
-        groups.setdefault(field.name, {})[field.branch] = row
-    return {
-        name: group[None] if None in group else torch.stack([*group.values()], -1)
-        for name, group in groups.items()
-    }
 
 
 class _Sums(torch.autograd.Function):

@@ -6,7 +6,7 @@ passes of a time loop.
 """
 
 from .cache import compile_layer
-from .ir import Field, Node, Unsupported
+from .ir import Field, Node, Unsupported, join_branches
 from .program import Binding, Program
 from .schedule import Buffer, Loop, Outer, Pass, Place, Pointwise, Product
 from .trace import layer_tensors
@@ -25,5 +25,6 @@ __all__ = [
     "Program",
     "Unsupported",
     "compile_layer",
+    "join_branches",
     "layer_tensors",
 ]

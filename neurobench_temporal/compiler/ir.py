@@ -16,10 +16,11 @@ Everything else is pointwise. Comparisons give 0 or 1.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -36,6 +37,17 @@ class Field(NamedTuple):
 
     def of(self, tensor: Tensor) -> Tensor:
         return tensor if self.branch is None else tensor[..., self.branch]
+
+
+def join_branches(rows: Mapping[Field, Tensor]) -> dict[str, Tensor]:
+    """The named tensors that these are the rows of."""
+    groups: dict[str, dict[int | None, Tensor]] = {}
+    for field, row in rows.items():
+        groups.setdefault(field.name, {})[field.branch] = row
+    return {
+        name: group[None] if None in group else torch.stack([*group.values()], -1)
+        for name, group in groups.items()
+    }
 
 
 @dataclass(frozen=True, eq=False)

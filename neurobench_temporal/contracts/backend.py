@@ -67,6 +67,8 @@ class Backend(Component, ABC):
     """`auto` takes the highest that does not refuse. The plain loop, which never does, has 0."""
     device_type: ClassVar[str | None] = None
     """The only kind of device that `auto` tries it on, such as "cuda". None for all."""
+    replayable: ClassVar[bool] = False
+    """True if its work may be recorded as a CUDA graph: all is on PyTorch's current stream."""
 
     def unavailable(self) -> str | None:
         """Why this backend cannot run on this machine, if it cannot."""

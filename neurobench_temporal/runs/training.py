@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from ..component import Component
 from ..contracts.rule import LearningRule
 from ..data import Batch, Data
+from ..dispatch import candidates
 from ..errors import RunError
 from ..network import Network
 from ..online import OnlineRule
@@ -89,7 +90,9 @@ class Trainer:
     def _is_fixed(self) -> bool:
         """Whether every step does the same work. A rule that owns its step might not."""
         known = type(self.rule).train_step in (LearningRule.train_step, OnlineRule.train_step)
-        return known and not self.network.task.continuous
+        backends = candidates(self.keys.backend)
+        replayable = all(b.replayable for b in backends if b.device_type in (None, "cuda"))
+        return known and replayable and not self.network.task.continuous
 
     def update(self) -> None:
         gradients = [p.grad for p in self.parameters if p.grad is not None]

@@ -53,8 +53,7 @@ class PMSN(ntb.Neuron):
     def prepare(
         self, current: Tensor, state: ntb.State, mask: Tensor | None
     ) -> tuple[Tensor, ntb.State]:
-        if state.carry.requires_grad or state.carry.any():
-            current = torch.cat([current[:1] + state.carry, current[1:]])
+        current = torch.cat([current[:1] + state.carry, current[1:]])
         restarted = ntb.State({name: torch.zeros_like(value) for name, value in state.items()})
         return self.norm(current, mask), restarted
 
