@@ -1,0 +1,93 @@
+"""`ntb report`."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ..errors import UserError
+from .data_command import data_dir_option
+
+
+@click.command("report")
+@click.argument("sources", nargs=-1, metavar="[FOLDER|FILE.jsonl]...")
+@click.option(
+    "-o",
+    "--output",
+    "files",
+    multiple=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a .html, .tex, .md, .csv or .txt file. May be repeated.",
+)
+@click.option(
+    "--format",
+    "stdout_format",
+    type=click.Choice(["text", "markdown", "csv", "latex", "html"], case_sensitive=False),
+    help="What goes to stdout  [default: text, unless files are written]",
+)
+@click.option(
+    "--figures",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Save every figure in this folder, as PDF and PNG.",
+)
+@click.option(
+    "--table",
+    "tables",
+    multiple=True,
+    metavar="NAME",
+    help="scores, published, energy or parameters  [default: the first two; in HTML, all]",
+)
+@click.option("--task", "tasks", multiple=True, metavar="NAME", help="Only this task or data set.")
+@click.option(
+    "--kind",
+    metavar="KIND",
+    help="Only the default methods and the runs that vary this kind, such as neuron.",
+)
+@click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    metavar="FILE.py",
+    help="A file that runs were given, for the spike raster and the surrogates' shapes.",
+)
+@data_dir_option
+def report_command(
+    sources: Sequence[str],
+    files: Sequence[Path],
+    stdout_format: str | None,
+    figures: Path | None,
+    tables: Sequence[str],
+    tasks: Sequence[str],
+    kind: str | None,
+    plugins: Sequence[str],
+    data_dir: Path | None,
+) -> None:
+    """Compare the finished runs under some folders, by default `runs`, in tables and figures."""
+    from rich.console import Console
+
+    from ..reports.report import format_of, report
+    from ..reports.tables import printable
+
+    for file in files:
+        format_of(file)
+    for plugin in plugins:
+        if not plugin.endswith(".py"):
+            raise UserError(f"Here --plugin takes a .py file, not {plugin!r}. Narrow with --kind.")
+    found = report(*sources, tasks=tasks, kind=kind, plugins=plugins, data_dir=data_dir)
+    with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
+        for file in files:
+            found.save(file, tables)
+            click.echo(f"Wrote {file}", err=True)
+        if figures:
+            click.echo(f"Wrote {len(found.save_figures(figures))} files in {figures}", err=True)
+    format = stdout_format or (None if files or figures else "text")
+    if format == "text" and sys.stdout.isatty():
+        found.show(Console(), tables)
+    elif format:
+        with contextlib.redirect_stdout(sys.stderr):
+            text = found.render(format, tables)
+        click.echo(text, nl=False)
+    for problem in found.problems:
+        click.echo(f"Left out: {printable(problem)}", err=True)

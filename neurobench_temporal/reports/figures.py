@@ -1,0 +1,175 @@
+"""The figures that need only results and histories, and what all figures share."""
+
+import csv
+import io
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..runs.results import HISTORY_FILE
+from .comparison import Column, Comparison, Group, Row
+from .tables import printable, wrapped
+
+MOST_SERIES = 14
+_LABEL_WIDTH, _TITLE_WIDTH = 36, 64
+_STYLE = {
+    "text.parse_math": False,  # Names with dollar signs stay text.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "savefig.dpi": 200,
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A figure that is drawn only when it is wanted."""
+
+    section: str
+    title: str
+    draw: Callable[[Figure], None]
+
+    def render(self, *formats: str) -> list[bytes]:
+        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            figure = Figure(figsize=(6.4, 3.6))
+            self.draw(figure)
+            figure.axes[0].set_title("\n".join(wrapped(self.title, _TITLE_WIDTH)), loc="left")
+            files = [io.BytesIO() for _ in formats]
+            for file, name in zip(files, formats, strict=True):
+                figure.savefig(file, format=name, bbox_inches="tight")
+        return [file.getvalue() for file in files]
+
+
+def new_axes(figure: Figure, x: str, y: str) -> Axes:
+    axes = figure.add_subplot(xlabel=printable(x), ylabel=printable(y))
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def add_legend(axes: Axes, series: Sequence[tuple[object, Any]], total: int = 0) -> None:
+    title = f"best {len(series)} of {total} on validation" if total > len(series) else None
+    handles = [handle for _, handle in series]
+    legend = axes.legend(
+        handles, ["?"] * len(series), title=title, loc="upper left", bbox_to_anchor=(1.01, 1)
+    )
+    # Set afterwards, since a legend drops the labels that start with an underscore.
+    for text, (label, _) in zip(legend.get_texts(), series, strict=True):
+        text.set_text("\n".join(wrapped(str(label), _LABEL_WIDTH)))
+
+
+def result_plots(comparison: Comparison, problems: list[str]) -> Iterator[Plot]:
+    for column, cells in comparison.cells.items():
+        if any(record.folder for group in cells.values() for record in group.records):
+            draw = partial(_learning_curves, comparison, column, problems)
+            yield Plot("Learning curves", f"{column.title}, {column.network}", draw)
+    for column, cells in comparison.cells.items():
+        if any(group.first.energy.nj_per_step for group in cells.values()):
+            draw = partial(_against_energy, comparison, column)
+            yield Plot("Score against energy", f"{column.title}, {column.network}", draw)
+    families = defaultdict(list)
+    for column in comparison.cells:
+        if column.steps:
+            families[column._replace(steps=None, recurrent=False)].append(column)
+    for family, columns in families.items():
+        if len({column.steps for column in columns}) > 1:
+            draw = partial(_against_length, comparison, columns)
+            yield Plot("Score against sequence length", family.title, draw)
+
+
+def _look(comparison: Comparison, row: Row) -> dict[str, Any]:
+    """A row has one colour and marker in all figures."""
+    markers, colour = divmod(comparison.rows.index(row), 10)
+    return {"color": f"C{colour}", "marker": "os^DvPX<>*h"[markers % 11], "markersize": 5}
+
+
+def _score_label(split: str, column: Column) -> str:
+    return f"{split} {column.metric}" + (", %" if column.metric == "accuracy" else "")
+
+
+def _shown(comparison: Comparison, column: Column) -> list[tuple[Row, Group]]:
+    return list(comparison.best(column, MOST_SERIES).items())
+
+
+def _learning_curves(
+    comparison: Comparison, column: Column, problems: list[str], figure: Figure
+) -> None:
+    axes, series = new_axes(figure, "epoch", _score_label("validation", column)), []
+    for row, group in _shown(comparison, column):
+        if not (curves := list(_curves(group, problems))):
+            continue
+        values = np.array(list(zip(*curves, strict=False)))
+        epochs, look = np.arange(1, len(values) + 1), _look(comparison, row)
+        (line,) = axes.plot(epochs, values.mean(1), markevery=max(1, len(values) // 8), **look)
+        axes.fill_between(
+            epochs, values.min(1), values.max(1), color=look["color"], alpha=0.15, lw=0
+        )
+        series.append((row, line))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+    total = len(comparison.cells[column])
+    add_legend(axes, series, total if total > MOST_SERIES else 0)
+
+
+def _curves(group: Group, problems: list[str]) -> Iterator[list[float]]:
+    for path in (record.folder / HISTORY_FILE for record in group.records if record.folder):
+        try:
+            with path.open(encoding="utf-8", newline="") as file:
+                curve = [float(row["valid"]) for row in csv.DictReader(file)]
+        except (OSError, ValueError, KeyError, TypeError, csv.Error):
+            curve = []
+        if curve:
+            yield curve
+        elif (problem := f"{path} is missing or damaged, so it gives no curve.") not in problems:
+            problems.append(problem)
+
+
+def _against_energy(comparison: Comparison, column: Column, figure: Figure) -> None:
+    axes, series = new_axes(figure, "nJ per step", _score_label("test", column)), []
+    for row, group in _shown(comparison, column):
+        cost, score = group.summary("energy.nj_per_step"), group.summary("test")
+        if cost and score and cost.mean > 0:
+            look = _look(comparison, row)
+            bars = axes.errorbar(cost.mean, score.mean, score.deviation, cost.deviation, **look)
+            partly = ", energy counted in part" if group.first.energy.uncounted else ""
+            series.append((f"{row}{partly}", bars.lines[0]))
+    low, high = axes.dataLim.intervalx
+    if low > 0 and high > 20 * low:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
+        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    total = len(comparison.cells[column])
+    add_legend(axes, series, total if total > MOST_SERIES else 0)
+
+
+def _against_length(comparison: Comparison, columns: Sequence[Column], figure: Figure) -> None:
+    axes, series = new_axes(figure, "sequence length T", _score_label("test", columns[0])), []
+    lines = defaultdict(list)
+    for column in columns:
+        for row, group in comparison.cells[column].items():
+            lines[row, column.recurrent].append((column.steps, group))
+    sign = comparison.sign(columns[0])
+
+    def merit(line: tuple[Row, bool]) -> tuple[bool, float]:
+        valid = [group.mean("valid") for _, group in lines[line]]
+        return len(valid) == 1, sign * float(np.mean(valid))
+
+    for row, recurrent in sorted(lines, key=merit)[:MOST_SERIES]:
+        points = [(steps, group.summary("test")) for steps, group in lines[row, recurrent]]
+        x, y, spread = zip(*((t, s.mean, s.deviation or 0) for t, s in points if s), strict=True)
+        style = "--" if recurrent else "-"
+        bars = axes.errorbar(x, y, spread, linestyle=style, **_look(comparison, row))
+        series.append((f"{row}, recurrent" if recurrent else row, bars.lines[0]))
+    add_legend(axes, series, len(lines))

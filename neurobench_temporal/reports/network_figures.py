@@ -1,0 +1,105 @@
+"""The figures that run code of plugins: the surrogates' shapes, and a trained network's spikes."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib import ticker
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from ..downloads import PathLike, may_download
+from ..errors import UserError
+from ..ownership import METHOD_KINDS
+from ..registry import PluginRef, installed
+from ..runs.results import CHECKPOINT_FILE
+from ..trained.loading import load_model
+from .comparison import Comparison
+from .figures import Plot, add_legend, new_axes
+from .tables import printable
+
+_RASTER_ATTEMPTS, _RASTER_LAYERS = 3, 6
+
+
+def surrogate_plot(plugins: Sequence[PluginRef]) -> Plot:
+    given = [c for ref in plugins for c in installed().resolve(ref, "task", *METHOD_KINDS)]
+    surrogates = installed().of_kind("surrogate")
+    surrogates |= {c.name: c for c in given if c.kind == "surrogate"}
+    return Plot("Surrogate gradients", "at their default options", partial(_shapes, surrogates))
+
+
+@torch.no_grad()
+def _shapes(surrogates: Mapping[str, Any], figure: Figure) -> None:
+    axes, series = new_axes(figure, "potential − threshold", "derivative of the spike"), []
+    z = torch.linspace(-2, 2, 801)
+    for number, (name, surrogate) in enumerate(surrogates.items()):
+        style = ("-", "--", "-.", ":")[number % 4]  # Some shapes coincide.
+        (line,) = axes.plot(z.numpy(), surrogate().derivative(z).numpy(), linestyle=style)
+        series.append((name, line))
+    add_legend(axes, series)
+
+
+def raster_plot(
+    comparison: Comparison,
+    plugins: Sequence[PluginRef],
+    data_dir: PathLike | None,
+    problems: list[str],
+) -> Plot | None:
+    """Of the best spiking run on validation, in the column whose data are the quickest to load."""
+    candidates = []
+    for column, cells in comparison.cells.items():
+        runs = (
+            (row, record)
+            for row, group in comparison.best(column, len(cells)).items()
+            for record in group.records
+        )
+        for row, record in runs:
+            folder = record.folder
+            if "neuron" in record.methods and folder and (folder / CHECKPOINT_FILE).is_file():
+                size = sum(record.data.sizes.values()) * (column.steps or 1)
+                title = f"{row}, seed {record.config.seed}, on {column.title}, {column.network}"
+                candidates.append((size, title, folder))
+                break
+    for _, title, folder in sorted(candidates)[:_RASTER_ATTEMPTS]:
+        try:
+            spikes = _spikes(folder, plugins, data_dir)
+        except Exception as error:  # Whatever a plugin or its data do, the tables are still due.
+            reason = error if isinstance(error, UserError) else repr(error)
+            problems.append(f"{folder} gives no spike raster. {reason}")
+        else:
+            return Plot("Spike raster", title, partial(_raster, spikes))
+    return None
+
+
+def _spikes(
+    folder: Path, plugins: Sequence[PluginRef], data_dir: PathLike | None
+) -> dict[str, Tensor]:
+    """Each layer's output [T, N] for the first validation sample."""
+    before = may_download.set(False)
+    try:
+        model = load_model(folder, plugins, data_dir=data_dir)
+        batch = next(model.load_data().valid.batches(1))
+    finally:
+        may_download.reset(before)
+    steps = len(batch.inputs) if batch.lengths is None else int(batch.lengths[0])
+    recorded = model.record(batch.inputs[:steps, :1])
+    spikes = {
+        name: r.spikes[:, 0] for name, r in recorded.items() if r.spikes.shape[:2] == (steps, 1)
+    }
+    if not spikes:
+        raise UserError("None of its layers steps along the sequence.")
+    return dict(list(spikes.items())[:_RASTER_LAYERS])
+
+
+def _raster(spikes: Mapping[str, Tensor], figure: Figure) -> None:
+    figure.set_figheight(max(3.6, 1.3 * len(spikes)))
+    panels = figure.subplots(len(spikes), sharex=True, squeeze=False)[:, 0]
+    for axes, (name, output) in zip(panels, spikes.items(), strict=True):
+        image = (output != 0).T.float().numpy()
+        axes.imshow(image, "Greys", vmin=0, vmax=1, aspect="auto", origin="lower")
+        axes.set_ylabel(f"{printable(name)}\nneuron")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
+    panels[-1].set_xlabel("step of the first validation sample")

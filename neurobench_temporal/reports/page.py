@@ -1,0 +1,49 @@
+"""One HTML page that holds all it shows."""
+
+import base64
+import itertools
+from collections.abc import Sequence
+
+import jinja2
+
+from .comparison import Comparison, as_typed, settings_of
+from .figures import Plot
+from .tables import Table, printable
+
+MOST_FIGURES = 8
+"""Of one kind. Each takes a fifth of a second."""
+
+
+def as_page(
+    comparison: Comparison, tables: Sequence[Table], plots: Sequence[Plot], problems: list[str]
+) -> str:
+    sections = []
+    for section, group in itertools.groupby(plots, lambda plot: plot.section):
+        own = list(group)
+        images = [
+            (plot.title, base64.b64encode(plot.render("svg")[0]).decode())
+            for plot in own[:MOST_FIGURES]
+        ]
+        sections.append((section, images, len(own)))
+    settings = [
+        (
+            str(row),
+            f"{column.title}, {column.network}",
+            as_typed([record.config.seed for record in group.records]),
+            " ".join(f"{key}={as_typed(value)}" for key, value in settings_of(group.first).items()),
+        )
+        for column, cells in comparison.cells.items()
+        for row, group in cells.items()
+    ]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__.rpartition(".")[0], "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["printable"] = printable
+    runs = sum(len(g.records) for cells in comparison.cells.values() for g in cells.values())
+    return environment.get_template("page.html.jinja").render(
+        runs=runs, tables=tables, sections=sections, settings=settings, problems=problems
+    )

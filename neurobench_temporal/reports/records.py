@@ -1,0 +1,132 @@
+"""What a report knows of a run, whether it comes from a folder or as plain data."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+from pydantic import FiniteFloat
+
+from ..errors import UserError
+from ..runs.results import RESULT_FILE, check_format, finished_runs
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+"""A folder with runs, a file with one `result.json` object a line, or one such object."""
+
+
+class Config(pydantic.BaseModel, extra="allow"):
+    task: str
+    seed: int
+    recurrent: bool = False
+    options: dict[str, dict[str, Any]] = {}
+
+
+class Energy(pydantic.BaseModel, extra="allow"):
+    nj_per_step: FiniteFloat | None = None
+    uncounted: list[str] = []
+
+
+class DataFacts(pydantic.BaseModel):
+    hash: str = ""
+    steps: int | None = None
+    sizes: dict[str, int] = {}
+    caveat: str = ""
+
+
+class Published(pydantic.BaseModel):
+    study: str
+    table: str
+    value: FiniteFloat
+    statistic: str = "test"
+    inferred: bool = False
+    caveat: str = ""
+
+
+class Record(pydantic.BaseModel, extra="allow"):
+    """The content of `result.json`. What older runs or a short record may lack has a default."""
+
+    config: Config
+    methods: dict[str, str] = pydantic.Field(min_length=1)
+    metric: str
+    valid: FiniteFloat
+    test: FiniteFloat
+    test_best: FiniteFloat | None = None
+    higher_is_better: bool | None = None
+    parameters: int | None = None
+    energy: Energy = Energy()
+    data: DataFacts = DataFacts()
+    published: Published | None = None
+    warnings: list[str] = []
+    source: str = ""
+    plugin_sources: dict[str, str] = {}
+    label: str = ""
+    """Gives the record a row of its own, under its methods' names and this word."""
+    origin: str
+    """The folder or the line that it came from."""
+    folder: Path | None
+
+    def number(self, path: str) -> float | None:
+        """The entry at a dotted path such as `energy.nj_per_step`, if it is there."""
+        value: Any = self
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else getattr(value, key, None)
+        return value if isinstance(value, int | float) else None
+
+    @property
+    def prefers_higher(self) -> bool:
+        if self.higher_is_better is not None:
+            return self.higher_is_better
+        return self.metric == "accuracy" or (self.test_best or self.test) > self.test
+
+
+def read_records(sources: Iterable[Source], problems: list[str]) -> list[Record]:
+    """`problems` gains a line for each run that is left out."""
+    records = []
+    for content, origin, folder in _contents(list(sources), problems):
+        try:
+            records.append(Record.model_validate({**content, "origin": origin, "folder": folder}))
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            problems.append(f"{origin} has no usable result: {where}: {first['msg']}.")
+    return records
+
+
+def _contents(
+    sources: list[Source], problems: list[str]
+) -> Iterator[tuple[Mapping[str, Any], str, Path | None]]:
+    folders = []
+    for number, source in enumerate(sources, 1):
+        if isinstance(source, Mapping):
+            folder = getattr(source, "folder", None)
+            yield source, str(folder or f"record {number}"), folder
+        elif (path := Path(source)).is_dir():
+            folders.append(path)
+        elif path.name == RESULT_FILE:
+            folders.append(path.parent)
+        else:
+            yield from _lines(path, problems)
+    for result in finished_runs(folders, problems):
+        yield result, str(result.folder), result.folder
+
+
+def _lines(path: Path, problems: list[str]) -> Iterator[tuple[Mapping[str, Any], str, None]]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(
+            f"Cannot read {path}: {getattr(error, 'strerror', 'it is no text in UTF-8')}. "
+            "Pass the `--out` folder of your runs, or a file with the lines of `ntb run --json`."
+        ) from None
+    for number, line in enumerate(lines, 1):
+        origin = f"{path}, line {number}"
+        try:
+            if line.strip():
+                check_format(content := json.loads(line), origin)
+                yield content, origin, None
+        except json.JSONDecodeError as error:
+            problems.append(f"{origin} is not a whole JSON object: {error.msg}.")
+        except UserError as error:
+            problems.append(str(error))

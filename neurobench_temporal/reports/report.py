@@ -1,0 +1,171 @@
+"""A report over runs, in any format."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from ..downloads import PathLike
+from ..errors import UserError, unknown
+from ..ownership import METHOD_KINDS
+from ..runs.results import write_beside_runs
+from .comparison import Comparison, leading_kind, task_name
+from .records import Record, Source, read_records
+from .tables import TABLES, Table, printable
+from .text_formats import as_csv, as_latex, as_markdown, print_table
+
+if TYPE_CHECKING:
+    from ..registry import PluginRef
+    from .figures import Plot
+
+FORMAT_OF_SUFFIX = {
+    ".txt": "text",
+    ".md": "markdown",
+    ".csv": "csv",
+    ".tex": "latex",
+    ".html": "html",
+}
+UNWRAPPED_WIDTH = 200
+_DEFAULT_TABLES = {"csv": ["scores"], "html": list(TABLES)}
+
+
+def report(
+    *sources: Source | Iterable[Source],
+    tasks: Sequence[str] | str = (),
+    kind: str | None = None,
+    plugins: Sequence[PluginRef] = (),
+    data_dir: PathLike | None = None,
+) -> Report:
+    """Compare the runs in folders, in files of `ntb run --json`, or in results themselves.
+
+    `tasks` and `kind` narrow it. `plugins` and `data_dir` serve the figures that run a network.
+    """
+    listed = [s for given in sources or ["runs"] for s in _as_list(given)]
+    problems: list[str] = []
+    records = read_records(listed, problems)
+    if not records:
+        paths = ", ".join(str(source) for source in listed if not isinstance(source, Mapping))
+        found = "".join(f"\n{printable(problem)}" for problem in problems[:5])
+        raise UserError(f"There is no finished run in {paths or 'these records'}.{found}")
+    records = _narrowed(records, _as_list(tasks), kind)
+    return Report(Comparison(records, problems), problems, _as_list(plugins), data_dir)
+
+
+class Report:
+    def __init__(
+        self,
+        comparison: Comparison,
+        problems: list[str],
+        plugins: Sequence[PluginRef],
+        data_dir: PathLike | None,
+    ) -> None:
+        self.comparison, self.plugins, self.data_dir = comparison, plugins, data_dir
+        self.problems = problems
+        """A line for each run or figure that was left out, with the reason."""
+
+    def __str__(self) -> str:
+        return self.render("text")
+
+    def _repr_markdown_(self) -> str:
+        return self.render("markdown")
+
+    def show(self, console: Console, tables: Sequence[str] = ()) -> None:
+        for table in self._tables("text", tables):
+            print_table(table, console)
+
+    def render(self, format: str, tables: Sequence[str] = ()) -> str:
+        """`tables` are some of scores, published, energy and parameters."""
+        if format == "text":
+            text = io.StringIO()
+            self.show(
+                Console(file=text, width=UNWRAPPED_WIDTH, color_system=None, force_jupyter=False),
+                tables,
+            )
+            return text.getvalue()
+        chosen = self._tables(format, tables)
+        if format == "html":
+            from .page import as_page
+
+            return as_page(self.comparison, chosen, self._plots, self.problems)
+        if format == "csv" and len(chosen) > 1:
+            raise UserError("A CSV file holds one table. Ask for each by itself.")
+        writers = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex}
+        if format not in writers:
+            raise unknown("format", format, FORMAT_OF_SUFFIX.values())
+        preamble = "% Needs \\usepackage{booktabs,graphicx}\n" if format == "latex" else ""
+        return preamble + "\n".join(map(writers[format], chosen))
+
+    def save(self, file: PathLike, tables: Sequence[str] = ()) -> None:
+        """Write the format that the file's suffix names."""
+        format = format_of(Path(file))
+        # Excel reads a CSV file as UTF-8 only after a byte order mark.
+        encoding = "utf-8-sig" if format == "csv" else "utf-8"
+        write_beside_runs(Path(file), self.render(format, tables).encode(encoding))
+
+    def save_figures(self, folder: PathLike) -> list[Path]:
+        """Write every figure as PDF and as PNG."""
+        paths, formats, taken = [], ("pdf", "png"), Counter[str]()
+        for plot in self._plots:
+            stem = re.sub(r"[^a-z0-9]+", "-", f"{plot.section} {plot.title}".lower())[:120].strip(
+                "-"
+            )
+            taken[stem] += 1
+            stem += f"_{taken[stem]}" if taken[stem] > 1 else ""
+            for suffix, content in zip(formats, plot.render(*formats), strict=True):
+                paths.append(Path(folder) / f"{stem}.{suffix}")
+                write_beside_runs(paths[-1], content)
+        return paths
+
+    def _tables(self, format: str, names: Sequence[str]) -> list[Table]:
+        wanted = _as_list(names) or _DEFAULT_TABLES.get(format, ["scores", "published"])
+        for name in set(wanted) - TABLES.keys():
+            raise unknown("table", name, TABLES)
+        tables = [table for name in wanted if (table := TABLES[name](self.comparison)).rows]
+        if not tables:
+            raise UserError("No run here has published settings, so that table would be empty.")
+        return tables
+
+    @cached_property
+    def _plots(self) -> list[Plot]:
+        # Imported here, since tables need neither matplotlib nor PyTorch.
+        from .figures import result_plots
+        from .network_figures import raster_plot, surrogate_plot
+
+        plots = [*result_plots(self.comparison, self.problems), surrogate_plot(self.plugins)]
+        raster = raster_plot(self.comparison, self.plugins, self.data_dir, self.problems)
+        return [*plots, raster] if raster else plots
+
+
+def format_of(file: Path) -> str:
+    if file.suffix.lower() not in FORMAT_OF_SUFFIX:
+        raise UserError(
+            f"Cannot tell the format of {file}. End it in {', '.join(FORMAT_OF_SUFFIX)}."
+        )
+    return FORMAT_OF_SUFFIX[file.suffix.lower()]
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike | Mapping | type) else list(given)
+
+
+def _narrowed(records: list[Record], tasks: Sequence[str], kind: str | None) -> list[Record]:
+    if tasks:
+        names = [{record.config.task, task_name(record)} for record in records]
+        for task in set(tasks) - (present := set().union(*names)):
+            raise unknown("task among these runs", task, present)
+        records = [r for r, own in zip(records, names, strict=True) if own.intersection(tasks)]
+    if kind:
+        if kind not in METHOD_KINDS:
+            raise unknown("kind", kind, METHOD_KINDS)
+        records = [record for record in records if leading_kind(record) in (None, kind)]
+        if not records:
+            raise UserError(f"None of these runs varies the {kind}.")
+    return records

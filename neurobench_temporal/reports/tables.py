@@ -1,0 +1,216 @@
+"""The tables of a report, in a form that every format can write."""
+
+import itertools
+import statistics
+import string
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from .comparison import Column, Comparison, Group, Row, Summary
+
+_STATISTICS = {"test_best": "best test epoch", "test": "test, at the validation epoch"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str = ""
+    numbers: Mapping[str, float | None] = field(default_factory=dict)
+    """What `text` shows, unrounded. The first is what the entry sorts by."""
+    place: float | None = None
+    """Its rank in the column."""
+    notes: Sequence[str] = ()
+
+    @property
+    def emphasis(self) -> str:
+        """The best and the second, ties included, as long as two at most share the place."""
+        return {1: "best", 1.5: "best", 2: "second", 2.5: "second"}.get(self.place or 0, "")
+
+
+@dataclass(frozen=True)
+class Heading:
+    name: str
+    above: Sequence[str] = ()
+    """Lines that neighbouring columns may share."""
+    numeric: bool = True
+    notes: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return " ".join([*self.above, self.name])
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    headings: Sequence[Heading]
+    rows: Sequence[Sequence[Entry]]
+    """The first entry of each names the row."""
+
+    def marks(self) -> dict[str, str]:
+        """Each note's letters."""
+        marked: list[Heading | Entry] = [*self.headings, *itertools.chain(*self.rows)]
+        notes = dict.fromkeys(note for item in marked for note in item.notes)
+        letters = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
+        return dict(zip(notes, map("".join, itertools.chain.from_iterable(letters)), strict=False))
+
+    def spans(self) -> list[list[tuple[str, int]]]:
+        """For each line above the names, its texts with the number of columns under each."""
+        depth = max(len(heading.above) for heading in self.headings)
+        lines = []
+        for line in range(depth):
+            runs = itertools.groupby(self.headings, lambda h, line=line: h.above[: line + 1])  # type: ignore[misc]
+            lines.append([(key[-1] if key else "", len(list(run))) for key, run in runs])
+        return lines
+
+    def part(
+        self, columns: Iterable[int], rows: Sequence[Sequence[Entry]] | None = None
+    ) -> "Table":
+        """These columns beside the first, without the rows that have nothing in them."""
+        kept = [0, *columns]
+        cut = [[row[n] for n in kept] for row in (self.rows if rows is None else rows)]
+        filled = [row for row in cut if any(entry.text for entry in row[1:])]
+        return replace(self, headings=[self.headings[n] for n in kept], rows=filled)
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name cannot break a line or steer a terminal."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
+
+
+def wrapped(text: str, width: int) -> list[str]:
+    """Printable lines, broken only at spaces."""
+    return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+
+
+def scores(comparison: Comparison) -> Table:
+    def entry(column: Column, row: Row, group: Group) -> Entry:
+        place = comparison.ranks.get(column, {}).get(row)
+        warned = sum(bool(record.warnings) for record in group.records)
+        notes = ["A run had a warning, such as of a silent layer: see its result.json."] * bool(
+            warned
+        )
+        return replace(_summarized(group.summary("test")), place=place, notes=notes)
+
+    def heading(column: Column) -> Heading:
+        unit = " %" if column.metric == "accuracy" else ""
+        arrow = "↑" if comparison.sign(column) < 0 else "↓"
+        caveats = (group.first.data.caveat for group in comparison.cells[column].values())
+        notes = [_not_comparable(caveat) for caveat in dict.fromkeys(caveats) if caveat]
+        return Heading(
+            column.network, (column.title, f"{column.metric}{unit} {arrow}"), notes=notes
+        )
+
+    caption = "At the epoch chosen on validation: mean ± standard deviation (seeds)."
+    table = _by_method(comparison, "Test scores", caption, heading, entry)
+    if not comparison.ranks:
+        return table
+    ranks = [_average_rank(comparison, row) for row in comparison.rows]
+    return replace(
+        table,
+        caption=f"{caption} Rank 1 is the best.",
+        headings=[*table.headings, Heading("average rank")],
+        rows=[[*row, rank] for row, rank in zip(table.rows, ranks, strict=True)],
+    )
+
+
+def energy(comparison: Comparison) -> Table:
+    def entry(column: Column, row: Row, group: Group) -> Entry:
+        notes = ["Parts of this network are not counted: see `uncounted` in its result.json."]
+        summary = group.summary("energy.nj_per_step")
+        return replace(_summarized(summary), notes=notes if group.first.energy.uncounted else [])
+
+    caption = "Estimated nJ per step of inference: mean ± standard deviation (seeds)."
+    return _by_method(comparison, "Energy", caption, _plain_heading, entry)
+
+
+def parameters(comparison: Comparison) -> Table:
+    def entry(column: Column, row: Row, group: Group) -> Entry:
+        count = group.summary("parameters")
+        return Entry(f"{count.mean:,.0f}", {"": round(count.mean)}) if count else Entry()
+
+    return _by_method(comparison, "Parameters", "Trained weights.", _plain_heading, entry)
+
+
+def published(comparison: Comparison) -> Table:
+    names = ("method", "task", "network", "source", "statistic")
+    headings = [Heading(name, numeric=False) for name in names]
+    return Table(
+        "Beside published values",
+        "Runs with the published settings, by the statistic that was published. "
+        "The best test epoch is chosen on the test split, and so flatters.",
+        [*headings, *map(Heading, ("here", "published", "difference"))],
+        list(_published_rows(comparison)),
+    )
+
+
+TABLES = {table.__name__: table for table in (scores, published, energy, parameters)}
+
+
+def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
+    for row, (column, cells) in itertools.product(comparison.rows, comparison.cells.items()):
+        if row not in cells or (cell := cells[row].first.published) is None:
+            continue
+        ours, caveat = cells[row].summary(cell.statistic), cells[row].first.data.caveat
+        difference = Entry("not comparable" if caveat or cell.caveat else "")
+        if ours and not difference.text:
+            gap = ours.mean - cell.value
+            difference = Entry(f"{gap:+,.2f}", {"": gap})
+        notes = [_not_comparable(cell.caveat)] if cell.caveat else []
+        notes += ["The settings behind this value are inferred."] * cell.inferred
+        source = f"{cell.study}, table {cell.table}"
+        statistic = _STATISTICS.get(cell.statistic, cell.statistic)
+        yield [
+            *map(Entry, (str(row), column.title, column.network, source, statistic)),
+            replace(_summarized(ours), notes=[_not_comparable(caveat)] if caveat else []),
+            Entry(f"{cell.value:,.2f}", {"": cell.value}, notes=notes),
+            difference,
+        ]
+
+
+def _by_method(
+    comparison: Comparison,
+    title: str,
+    caption: str,
+    heading: Callable[[Column], Heading],
+    entry: Callable[[Column, Row, Group], Entry],
+) -> Table:
+    columns, empty = comparison.cells.items(), Entry()
+    rows = [
+        [Entry(str(row)), *(entry(c, row, own[row]) if row in own else empty for c, own in columns)]
+        for row in comparison.rows
+    ]
+    headings = [Heading("method", numeric=False), *map(heading, comparison.cells)]
+    return Table(title, caption, headings, rows)
+
+
+def _plain_heading(column: Column) -> Heading:
+    return Heading(column.network, (column.title,))
+
+
+def _summarized(summary: Summary | None) -> Entry:
+    if summary is None:
+        return Entry()
+    mean, deviation, seeds = summary
+    style = ",.2f" if abs(mean) >= 0.1 or not mean else ".2g"
+    spread = "" if deviation is None else f" ± {deviation:{style}}"
+    return Entry(
+        f"{mean:{style}}{spread} ({seeds})", {"mean": mean, "std": deviation, "seeds": seeds}
+    )
+
+
+def _average_rank(comparison: Comparison, row: Row) -> Entry:
+    places = [ranks[row] for ranks in comparison.ranks.values() if row in ranks]
+    if not places:
+        return Entry()
+    mean = statistics.fmean(places)
+    notes = ["Averaged over only the columns that this row has."]
+    return Entry(f"{mean:.2f}", {"": mean}, notes=notes * (len(places) < len(comparison.ranks)))
+
+
+def _not_comparable(caveat: str) -> str:
+    return f"Not comparable with published work: {caveat}"

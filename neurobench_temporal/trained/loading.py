@@ -1,0 +1,119 @@
+"""Rebuilds a run's network from its folder."""
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..component import Choice, Component
+from ..dispatch import AUTO
+from ..downloads import PathLike
+from ..errors import UserError
+from ..network import Network
+from ..ownership import METHOD_KINDS
+from ..registry import DISTRIBUTION, PluginRef, installed, logger
+from ..runs.assembly import build_network, load_task
+from ..runs.keys import RunKeys
+from ..runs.results import CHECKPOINT_FILE, RESULT_FILE, check_format, read_result
+from ..runs.settings import Settings
+from .model import TrainedModel
+
+_SHAPE = ("features", "classes", "steps", "frame")
+
+
+def load_model(
+    folder: PathLike,
+    plugins: Sequence[PluginRef] | PluginRef = (),
+    *,
+    device: str = "cpu",
+    backend: str = AUTO,
+    data_dir: PathLike | None = None,
+) -> TrainedModel:
+    """The network of a run at its chosen epoch, in evaluation mode, wherever it was trained.
+
+    `plugins` are the files or classes of the run's task and methods that are not installed.
+    """
+    folder = Path(folder)
+    checkpoint = _read_checkpoint(folder)
+    result: Mapping[str, Any] = read_result(folder) if (folder / RESULT_FILE).exists() else {}
+    if not result:
+        logger.warning("%s has not finished. These are its best weights so far.", folder)
+    listed = [plugins] if isinstance(plugins, str | os.PathLike | type) else plugins
+    config = checkpoint["config"] | {"device": str(device), "backend": backend}
+    settings = _stored_settings(config, listed)
+    _warn_of_edits(settings, result.get("plugin_sources", {}))
+    with torch.random.fork_rng(devices=[]):
+        network, data = _build(settings, result.get("data", {}), data_dir)
+    epoch = result.get("best_epoch", len(checkpoint["history"]))
+    for module in network.modules():
+        if isinstance(module, Component):
+            module.start_epoch(epoch - 1, settings.keys.epochs)
+    try:
+        network.load_state_dict(checkpoint["model"])
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights in {folder} do not fit the network that its plugins build now. "
+            f"Use the plugins as they were in training. {' '.join(str(error).split())}"
+        ) from None
+    model = TrainedModel(network, settings, data, data_dir)
+    return model.eval().requires_grad_(False)
+
+
+def _read_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / CHECKPOINT_FILE
+    if not path.is_file():
+        inside = min(folder.glob(f"*/{CHECKPOINT_FILE}"), default=None)
+        example = f", such as {inside.parent}" if inside else ""
+        raise UserError(f"There is no {path}. Pass the folder of one run{example}.")
+    try:
+        with zipfile.ZipFile(path) as archive:  # PyTorch writes checksums, but does not read them.
+            if entry := archive.testzip():
+                raise zipfile.BadZipFile(entry)
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise UserError(f"{path} is damaged, or is no checkpoint of a run.") from error
+    check_format(content, path)
+    return content
+
+
+def _stored_settings(config: Mapping[str, Any], plugins: Sequence[PluginRef]) -> Settings:
+    """Just what was stored: no recipe applies, since recipes may have changed since."""
+    keys = dict(config)
+    names, options = [keys.pop("task"), *keys.pop("plugins")], keys.pop("options")
+    given = [c for ref in plugins for c in installed().resolve(ref, "task", *METHOD_KINDS)]
+    known = installed().components | {component.name: component for component in given}
+    choices: dict[str, Choice[Any]] = {}
+    for name in names:
+        if name not in known:
+            raise UserError(
+                f"This run uses {name!r}, which is not installed. Install its package, or pass its "
+                'file again: --plugin FILE.py, or plugins=["FILE.py"] in Python.'
+            )
+        component = known[name]
+        values = component.options.parse(options.get(name, {}), name)
+        choices[component.kind] = Choice(component, dict(values))
+    return Settings(choices.pop("task"), choices, RunKeys.parse(keys), {}, None)
+
+
+def _warn_of_edits(settings: Settings, digests: Mapping[str, str]) -> None:
+    for choice in settings.choices:
+        name, digest = choice.component.name, choice.component.source_digest
+        if digests.get(name, digest) != digest and installed().packages.get(name) != DISTRIBUTION:
+            logger.warning("The code of %s has changed since this run was trained.", name)
+
+
+def _build(
+    settings: Settings, described: Mapping[str, Any], data_dir: PathLike | None
+) -> tuple[Network, Any]:
+    """The untrained network and the shape of its data, which are read only if they must be."""
+    shape = {k: tuple(v) if isinstance(v, list) else v for k, v in described.items() if k in _SHAPE}
+    data: Any = SimpleNamespace(**shape)
+    try:
+        return build_network(settings, settings.task.create(), data), data
+    except AttributeError:  # The run stored too little, or its task builds on the data themselves.
+        task, data = load_task(settings, data_dir)
+        return build_network(settings, task, data), data

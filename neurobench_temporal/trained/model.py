@@ -1,0 +1,169 @@
+"""A trained network, for inputs that come whole or step by step."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..data import Data, padding_mask
+from ..downloads import PathLike
+from ..errors import UserError
+from ..layer import SpikingLayer
+from ..network import Network, NetworkState
+from ..runs.assembly import load_task
+from ..runs.settings import Settings
+from ..state import TRACES, detached
+from .recording import Recording, record
+
+
+class StepState(NamedTuple):
+    """What `step` knows of the sequence so far."""
+
+    steps: int = 0
+    network: NetworkState | None = None
+    """After the last step."""
+    summed: Tensor | float = 0.0
+    """The logits of all steps."""
+    held: tuple[Tensor, ...] = ()
+    """The inputs since `before_held`, for a network that cannot run in pieces."""
+    before_held: NetworkState | None = None
+
+
+class TrainedModel(nn.Module):
+    """`logits = model(inputs)`, or `logits, state = model.step(one_step, state)`."""
+
+    def __init__(
+        self, network: Network, settings: Settings, shape: Data, data_dir: PathLike | None
+    ) -> None:
+        super().__init__()
+        self.network, self.settings, self.data_dir = network, settings, data_dir
+        self.features, self.classes, self.steps = shape.features, shape.classes, shape.steps
+
+    @property
+    def layers(self) -> dict[str, SpikingLayer]:
+        return self.network.spiking_layers()
+
+    def load_data(self) -> Data:
+        """The three splits of the run's task."""
+        return load_task(self.settings, self.data_dir)[1]
+
+    def forward(self, inputs: Any, lengths: Any = None) -> Tensor:
+        """Logits [B, classes] of features [T, B, F] or tokens [T, B]; [T, B, classes] if per step.
+
+        `lengths` [B] marks the later steps of each sample as padding.
+        """
+        x = self._checked(inputs, "steps", "batch")
+        ends = self._checked_lengths(lengths, x)
+        if not self.network.task.continuous:
+            return self.network(x, None, ends)[0]
+        windows, state = [], None
+        for window in x.split(self.steps):  # As in training, where the step count restarts.
+            logits, state = self.network(window, detached(state, next_window=True))
+            windows.append(logits)
+        return torch.cat(windows)
+
+    def step(self, inputs: Any, state: StepState | None = None) -> tuple[Tensor, StepState]:
+        """Take one step [B, F], or tokens [B]. The logits [B, classes] cover all steps so far."""
+        network, x = self.network, self._checked(inputs, "batch")
+        steps, carried, summed, held, before = state or StepState()
+        if network.task.continuous and steps % self.steps == 0:
+            held, before = (), detached(carried, next_window=True)
+            carried = before
+        if not self.streams:
+            logits, carried = network(torch.stack([*held, x]), before)
+            logits = logits[-1] if network.task.per_step else logits
+            return logits, StepState(steps + 1, carried, summed, (*held, x), before)
+        features, body = network.features(x[None], carried.body if carried else None, None)
+        logits = (1 - network.readout_decay) * network.decoder(features)[0]
+        if carried and carried.readout is not None:
+            logits = logits + network.readout_decay * carried.readout
+        state = StepState(steps + 1, NetworkState(body, logits), summed + logits)
+        if network.task.per_step or network.readout == "last":
+            return logits, state
+        return (summed + logits) / (state.steps if network.readout == "mean" else 1), state
+
+    def record(
+        self,
+        inputs: Any,
+        targets: Any = None,
+        lengths: Any = None,
+        layers: Sequence[str] | str | None = None,
+    ) -> dict[str, Recording]:
+        """What each spiking layer does at every step, or each module of the body that is named.
+
+        With `targets`, also the norm at every step of the gradient of the task's loss.
+        """
+        modules = dict(self.network.body.named_modules())
+        names = [layers] if isinstance(layers, str) else layers or list(self.layers)
+        if not names or not set(names) <= modules.keys():
+            raise UserError(
+                f"Pass as `layers` some of: {', '.join(map(repr, modules))}. "
+                f"Found {list(names)}; '' is the whole body."
+            )
+
+        def loss() -> Tensor | None:
+            logits = self(inputs, lengths)
+            return None if targets is None else self._loss(logits, targets, lengths)
+
+        return record({name: modules[name] for name in names}, self, loss, targets is not None)
+
+    @cached_property
+    def streams(self) -> bool:
+        """Whether `step` takes constant time. If not, each runs the whole sequence so far."""
+        return self.network.body.streams and all(
+            layer.streams or _streams_in_evaluation(layer, self.steps, self.network.decoder.weight)
+            for layer in self.layers.values()
+        )
+
+    def _loss(self, logits: Tensor, targets: Any, lengths: Any) -> Tensor:
+        wanted = torch.as_tensor(targets, device=logits.device)
+        axes = logits.dim() - 1
+        if wanted.shape[:axes] != logits.shape[:axes]:
+            raise UserError(
+                f"Expected targets of shape {list(logits.shape[:axes])}, "
+                f"found {list(wanted.shape)}."
+            )
+        wanted = wanted if wanted.is_floating_point() else wanted.long()
+        if self.network.task.per_step and lengths is not None:
+            mask = padding_mask(torch.as_tensor(lengths, device=logits.device), len(logits))
+            return self.network.task.loss(logits[mask], wanted[mask])
+        return self.network.task.loss(logits.flatten(0, axes - 1), wanted.flatten(0, axes - 1))
+
+    def _checked(self, inputs: Any, *axes: str) -> Tensor:
+        like, encoded = self.network.decoder.weight, self.network.encoder is not None
+        x = torch.as_tensor(inputs, device=like.device)
+        if encoded and x.dim() == len(axes) and x.numel() and not x.is_floating_point():
+            return x.long()
+        if x.shape[len(axes) :] != (self.features,) or not x.numel():
+            tokens = f"tokens [{', '.join(axes)}] or " if encoded else ""
+            raise UserError(
+                f"Expected {tokens}inputs of shape [{', '.join(axes)}, {self.features}], "
+                f"found {x.dtype} of shape {list(x.shape)}."
+            )
+        if not x.isfinite().all():  # A threshold would turn them into plausible logits.
+            raise UserError("The inputs hold NaN or infinity. Fill in or drop those values.")
+        return x.to(like.dtype)
+
+    def _checked_lengths(self, lengths: Any, x: Tensor) -> Tensor | None:
+        if lengths is None:
+            return None
+        ends = torch.as_tensor(lengths, device=x.device).long()
+        if ends.shape != x.shape[1:2] or ends.min() < 1 or ends.max() > len(x):
+            raise UserError(f"Expected {x.shape[1]} lengths from 1 to {len(x)}, found {ends}.")
+        return ends
+
+
+@torch.no_grad()
+def _streams_in_evaluation(layer: SpikingLayer, steps: int, like: Tensor) -> bool:
+    """A batch norm spans time only in training. See whether all before the loop is like that."""
+    if not (layer.neuron.stepwise and layer.neuron.carries_state):
+        return False
+    shape = (steps, 1, layer.spec.in_features or layer.width)
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like)
+    state = layer.initial_state(1, like)
+    whole, after = layer.feed(x, state)
+    pieces = torch.cat([layer.feed(x[t : t + 1], state, t)[0] for t in range(steps)])
+    keeps_state = all(after[name] is state[name] for name in state if name not in TRACES)
+    return keeps_state and torch.allclose(whole, pieces, rtol=1e-3, atol=1e-4)

@@ -1,0 +1,145 @@
+"""Writes a trained network in the Neuromorphic Intermediate Representation."""
+
+import importlib.util
+import io
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..downloads import PathLike
+from ..errors import UserError
+from ..layer import SpikingLayer
+from ..registry import PluginRef
+from ..runs.results import write_beside_runs
+from .loading import load_model
+from .model import TrainedModel
+from .recording import plain_loop
+
+_PROBE_SAMPLES, _PROBE_STEPS = 32, 300
+_FLIPPED_BY_ROUNDING = 0.01
+"""The share of spike trains that may differ between a neuron and its NIR node."""
+
+
+def export_nir(
+    folder: PathLike,
+    file: PathLike,
+    plugins: Sequence[PluginRef] | PluginRef = (),
+    *,
+    dt: float = 1e-4,
+    data_dir: PathLike | None = None,
+) -> None:
+    """Write a run's network, which forward Euler in steps of `dt` seconds repeats; or refuse."""
+    if importlib.util.find_spec("nir") is None:
+        raise UserError('Export needs the nir package. In your clone: pip install ".[nir]"')
+    import nir
+
+    if not (math.isfinite(dt) and dt > 0):
+        raise UserError(f"dt is the length of a step in seconds, so it must be positive, not {dt}.")
+    model = load_model(folder, plugins, data_dir=data_dir).double()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            graph = _graph(model, dt)
+    except UserError as error:
+        raise UserError(f"NIR cannot express this network. {error}") from None
+    content = io.BytesIO()
+    nir.write(content, graph)
+    write_beside_runs(Path(file), content.getvalue())
+
+
+def _graph(model: TrainedModel, dt: float) -> Any:
+    import nir
+
+    network = model.network
+    layers = network.body.chain()
+    if not layers:
+        raise UserError(f"{network.body.name} is no plain chain of spiking layers.")
+    if network.encoder is not None:
+        raise UserError(f"The inputs of {network.task.name} first pass an encoder of its own.")
+    path = {"input": nir.Input(np.array([model.features]))}
+    for number, layer in enumerate(layers):
+        node = layer.neuron.nir_node(dt)
+        if node is None or layer.neuron.branch_count:
+            raise UserError(f"The neuron {layer.neuron.name} declares no NIR form.")
+        width = layer.spec.in_features or layer.width
+        probe = torch.randn(min(model.steps, _PROBE_STEPS), _PROBE_SAMPLES, width).double()
+        # From faint to strong, so that some samples bring the neurons near their threshold.
+        probe *= torch.logspace(-1, 2, _PROBE_SAMPLES)[:, None]
+        weight, bias = _folded_input(layer, probe)
+        _check_spikes(layer, node, probe, dt)
+        if layer.recurrent is not None and layer.recurrent.bias is not None:
+            bias = bias + layer.recurrent.bias  # Importers feed nothing back in the first step.
+        # A file lists its nodes by name, and nirtorch 2.6 must meet a subgraph after its input.
+        path[f"layer{number:02}_affine"] = _affine(weight, bias)
+        path[f"layer{number:02}_neurons"] = _with_feedback(layer, node)
+    path["decoder"] = _affine(network.decoder.weight, network.decoder.bias)
+    if decay := network.readout_decay:
+        ones = np.ones(model.classes, np.float32)
+        path["integrator"] = nir.LI(tau=ones * dt / (1 - decay), r=ones, v_leak=0 * ones)
+    path["output"] = nir.Output(np.array([model.classes]))
+    metadata = {"dt": dt, "readout": "each" if network.task.per_step else network.readout}
+    return nir.NIRGraph(path, list(itertools.pairwise(path)), metadata)
+
+
+def _with_feedback(layer: SpikingLayer, node: Any) -> Any:
+    """A cycle gets a graph of its own: snnTorch 1.0 rewires one in the main graph wrongly."""
+    import nir
+
+    if layer.recurrent is None:
+        return node
+    shape = np.array([layer.spec.size])
+    weight = layer.neuron.recurrent_weight(layer.recurrent.weight)
+    path = {"input": nir.Input(shape), "neurons": node, "output": nir.Output(shape)}
+    return nir.NIRGraph(
+        path | {"recurrent": _affine(weight, None)},
+        [*itertools.pairwise(path), ("neurons", "recurrent"), ("recurrent", "neurons")],
+    )
+
+
+def _affine(weight: Tensor, bias: Tensor | None) -> Any:
+    import nir
+
+    matrix = weight.float().contiguous().numpy()
+    return nir.Linear(matrix) if bias is None else nir.Affine(matrix, bias.float().numpy())
+
+
+def _current(layer: SpikingLayer, x: Tensor) -> Tensor:
+    return layer.feed(x, layer.initial_state(x.shape[1], x))[0]
+
+
+def _folded_input(layer: SpikingLayer, probe: Tensor) -> tuple[Tensor, Tensor]:
+    """The synapses and the normalization as one weight and bias, read off their responses."""
+    units = torch.eye(probe.shape[2], dtype=probe.dtype)[None]
+    bias = _current(layer, 0 * units[:, :1])[0, 0]
+    weight = (_current(layer, units)[0] - bias).T
+    if not torch.allclose(_current(layer, probe), functional.linear(probe, weight, bias)):
+        method = layer.neuron if layer.norm is None else layer.norm
+        raise UserError(f"{method.name} is not one affine map that holds for all steps and inputs.")
+    return weight, bias
+
+
+def _check_spikes(layer: SpikingLayer, node: Any, probe: Tensor, dt: float) -> None:
+    """A subclass, a rule or a surrogate may have changed the spikes that the neuron declared."""
+    from .nir_euler import simulate
+
+    with plain_loop(layer):
+        spikes, _ = layer(probe)
+    current = _current(layer, probe)
+    if layer.recurrent is not None:
+        weight = layer.neuron.recurrent_weight(layer.recurrent.weight)
+        earlier = torch.cat([layer.initial_state(_PROBE_SAMPLES, probe).s[None], spikes[:-1]])
+        current = current + functional.linear(earlier, weight, layer.recurrent.bias)
+    differing = (simulate(node, current.numpy(), dt) != spikes.numpy()).any(0).mean()
+    if differing > _FLIPPED_BY_ROUNDING:
+        raise UserError(
+            f"With the rule {layer.rule.name} and the surrogate {layer.surrogate.name}, "
+            f"{layer.neuron.name} does not spike as its NIR form does: on random inputs, "
+            f"{differing:.0%} of the spike trains differ."
+        )

@@ -1,0 +1,35 @@
+"""The NIR nodes of the built-in neurons that have one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def leaky_node(size: int, decay: float, threshold: float, dt: float) -> Any:
+    """v ← λ v + I with a reset to zero is forward Euler with τ = dt / (1 − λ), r = 1 / (1 − λ)."""
+    import nir
+
+    ones = np.ones(size, np.float32)
+    if decay == 1:
+        return nir.IF(r=ones / dt, v_threshold=ones * threshold)
+    r = ones / (1 - decay)
+    return nir.LIF(tau=r * dt, r=r, v_leak=0 * ones, v_threshold=ones * threshold)
+
+
+def filter_node(size: int, taps: Sequence[float], threshold: float, dt: float) -> Any:
+    """A threshold on Σ_k taps[k] · I[t − k]."""
+    import nir
+
+    ones, shape = np.ones(size, np.float32), np.array([size])
+    nodes = {
+        "input": nir.Input(shape),
+        "threshold": nir.Threshold(ones * threshold),
+        "output": nir.Output(shape),
+    }
+    edges = [("threshold", "output")]
+    for lag, tap in enumerate(taps):
+        delay, scale = f"delay{lag}", f"tap{lag}"
+        nodes |= {delay: nir.Delay(ones * lag * dt), scale: nir.Scale(ones * tap)}
+        edges += [("input", delay), (delay, scale), (scale, "threshold")]
+    return nir.NIRGraph(nodes, edges)
