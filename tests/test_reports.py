@@ -153,6 +153,17 @@ def test_what_is_not_comparable_is_marked_and_gets_no_difference(format):
     assert "it looks ahead" in ntb.report(run).render(format, "scores")
 
 
+def test_a_run_stores_why_its_published_value_is_not_comparable(tmp_path, monkeypatch):
+    settings = {"epochs": 1, "hidden": [4], "batch_size": 20}
+    settings |= {
+        f"binary-adding.{key}": value for key, value in TINY.items() if key != "batch_size"
+    }
+    cell = ntb.Cell("IX", "binary-adding", "plif", False, settings, 50.0, caveat="it peeks")
+    monkeypatch.setattr("ntb_plugins.paper.Paper.cells", lambda self: [cell])
+    result = ntb.run("binary-adding", "plif", out=tmp_path, backend="torch", progress=False)
+    assert "it peeks" in str(ntb.report(result))
+
+
 def test_own_data_go_by_their_name_wherever_they_lay():
     runs = [
         record(task="own", options={"own": {"dataset": "ECG", "path": f"/p{seed}"}}, seed=seed)

@@ -34,6 +34,14 @@ class Text(ntb.Task):
         return embedding
 
 
+class Volts(ntb.Task):
+    name = "volts"
+
+    def load(self, data_dir):
+        split = ntb.TensorSplit(torch.randn(20, 12, 2), torch.arange(20) % 3)
+        return ntb.Data(split, split, split, 2, 3, 12, scaling=((230.0, -1.0), (8.0, 0.5)))
+
+
 class Dense(ntb.Architecture):
     name = "dense"
     uses = ()
@@ -131,6 +139,22 @@ def test_a_stream_of_tokens_runs_in_the_windows_of_training(train, neuron):
     torch.testing.assert_close(step_by_step(model, split.inputs), logits)
     recorded = model.record(split.inputs, split.inputs, lengths=[15, 9])["layers.0"]
     assert (recorded.spikes.shape, recorded.gradient_norm.shape) == ((15, 2, 8), (15,))
+
+
+def test_inputs_are_scaled_as_the_users_files_were(train, tmp_path):
+    result = train(task=Volts)
+    model, x = ntb.load_model(result.folder, Volts, backend="torch"), 3 * inputs()
+    raw = x * torch.tensor([8, 0.5]) + torch.tensor([230, -1])
+    assert model(raw).std(0).max() > 0
+    assert torch.equal(model(raw), model.network(x)[0])
+    batch = next(model.load_data().test.batches(20))
+    assert batch.inputs[..., 0].mean().item() == pytest.approx(230, abs=2)
+
+    nir = pytest.importorskip("nir", reason="needs the extra nir")
+    ntb.export_nir(result.folder, tmp_path / "net.nir", Volts)
+    first = nir.read(tmp_path / "net.nir").nodes["layer00_affine"]
+    current = raw @ torch.tensor(first.weight).T + torch.tensor(first.bias)
+    torch.testing.assert_close(current, model.layers["layers.0"].input(x))
 
 
 def test_padding_is_ignored(train):

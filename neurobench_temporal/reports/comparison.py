@@ -41,6 +41,9 @@ class Column(NamedTuple):
     metric: str
     recurrent: bool
 
+    def __str__(self) -> str:
+        return f"{self.title}, {self.network}"
+
     @property
     def title(self) -> str:
         details = ", ".join(filter(None, [f"T = {self.steps}" if self.steps else "", self.variant]))

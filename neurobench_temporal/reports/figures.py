@@ -28,6 +28,7 @@ _STYLE = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "legend.fontsize": 8,
+    "legend.handlelength": 3,
     "savefig.dpi": 200,
     "svg.fonttype": "none",
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
@@ -75,11 +76,11 @@ def result_plots(comparison: Comparison, problems: list[str]) -> Iterator[Plot]:
     for column, cells in comparison.cells.items():
         if any(record.folder for group in cells.values() for record in group.records):
             draw = partial(_learning_curves, comparison, column, problems)
-            yield Plot("Learning curves", f"{column.title}, {column.network}", draw)
+            yield Plot("Learning curves", str(column), draw)
     for column, cells in comparison.cells.items():
         if any(group.first.energy.nj_per_step for group in cells.values()):
             draw = partial(_against_energy, comparison, column)
-            yield Plot("Score against energy", f"{column.title}, {column.network}", draw)
+            yield Plot("Score against energy", str(column), draw)
     families = defaultdict(list)
     for column in comparison.cells:
         if column.steps:
@@ -172,4 +173,5 @@ def _against_length(comparison: Comparison, columns: Sequence[Column], figure: F
         style = "--" if recurrent else "-"
         bars = axes.errorbar(x, y, spread, linestyle=style, **_look(comparison, row))
         series.append((f"{row}, recurrent" if recurrent else row, bars.lines[0]))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
     add_legend(axes, series, len(lines))

@@ -1,5 +1,6 @@
 """The figures that run code of plugins: the surrogates' shapes, and a trained network's spikes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..ownership import METHOD_KINDS
 from ..registry import PluginRef, installed
 from ..runs.results import CHECKPOINT_FILE
 from ..trained.loading import load_model
-from .comparison import Comparison
+from .comparison import Column, Comparison
 from .figures import Plot, add_legend, new_axes
 from .tables import printable
 
@@ -27,7 +28,9 @@ def surrogate_plot(plugins: Sequence[PluginRef]) -> Plot:
     given = [c for ref in plugins for c in installed().resolve(ref, "task", *METHOD_KINDS)]
     surrogates = installed().of_kind("surrogate")
     surrogates |= {c.name: c for c in given if c.kind == "surrogate"}
-    return Plot("Surrogate gradients", "at their default options", partial(_shapes, surrogates))
+    return Plot(
+        "Surrogate gradients", "Each with its default options", partial(_shapes, surrogates)
+    )
 
 
 @torch.no_grad()
@@ -47,22 +50,15 @@ def raster_plot(
     data_dir: PathLike | None,
     problems: list[str],
 ) -> Plot | None:
-    """Of the best spiking run on validation, in the column whose data are the quickest to load."""
-    candidates = []
-    for column, cells in comparison.cells.items():
-        runs = (
-            (row, record)
-            for row, group in comparison.best(column, len(cells)).items()
-            for record in group.records
-        )
-        for row, record in runs:
-            folder = record.folder
-            if "neuron" in record.methods and folder and (folder / CHECKPOINT_FILE).is_file():
-                size = sum(record.data.sizes.values()) * (column.steps or 1)
-                title = f"{row}, seed {record.config.seed}, on {column.title}, {column.network}"
-                candidates.append((size, title, folder))
-                break
-    for _, title, folder in sorted(candidates)[:_RASTER_ATTEMPTS]:
+    """Of the best spiking row on validation, in the column whose data are the quickest to load."""
+    columns = sorted(comparison.cells, key=lambda column: _data_size(comparison, column))
+    candidates = (
+        (f"{row}, seed {run.config.seed}, on {column}", run.folder)
+        for column in columns
+        for row, group in comparison.best(column, len(comparison.rows)).items()
+        if (run := group.first).backends and run.folder and (run.folder / CHECKPOINT_FILE).exists()
+    )
+    for title, folder in itertools.islice(candidates, _RASTER_ATTEMPTS):
         try:
             spikes = _spikes(folder, plugins, data_dir)
         except Exception as error:  # Whatever a plugin or its data do, the tables are still due.
@@ -71,6 +67,11 @@ def raster_plot(
         else:
             return Plot("Spike raster", title, partial(_raster, spikes))
     return None
+
+
+def _data_size(comparison: Comparison, column: Column) -> int:
+    data = next(iter(comparison.cells[column].values())).first.data
+    return sum(data.sizes.values()) * (data.steps or 1)
 
 
 def _spikes(
@@ -85,9 +86,7 @@ def _spikes(
         may_download.reset(before)
     steps = len(batch.inputs) if batch.lengths is None else int(batch.lengths[0])
     recorded = model.record(batch.inputs[:steps, :1])
-    spikes = {
-        name: r.spikes[:, 0] for name, r in recorded.items() if r.spikes.shape[:2] == (steps, 1)
-    }
+    spikes = {name: r.spikes[:, 0] for name, r in recorded.items() if r.spikes.shape[1] == 1}
     if not spikes:
         raise UserError("None of its layers steps along the sequence.")
     return dict(list(spikes.items())[:_RASTER_LAYERS])
@@ -97,8 +96,11 @@ def _raster(spikes: Mapping[str, Tensor], figure: Figure) -> None:
     figure.set_figheight(max(3.6, 1.3 * len(spikes)))
     panels = figure.subplots(len(spikes), sharex=True, squeeze=False)[:, 0]
     for axes, (name, output) in zip(panels, spikes.items(), strict=True):
-        image = (output != 0).T.float().numpy()
-        axes.imshow(image, "Greys", vmin=0, vmax=1, aspect="auto", origin="lower")
+        steps, neurons = output.shape
+        height = min(6.0, max(0.6, 70 / neurons))
+        look: Any = {"markersize": height, "markeredgewidth": min(1.5, 250 / steps)}
+        axes.plot(*output.nonzero().T.numpy(), "k|", rasterized=True, **look)
+        axes.set(xlim=(-1, steps), ylim=(-1, neurons))
         axes.set_ylabel(f"{printable(name)}\nneuron")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(ticker.MaxNLocator("auto", integer=True))

@@ -11,7 +11,7 @@ from .figures import Plot
 from .tables import Table, printable
 
 MOST_FIGURES = 8
-"""Of one kind. Each takes a fifth of a second."""
+"""Of one kind, since drawing takes most of a report's time."""
 
 
 def as_page(
@@ -28,7 +28,7 @@ def as_page(
     settings = [
         (
             str(row),
-            f"{column.title}, {column.network}",
+            str(column),
             as_typed([record.config.seed for record in group.records]),
             " ".join(f"{key}={as_typed(value)}" for key, value in settings_of(group.first).items()),
         )
@@ -42,7 +42,7 @@ def as_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["printable"] = printable
+    environment.filters |= {"printable": printable, "mark": lambda note, marks: marks[note]}
     runs = sum(len(g.records) for cells in comparison.cells.values() for g in cells.values())
     return environment.get_template("page.html.jinja").render(
         runs=runs, tables=tables, sections=sections, settings=settings, problems=problems

@@ -55,6 +55,7 @@ class Record(pydantic.BaseModel, extra="allow"):
     test_best: FiniteFloat | None = None
     higher_is_better: bool | None = None
     parameters: int | None = None
+    backends: dict[str, str | None] = {}
     energy: Energy = Energy()
     data: DataFacts = DataFacts()
     published: Published | None = None
@@ -127,6 +128,6 @@ def _lines(path: Path, problems: list[str]) -> Iterator[tuple[Mapping[str, Any],
                 check_format(content := json.loads(line), origin)
                 yield content, origin, None
         except json.JSONDecodeError as error:
-            problems.append(f"{origin} is not a whole JSON object: {error.msg}.")
+            problems.append(f"{origin} is not one JSON object on one line: {error.msg}.")
         except UserError as error:
             problems.append(str(error))

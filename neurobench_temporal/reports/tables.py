@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from .comparison import Column, Comparison, Group, Row, Summary
 
-_STATISTICS = {"test_best": "best test epoch", "test": "test, at the validation epoch"}
+_STATISTICS = {"test_best": "best test epoch", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def scores(comparison: Comparison) -> Table:
 
 def energy(comparison: Comparison) -> Table:
     def entry(column: Column, row: Row, group: Group) -> Entry:
-        notes = ["Parts of this network are not counted: see `uncounted` in its result.json."]
+        notes = ["Parts of this network are not counted: see its result.json."]
         summary = group.summary("energy.nj_per_step")
         return replace(_summarized(summary), notes=notes if group.first.energy.uncounted else [])
 
@@ -137,7 +137,7 @@ def parameters(comparison: Comparison) -> Table:
 
 
 def published(comparison: Comparison) -> Table:
-    names = ("method", "task", "network", "source", "statistic")
+    names = ("method", "task", "statistic")
     headings = [Heading(name, numeric=False) for name in names]
     return Table(
         "Beside published values",
@@ -160,12 +160,12 @@ def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
         if ours and not difference.text:
             gap = ours.mean - cell.value
             difference = Entry(f"{gap:+,.2f}", {"": gap})
-        notes = [_not_comparable(cell.caveat)] if cell.caveat else []
+        notes = [f"From the study {cell.study}, table {cell.table}."]
+        notes += [_not_comparable(cell.caveat)] if cell.caveat else []
         notes += ["The settings behind this value are inferred."] * cell.inferred
-        source = f"{cell.study}, table {cell.table}"
         statistic = _STATISTICS.get(cell.statistic, cell.statistic)
         yield [
-            *map(Entry, (str(row), column.title, column.network, source, statistic)),
+            *map(Entry, (str(row), str(column), statistic)),
             replace(_summarized(ours), notes=[_not_comparable(caveat)] if caveat else []),
             Entry(f"{cell.value:,.2f}", {"": cell.value}, notes=notes),
             difference,

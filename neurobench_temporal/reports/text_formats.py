@@ -15,7 +15,7 @@ from .tables import Entry, Heading, Table, printable, wrapped
 _MISSING = "–"
 _HEADING_WIDTH, _NAME_WIDTH = 26, 36
 _TERMINAL_STYLES = {"best": "bold", "second": "underline"}
-_LATEX_STYLES = {"best": r"\textbf", "second": r"\underline"}
+_LATEX_STYLES = {"best": r"\textbf{%s}", "second": r"\underline{\smash{%s}}"}
 _LATEX_COLUMNS, _LATEX_ROWS = 7, 36
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -38,7 +38,7 @@ _LATEX = str.maketrans(
 
 
 def _letters(item: Heading | Entry, marks: Mapping[str, str]) -> str:
-    return ",".join(marks[note] for note in item.notes)
+    return ",".join(sorted(marks[note] for note in item.notes))
 
 
 def _marked(text: str, item: Heading | Entry, marks: Mapping[str, str]) -> str:
@@ -164,15 +164,15 @@ def as_latex(table: Table) -> str:
 def _latex_float(table: Table, continued: bool) -> Iterator[str]:
     marks = table.marks()
 
-    def cell(text: str, item: Heading | Entry, style: str = "") -> str:
+    def cell(text: str, item: Heading | Entry, emphasis: str = "") -> str:
         mark = rf"\textsuperscript{{{_letters(item, marks)}}}" if item.notes else ""
         text = _latex_lines(text or _MISSING, _NAME_WIDTH, "[t]{@{}l@{}}")
-        return (f"{style}{{{text}}}" if style else text) + mark
+        return _LATEX_STYLES.get(emphasis, "%s") % text + mark
 
     title = f"{table.title}, continued" if continued else table.title
     yield r"\begin{table*}"
     yield r"\centering"
-    yield rf"\caption{{{_latex_text(f'{title}. {table.caption}')}}}"
+    yield rf"\caption{{{_latex_text(f'{title}. {table.caption}')}}}\smallskip"
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
     yield rf"\begin{{tabular}}{{{''.join('r' if h.numeric else 'l' for h in table.headings)}}}"
     yield r"\toprule"
@@ -188,11 +188,11 @@ def _latex_float(table: Table, continued: bool) -> Iterator[str]:
     yield rf"{rules} {' & '.join(cell(h.name, h) for h in table.headings)} \\".lstrip()
     yield r"\midrule"
     for row in table.rows:
-        yield rf"{' & '.join(cell(e.text, e, _LATEX_STYLES.get(e.emphasis, '')) for e in row)} \\"
+        yield rf"{' & '.join(cell(e.text, e, e.emphasis) for e in row)} \\"
     yield r"\bottomrule"
-    yield r"\end{tabular}}"
+    yield r"\end{tabular}}\par\smallskip"
     for note, mark in marks.items():
-        yield rf"\par{{\footnotesize\raggedright\textsuperscript{{{mark}}}{_latex_text(note)}\par}}"
+        yield rf"{{\footnotesize\raggedright\textsuperscript{{{mark}}}{_latex_text(note)}\par}}"
     yield r"\end{table*}"
 
 

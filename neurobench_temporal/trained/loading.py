@@ -22,7 +22,7 @@ from ..runs.results import CHECKPOINT_FILE, RESULT_FILE, check_format, read_resu
 from ..runs.settings import Settings
 from .model import TrainedModel
 
-_SHAPE = ("features", "classes", "steps", "frame")
+_SHAPE = ("features", "classes", "steps", "frame", "scaling")
 
 
 def load_model(

@@ -1,13 +1,14 @@
 """A trained network, for inputs that come whole or step by step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..data import Data, padding_mask
+from ..data import Batch, Data, Split, padding_mask
 from ..downloads import PathLike
 from ..errors import UserError
 from ..layer import SpikingLayer
@@ -31,6 +32,23 @@ class StepState(NamedTuple):
     before_held: NetworkState | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class _Unscaled(Split):
+    split: Split
+    scaling: Tensor
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def batches(self, size: int, shuffle: torch.Generator | None = None) -> Iterator[Batch]:
+        offset, divisor = self.scaling
+        for batch in self.split.batches(size, shuffle):
+            yield batch._replace(inputs=batch.inputs * divisor + offset)
+
+    def digest(self) -> str:
+        return self.split.digest()
+
+
 class TrainedModel(nn.Module):
     """`logits = model(inputs)`, or `logits, state = model.step(one_step, state)`."""
 
@@ -40,14 +58,21 @@ class TrainedModel(nn.Module):
         super().__init__()
         self.network, self.settings, self.data_dir = network, settings, data_dir
         self.features, self.classes, self.steps = shape.features, shape.classes, shape.steps
+        scaling = getattr(shape, "scaling", None)
+        self.scaling = scaling and torch.tensor(scaling, dtype=torch.float64)
 
     @property
     def layers(self) -> dict[str, SpikingLayer]:
         return self.network.spiking_layers()
 
     def load_data(self) -> Data:
-        """The three splits of the run's task."""
-        return load_task(self.settings, self.data_dir)[1]
+        """The three splits of the run's task, in the units that the model takes."""
+        data = load_task(self.settings, self.data_dir)[1]
+        if data.scaling is None:
+            return data
+        scaling = torch.tensor(data.scaling, dtype=torch.float64)
+        train, valid, test = (_Unscaled(s, scaling) for s in (data.train, data.valid, data.test))
+        return replace(data, train=train, valid=valid, test=test, scaling=None)
 
     def forward(self, inputs: Any, lengths: Any = None) -> Tensor:
         """Logits [B, classes] of features [T, B, F] or tokens [T, B]; [T, B, classes] if per step.
@@ -144,7 +169,10 @@ class TrainedModel(nn.Module):
             )
         if not x.isfinite().all():  # A threshold would turn them into plausible logits.
             raise UserError("The inputs hold NaN or infinity. Fill in or drop those values.")
-        return x.to(like.dtype)
+        if self.scaling is not None:
+            offset, divisor = self.scaling
+            x = (x.cpu() - offset) / divisor  # On the CPU, as not every device has float64.
+        return x.to(like)
 
     def _checked_lengths(self, lengths: Any, x: Tensor) -> Tensor | None:
         if lengths is None:

@@ -74,6 +74,9 @@ def _graph(model: TrainedModel, dt: float) -> Any:
         probe *= torch.logspace(-1, 2, _PROBE_SAMPLES)[:, None]
         weight, bias = _folded_input(layer, probe)
         _check_spikes(layer, node, probe, dt)
+        if number == 0 and model.scaling is not None:
+            offset, divisor = model.scaling
+            weight, bias = weight / divisor, bias - weight @ (offset / divisor)
         if layer.recurrent is not None and layer.recurrent.bias is not None:
             bias = bias + layer.recurrent.bias  # Importers feed nothing back in the first step.
         # A file lists its nodes by name, and nirtorch 2.6 must meet a subgraph after its input.
