@@ -122,5 +122,7 @@ def test_mistakes_get_one_message(cli, train, monkeypatch):
     assert "must be positive" in cli("export --nir a.nir --dt 0", str(folder)).stderr
     done = cli("export --nir", str(folder / "checkpoint.pt"), str(folder))
     assert (done.exit_code, "belongs to a run" in done.stderr) == (2, True)
+    with pytest.raises(ntb.UserError, match="no ordinary file"):
+        ntb.export_nir(folder, folder)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert 'pip install ".[nir]"' in cli("export --nir a.nir", str(folder)).stderr

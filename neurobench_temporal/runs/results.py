@@ -90,6 +90,8 @@ def write_beside_runs(path: Path, content: bytes) -> None:
     """Write a report or an export where the user asks, unless that is a run's own file."""
     if path.name in RUN_FILES and path.exists():
         raise UserError(f"{path} belongs to a run. Choose another name.")
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is no ordinary file. Choose another name.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
