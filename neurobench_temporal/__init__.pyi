@@ -36,6 +36,8 @@ from .layer_factory import spiking_layer as spiking_layer
 from .memory import require_memory as require_memory
 from .network import Network as Network
 from .online import OnlineRule as OnlineRule
+from .reports.report import Report as Report
+from .reports.report import report as report
 from .runs.results import Result as Result
 from .runs.results import load_results as load_results
 from .runs.runner import run as run
@@ -45,3 +47,6 @@ from .sequence_parts import once_per_sequence as once_per_sequence
 from .sequence_parts import rows_at as rows_at
 from .state import State as State
 from .synapses import make_synapses as make_synapses
+from .trained.loading import load_model as load_model
+from .trained.model import TrainedModel as TrainedModel
+from .trained.nir_export import export_nir as export_nir

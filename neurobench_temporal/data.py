@@ -101,12 +101,18 @@ class Data:
     """Channels, height and width, if the features of a step are a flattened picture."""
     caveat: str = ""
     """Why a score on these data cannot be compared with a published one, if it cannot."""
+    scaling: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """What was subtracted from each feature of a user's files, and what it was then divided by."""
 
     def describe(self) -> dict[str, Any]:
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
         digests = "".join(split.digest() for split in splits.values())
         return {
             "sizes": {name: len(split) for name, split in splits.items()},
+            "features": self.features,
+            "classes": self.classes,
+            "frame": self.frame,
+            "scaling": self.scaling,
             "steps": self.steps,
             "caveat": self.caveat,
             "hash": hashlib.sha256(digests.encode()).hexdigest(),

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import sys
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from .errors import UserError
 
 PathLike = str | os.PathLike[str]
 _TIMEOUT_SECONDS = 30
+may_download = ContextVar("may_download", default=True)
 
 
 def data_directory(given: PathLike | None) -> Path:
@@ -31,6 +33,8 @@ class DataFile:
         """The verified file. One that is there already is only read, and never replaced."""
         target = data_dir / self.path
         if not target.exists():
+            if not may_download.get():
+                raise UserError(f"There is no {target}. Run `ntb data`, or pass --data-dir.")
             self._download(target)
         try:
             with target.open("rb") as file:

@@ -7,7 +7,9 @@ import click
 
 from ..errors import RunError, UserError
 from .data_command import data_command
+from .export_command import export_command
 from .list_command import list_command
+from .report_command import report_command
 from .run_command import run_command
 
 
@@ -31,3 +33,5 @@ def main() -> None:
 main.add_command(run_command)
 main.add_command(list_command)
 main.add_command(data_command)
+main.add_command(report_command)
+main.add_command(export_command)

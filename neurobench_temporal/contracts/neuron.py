@@ -118,6 +118,13 @@ class Neuron(Component, nn.Module, ABC):
         """Work per neuron and step at this firing rate, without synapses. None if not known."""
         return None
 
+    def nir_node(self, dt: float) -> Any:
+        """The NIR node that gives these spikes under forward Euler, if there is one.
+
+        Raise a `UserError` with the reason if only some options have one.
+        """
+        return None
+
 
 class ResettingNeuron(Neuron):
     """A model with a reset, which users may keep out of the gradient."""

@@ -23,14 +23,25 @@ from .results import FORMAT, RESULT_FILE, Result, check_format, read_result
 from .settings import Settings
 
 
+def _sources(components: Sequence[type[Component]]) -> tuple[list[str], list[str]]:
+    """The digests of these classes' modules, and of the packages that hold them."""
+    classes = [c for component in components for c in component.__mro__ if issubclass(c, Component)]
+    packages = sorted({c.__module__.partition(".")[0] for c in classes})
+    return [c.source_digest for c in classes], sorted(map(package_digest, packages))
+
+
+def source_digest(settings: Settings) -> str:
+    """A digest of a run's code that is the same on any backend, and on tasks of one package."""
+    methods = [choice.component for choice in settings.methods.values()]
+    sources = _sources(methods), _sources([settings.task.component])[1]
+    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()
+
+
 def identity(settings: Settings, data_hash: str) -> str:
     """A digest of all that decides a run's numbers: settings, data and source code."""
     components = [choice.component for choice in settings.choices]
     components += [type(backend) for backend in candidates(settings.keys.backend)]
-    classes = [c for component in components for c in component.__mro__ if issubclass(c, Component)]
-    packages = sorted({c.__module__.partition(".")[0] for c in classes})
-    sources = [c.source_digest for c in classes], sorted(map(package_digest, packages))
-    text = json.dumps([settings.config(), data_hash, sources], sort_keys=True)
+    text = json.dumps([settings.config(), data_hash, _sources(components)], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -39,6 +50,7 @@ class RunFolder:
         readable = re.sub(r"[^a-z0-9]+", "-", settings.label().lower()).strip("-")[:80]
         self.path = out / f"{readable}-{identity(settings, data_hash)[:12]}"
         self.config = settings.config()
+        self.source = source_digest(settings)
         self.checkpoint_path = self.path / "checkpoint.pt"
 
     def result(self) -> Result | None:
@@ -74,6 +86,7 @@ class RunFolder:
         self._write(self.checkpoint_path.name, serialized.getvalue())
 
     def write_result(self, content: Mapping[str, Any]) -> Result:
+        content = {**content, "source": self.source}
         text = json.dumps({"format": FORMAT, "config": self.config, **content}, indent=2)
         self._write(RESULT_FILE, f"{text}\n".encode())
         return read_result(self.path)

@@ -28,6 +28,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
     return {
         "methods": {kind: choice.component.name for kind, choice in settings.methods.items()},
         "metric": network.task.metric,
+        "higher_is_better": network.task.higher_is_better,
         "valid": best["valid"],
         "test": best["test"],
         "test_best": trainer.best_by("test")["test"],
@@ -36,6 +37,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         and {
             "study": settings.keys.recipe,
             **{key: getattr(cell, key) for key in ("table", "value", "statistic", "inferred")},
+            "caveat": cell.caveat,
         },
         "parameters": network.parameter_count(),
         "backends": {name: layer.backend_used for name, layer in layers.items()},
@@ -49,6 +51,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
             if (warning := rate_warning(name, activity.output.rate))
         ],
         "versions": _versions(settings),
+        "plugin_sources": {c.component.name: c.component.source_digest for c in settings.choices},
     }
 
 

@@ -1,8 +1,10 @@
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
 import neurobench_temporal as ntb
+
+from .nir_forms import leaky_node
 
 
 class LIF(ntb.ResettingNeuron):
@@ -30,6 +32,11 @@ class LIF(ntb.ResettingNeuron):
         else:
             v = self.decay * state.v - self.threshold * s + current
         return self.spike(v - self.threshold), ntb.State(v=v)
+
+    def nir_node(self, dt: float) -> Any:
+        if self.reset == "soft":
+            raise ntb.UserError("NIR resets to a value, and lif.reset=soft subtracts.")
+        return leaky_node(self.size, self.decay, self.threshold, dt)
 
     def trace_decay(self) -> float:
         return self.decay

@@ -1,7 +1,11 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 import neurobench_temporal as ntb
+
+from .nir_forms import leaky_node
 
 
 class PLIF(ntb.ResettingNeuron):
@@ -25,6 +29,9 @@ class PLIF(ntb.ResettingNeuron):
     def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
         v = torch.sigmoid(self.decay_logit) * state.v * (1 - self.resetting(state.s)) + current
         return self.spike(v - self.threshold), ntb.State(v=v)
+
+    def nir_node(self, dt: float) -> Any:
+        return leaky_node(self.size, self.trace_decay().item(), self.threshold, dt)
 
     def trace_decay(self) -> Tensor:
         return torch.sigmoid(self.decay_logit)

@@ -1,7 +1,11 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 import neurobench_temporal as ntb
+
+from .nir_forms import filter_node
 
 
 class SPSN(ntb.Neuron):
@@ -31,6 +35,10 @@ class SPSN(ntb.Neuron):
         v = coming[..., 0] + self.bias * self.threshold
         pending = torch.cat([coming, torch.zeros_like(current)[..., None]], -1)[..., 1:]
         return self.spike(v - self.threshold), ntb.State(pending=pending)
+
+    def nir_node(self, dt: float) -> Any:
+        threshold = self.threshold * (1 - self.bias.item())
+        return filter_node(self.size, self.kernel.flip(0).tolist(), threshold, dt)
 
     def operations(self, rate: float) -> ntb.Operations:
         return ntb.Operations(macs=self.kernel_size, acs=0)
