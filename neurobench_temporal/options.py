@@ -48,7 +48,21 @@ class Options(pydantic.BaseModel):
             expected = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "missing":
                 expected = "too few values"
+            elif problem["loc"][1:] == () and _looks_listed(values.get(key), field.annotation):
+                expected = "expected one value. For a grid, repeat --set or use a [grid] table"
             raise UserError(
                 f"{owner + '.' if owner else ''}{key} = {values.get(key, field.default)!r}: "
                 f"{expected[0].lower()}{expected[1:]}. The default is {field.default!r}."
             ) from None
+
+
+def _looks_listed(value: Any, annotation: Any) -> bool:
+    is_list = isinstance(value, list) or (isinstance(value, str) and "," in value)
+    return is_list and typing.get_origin(annotation) is not tuple
+
+
+def as_typed(value: Any) -> str:
+    """A value as `--set` takes it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(as_typed, value))
+    return str(value).lower() if isinstance(value, bool | None) else str(value)

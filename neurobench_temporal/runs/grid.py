@@ -2,18 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..combinations import check_combination, check_trace_decay, whole_sequence_method
 from ..downloads import PathLike
-from ..errors import Incompatible, UserError
+from ..errors import Incompatible, UserError, unknown
+from ..hookspecs import HOOK_OF_KIND
 from ..ownership import DEFAULT_METHODS, METHOD_KINDS, owners, qualify
 from ..registry import PluginRef, installed
 from .assembly import load_task
-from .config_file import ConfigFile, read_config
+from .config_file import ConfigFile, Several, read_config
 from .keys import RunKeys
 from .matching import matched_widths
 from .settings import Settings, Source, resolve
@@ -26,6 +28,8 @@ class Grid:
     cells: list[Settings] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """Why each combination without a meaning was left out."""
+    used: dict[Any, None] = field(default_factory=dict)
+    """The components whose options the request may set."""
 
 
 def expand(
@@ -33,7 +37,7 @@ def expand(
     plugins: Sequence[PluginRef],
     values: Mapping[str, Any],
     config: Path | None = None,
-    seeds: int = 1,
+    seeds: int | None = None,
     *,
     match_params: bool = False,
     data_dir: PathLike | None = None,
@@ -45,16 +49,38 @@ def expand(
     if not found_tasks:
         raise UserError(f"Name a task with --task: {', '.join(installed().of_kind('task'))}.")
     found = _choose(plugins, file.plugins, METHOD_KINDS)
-    by_kind = [[m for m in found if m.kind == kind] or [None] for kind in METHOD_KINDS]
-    count = len(found_tasks) * math.prod(map(len, by_kind)) * seeds
-    if count > MOST_CELLS:
-        raise UserError(f"This grid has {count:,} cells, and the limit is {MOST_CELLS:,}.")
+    seeds = file.seeds if seeds is None else seeds
+    grid = cross(found_tasks, found, sources, seeds, match_params=match_params, data_dir=data_dir)
+    if not grid.cells:
+        raise Incompatible(grid.skipped[0])
+    refuse_unused([key for source in sources for key in source.values], list(grid.used))
+    return grid
 
-    grid, used = Grid(), dict.fromkeys(found_tasks)
-    for task, *chosen in itertools.product(found_tasks, *by_kind):
+
+def cross(
+    found_tasks: Sequence[Any],
+    found: Sequence[Any],
+    listed: Sequence[Source],
+    seeds: int,
+    *,
+    match_params: bool = False,
+    data_dir: PathLike | None = None,
+) -> Grid:
+    """Every distinct cell of these tasks, methods and values."""
+    by_kind = [[m for m in found if m.kind == kind] or [None] for kind in METHOD_KINDS]
+    axes = _axes(listed)
+    if seeds < 1 or (seeds > 1 and "seed" in axes):
+        raise UserError("Give either a number of seeds, from 1, or several values of seed.")
+    refuse_too_many(len(found_tasks) * math.prod(map(len, [*by_kind, *axes.values()])) * seeds)
+
+    grid, cells = Grid(used=dict.fromkeys(found_tasks)), {}
+    points = [
+        _at(listed, dict(zip(axes, p, strict=True))) for p in itertools.product(*axes.values())
+    ]
+    for task, *chosen, sources in itertools.product(found_tasks, *by_kind, points):
         try:
             methods = _with_defaults(dict(zip(METHOD_KINDS, chosen, strict=True)))
-            used |= dict.fromkeys(methods.values())
+            grid.used |= dict.fromkeys(methods.values())
             first = resolve(task, methods, sources)
             _check(first)
             own_sources = (
@@ -63,17 +89,64 @@ def expand(
         except Incompatible as error:
             grid.skipped.append(str(error))
             continue
-        grid.cells.append(resolve(task, methods, own_sources))
-        for seed in range(first.keys.seed + 1, first.keys.seed + seeds):
-            grid.cells.append(
-                resolve(task, methods, [*own_sources, Source("argument", {"seed": seed})])
-            )
-    if not grid.cells:
-        raise Incompatible(grid.skipped[0])
-    for key in (key for source in sources for key in source.values):
-        if not owners(key, list(used)):
-            qualify(key, list(used), RunKeys.model_fields)
+        for seed in range(first.keys.seed, first.keys.seed + seeds):
+            later = [Source("argument", {"seed": seed})] if seed > first.keys.seed else []
+            cell = resolve(task, methods, [*own_sources, *later])
+            # Several values of one method's option give the other methods the same cell again.
+            cells.setdefault(run_key(cell), cell)
+    grid.cells = list(cells.values())
     return grid
+
+
+def run_key(settings: Settings) -> str:
+    """Equal for the cells of one request that are the same run."""
+    return repr(settings.config())
+
+
+def refuse_too_many(count: int) -> None:
+    if count > MOST_CELLS:
+        raise UserError(f"This grid has {count:,} cells, and the limit is {MOST_CELLS:,}.")
+
+
+def refuse_unused(keys: Iterable[str], components: Sequence[Any]) -> None:
+    for key in keys:
+        if not owners(key, components):
+            qualify(key, components, RunKeys.model_fields)
+
+
+def as_list(references: Sequence[PluginRef] | PluginRef) -> Sequence[PluginRef]:
+    return [references] if isinstance(references, str | os.PathLike | type) else references
+
+
+def components_of(reference: PluginRef, kinds: tuple[str, ...]) -> list[Any]:
+    """As the registry resolves it, and also `all-neurons` and the like, and `FILE.py:NAME`."""
+    if not isinstance(reference, str) or reference in installed().components:
+        return installed().resolve(reference, *kinds)
+    wholes = {HOOK_OF_KIND[kind].replace("register_", "all-"): kind for kind in kinds}
+    if reference.lower() in wholes:
+        return list(installed().of_kind(wholes[reference.lower()]).values())
+    if reference.startswith("all-") and not Path(reference.partition(":")[0]).exists():
+        raise unknown("kind", reference, wholes)
+    stem, is_picked, name = reference.partition(".py:")
+    if not is_picked:
+        return installed().resolve(reference, *kinds)
+    in_file = {found.name: found for found in installed().resolve(f"{stem}.py", *kinds)}
+    if name not in in_file:
+        raise unknown(f"component of {stem}.py", name, in_file)
+    return [in_file[name]]
+
+
+def _axes(sources: Sequence[Source]) -> dict[str, Several]:
+    strongest = {key: value for source in sources for key, value in source.values.items()}
+    return {key: value for key, value in strongest.items() if isinstance(value, Several)}
+
+
+def _at(sources: Sequence[Source], point: Mapping[str, Any]) -> list[Source]:
+    """The sources, with one value in place of several."""
+    return [
+        Source(origin, {key: point.get(key, value) for key, value in values.items()})
+        for origin, values in sources
+    ]
 
 
 def _check(settings: Settings) -> None:
@@ -120,11 +193,11 @@ def _choose(
     asked: Sequence[PluginRef], in_file: Sequence[str], kinds: tuple[str, ...]
 ) -> list[Any]:
     """What was asked for directly, and from the file the kinds that were not."""
-    chosen = [found for reference in asked for found in installed().resolve(reference, *kinds)]
+    chosen = [found for reference in asked for found in components_of(reference, kinds)]
     names, taken_kinds = {c.name for c in chosen}, {c.kind for c in chosen}
     if len(names) < len(set(chosen)):
         raise UserError(f"Two of these share a name: {', '.join(map(str, asked))}.")
-    named = [installed().find(name, *kinds) for name in in_file if name not in names]
+    named = [c for name in in_file if name not in names for c in components_of(name, kinds)]
     return list(dict.fromkeys(chosen + [c for c in named if c.kind not in taken_kinds]))
 
 

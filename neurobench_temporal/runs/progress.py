@@ -1,25 +1,32 @@
-"""Progress on stderr: a bar in a terminal, plain lines elsewhere."""
+"""Progress on stderr: bars in a terminal, plain lines elsewhere."""
 
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from datetime import timedelta
+from typing import Self
 
 import rich.console
 import rich.progress
+import rich.table
 
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_UPDATES = 0.5
 
 
-class Progress:
+class Screen:
+    """One display for all the runs of a command."""
+
     def __init__(self, *, quiet: bool = False) -> None:
         self.console = rich.console.Console(
             stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
-        self.bar = rich.progress.Progress(
-            rich.progress.BarColumn(),
-            rich.progress.TextColumn("{task.description}", markup=False),
+        self.bars = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=16),
+            rich.progress.TextColumn(
+                "{task.description}", markup=False, table_column=rich.table.Column(overflow="fold")
+            ),
             console=self.console,
             transient=True,
             refresh_per_second=2,
@@ -29,31 +36,87 @@ class Progress:
 
     def say(self, message: str) -> None:
         self.console.print(message)
-        self.last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self.bars.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self.bars.disable:
+            self.bars.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Take the bars away while something goes to stdout, which may be the same terminal."""
+        self.__exit__()
+        yield
+        self.__enter__()
+
+
+class Line:
+    """One run's part of the screen. With a label, it is one of several."""
+
+    def __init__(self, screen: Screen, label: str = "") -> None:
+        self.screen, self.label = screen, label
+        self.prefix = f"{label}: " if label else ""
+        self.bar: rich.progress.TaskID | None = None
+        self.last_said = time.monotonic()
+
+    def say(self, message: str) -> None:
+        self.screen.say(self.prefix + message)
+        self.last_said = time.monotonic()
+
+    def introduce(self, label: str, remark: str) -> None:
+        if remark or not self.label:
+            self.screen.say(": ".join(filter(None, [self.label or label, remark])))
+
+    def log(self, message: str) -> None:
+        """Say what would scroll past too fast beside the bars of several runs."""
+        if self.screen.bars.disable or not self.label:
+            self.say(message)
+
+    def show(self, done: int, total: int, where: str) -> None:
+        bars = self.screen.bars
+        if not bars.disable:
+            self.bar = bars.add_task("") if self.bar is None else self.bar
+            bars.update(self.bar, completed=done, total=total, description=self.prefix + where)
+        elif time.monotonic() - self.last_said > _SECONDS_BETWEEN_LINES:
+            self.say(where)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.screen.bars.remove_task(self.bar)
+            self.bar = None
+
+
+class Progress:
+    """Follows one run's training, and tells its line, which may be in another process."""
+
+    def __init__(self, line: Line | None = None, *, quiet: bool = False) -> None:
+        self.line = line or Line(Screen(quiet=quiet))
+        self.own_screen = nullcontext() if line else self.line.screen
+
+    def say(self, message: str) -> None:
+        self.line.say(message)
 
     @contextmanager
     def training(self, epochs_done: int, epochs: int, batches: int) -> Iterator[None]:
         self.epochs, self.batches = epochs, batches
         self.first = self.done = epochs_done * batches
-        self.started = self.last_line = time.monotonic()
-        self.line = self.bar.add_task("", total=epochs * batches, completed=self.done)
-        try:
-            with self.bar:
-                yield
-        finally:
-            self.bar.remove_task(self.line)
+        self.started, self.last_shown = time.monotonic(), -_SECONDS_BETWEEN_UPDATES
+        with self.own_screen, closing(self.line):
+            yield
 
     def advance(self) -> None:
         epoch, batch = divmod(self.done, self.batches)
         self.done += 1
-        where = f"epoch {epoch + 1}/{self.epochs}  batch {batch + 1}/{self.batches}  {self._left()}"
-        if not self.bar.disable:
-            self.bar.update(self.line, completed=self.done, description=where)
-        elif time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
-            self.say(where)
+        if time.monotonic() - self.last_shown >= _SECONDS_BETWEEN_UPDATES:
+            self.last_shown = time.monotonic()
+            where = f"epoch {epoch + 1}/{self.epochs}  batch {batch + 1}/{self.batches}"
+            self.line.show(self.done, self.epochs * self.batches, f"{where}  {self._left()}")
 
     def finish_epoch(self, row: Mapping[str, float], metric: str) -> None:
-        self.say(
+        self.line.log(
             f"epoch {row['epoch']}/{self.epochs}  loss {row['train_loss']:.4f}  "
             f"valid {metric} {row['valid']:.2f}  {self._left()}"
         )

@@ -1,6 +1,5 @@
 """One run from start to end: load, build, train or resume, and record."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from ..downloads import PathLike
 from ..errors import RunError, UserError
 from ..registry import PluginRef
 from .assembly import build_network, check_fit, load_task, rehearse
-from .folder import RunFolder
-from .grid import expand
+from .folder import DamagedCheckpoint, Disk, RunFolder
+from .grid import as_list, expand
 from .outcome import summarize
 from .progress import Progress
 from .results import Result
@@ -38,14 +37,17 @@ def run(
     `keys` are what `--set` takes, such as `epochs=5`, `recurrent=True` or `threshold=0.3`.
     `settings` takes the same as a dictionary, for names like `"tclif.threshold"`.
     """
-    listed = [plugins] if isinstance(plugins, str | os.PathLike | type) else plugins
+    listed = as_list(plugins)
     values = {**(settings or {}), **keys}
     file = Path(config) if config else None
     grid = expand(
         [task] if task else [], listed, values, file, match_params=match_params, data_dir=data_dir
     )
     if len(grid.cells) + len(grid.skipped) > 1:
-        raise UserError("ntb.run trains one network: name one task, and one plugin of each kind.")
+        raise UserError(
+            "ntb.run trains one network: name one task, and one plugin of each kind. "
+            "ntb.run_grid trains several."
+        )
     return execute(grid.cells[0], Path(out), data_dir, Progress(quiet=not progress))
 
 
@@ -58,23 +60,31 @@ def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
     return Trainer(network, rule, data, settings.keys)
 
 
-def execute(settings: Settings, out: Path, data_dir: PathLike | None, progress: Progress) -> Result:
-    result = _finish(settings, out, data_dir, progress)
+def execute(
+    settings: Settings,
+    out: Path,
+    data_dir: PathLike | None,
+    progress: Progress,
+    disk: Disk | None = None,
+) -> Result:
+    result = _finish(settings, out, data_dir, progress, disk)
     for warning in result.warnings:
         progress.say(f"Warning: {warning}")
     return result
 
 
 @torch.enable_grad()
-def _finish(settings: Settings, out: Path, data_dir: PathLike | None, progress: Progress) -> Result:
+def _finish(
+    settings: Settings, out: Path, data_dir: PathLike | None, progress: Progress, disk: Disk | None
+) -> Result:
     with torch.random.fork_rng(devices=[]):
         trainer = prepare(settings, data_dir)
         description = trainer.data.describe()
-        folder = RunFolder(out, settings, description["hash"])
+        folder = RunFolder(out, settings, description["hash"], disk)
         if finished := folder.result():
-            progress.say(f"{settings.label()}: finished earlier")
+            progress.line.introduce(settings.label(), "finished earlier")
             return finished
-        progress.say(settings.label())
+        progress.line.introduce(settings.label(), "")
         check_fit(trainer.network, trainer.data, settings.keys.batch_size)
         rehearse(trainer.network, trainer.data)
         with folder.locked():
@@ -87,7 +97,12 @@ def _finish(settings: Settings, out: Path, data_dir: PathLike | None, progress: 
 def _train(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
     keys = trainer.keys
     folder.write_config()
-    if checkpoint := folder.read_checkpoint():
+    try:
+        checkpoint = folder.read_checkpoint()
+    except DamagedCheckpoint as error:
+        checkpoint, aside = None, folder.set_checkpoint_aside()
+        progress.say(f"Warning: {error} It is now {aside.name}, and the run starts again.")
+    if checkpoint:
         trainer.restore(checkpoint)
         folder.write_history(trainer.history)
         progress.say(f"resuming after epoch {len(trainer.history)}")

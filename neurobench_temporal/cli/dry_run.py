@@ -1,0 +1,60 @@
+"""Shows cells instead of training them: as settings, as JSON or as shell commands."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import UserError
+from ..options import as_typed
+from ..registry import installed
+from ..runs.settings import Settings, Source, resolve
+from . import display
+
+if TYPE_CHECKING:
+    from .training_options import Request
+
+
+def show_cells(cells: Sequence[Settings], request: Request) -> None:
+    if request.commands:
+        click.echo("\n".join(command_of(cell, request) for cell in cells))
+        return
+    for cell in cells:
+        if request.as_json:
+            click.echo(json.dumps({"config": cell.config(), "origins": cell.origins}))
+        else:
+            display.show_settings(cell)
+    if len(cells) > 1:
+        click.echo(f"{len(cells):,} runs. --commands lists them, one a line.", err=True)
+
+
+def command_of(cell: Settings, request: Request) -> str:
+    """One line for a POSIX shell that trains this cell, from any working directory."""
+    methods = {kind: choice.component for kind, choice in cell.methods.items()}
+    # These two choose the recipe. Of the rest, only what differs from it is worth saying.
+    values = {key: cell.flat()[key] for key in ("recipe", "recurrent")}
+    recipe = resolve(cell.task.component, methods, [Source("", values)]).flat()
+    values |= {key: value for key, value in cell.flat().items() if value != recipe[key]}
+    words = ["ntb", "run", "--task", reference_to(cell.task.component)]
+    words += [word for method in methods.values() for word in ("--plugin", reference_to(method))]
+    words += [word for key, v in values.items() for word in ("--set", f"{key}={as_typed(v)}")]
+    for flag, folder in (("--data-dir", request.data_dir), ("--out", request.out)):
+        words += [flag, str(folder.absolute())] if folder else []
+    line = shlex.join(words)
+    if len(line.splitlines()) > 1:
+        raise UserError(f"A name or path has a line break, so this is not one line: {line!r}")
+    return line
+
+
+def reference_to(component: Any) -> str:
+    """What `--plugin` or `--task` takes for a component."""
+    if component in installed().components.values():
+        return component.name
+    file = Path(str(sys.modules[component.__module__].__file__))
+    return f"{file.absolute()}:{component.name}"

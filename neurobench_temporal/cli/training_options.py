@@ -1,0 +1,218 @@
+"""What the commands that train share: their flags, and running the cells that those ask for.
+
+@click.command("mine")
+@training_options(without=["match_params"])
+def mine(request: Request) -> None:
+    cells = request.expand().cells
+    outcomes = request.run(cells)  # A `Result` or an exception for each cell.
+    ...
+    raise_failures(cells, outcomes)
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import UserError
+from .data_command import data_dir_option
+
+if TYPE_CHECKING:
+    from ..runs.campaign import Outcome
+    from ..runs.grid import Grid
+    from ..runs.pool import Slot
+    from ..runs.results import Result
+    from ..runs.settings import Settings
+
+_INTERRUPTED = 130
+_KEY_FLAGS = ("epochs", "seed", "recipe", "backend", "device")
+_OPTIONS = {
+    "plugins": click.option(
+        "--plugin",
+        "plugins",
+        multiple=True,
+        metavar="NAME|FILE.py",
+        help="A method, or a whole kind as all-neurons. Different kinds combine; "
+        "several of one kind cross.",
+    ),
+    "tasks": click.option(
+        "--task", "tasks", multiple=True, metavar="NAME", help="A task. Several cross."
+    ),
+    "feedforward": click.option("--feedforward", is_flag=True, help="The default network."),
+    "recurrent": click.option(
+        "--recurrent", is_flag=True, help="A recurrent network; with --feedforward, both."
+    ),
+    "epochs": click.option(
+        "--epochs", type=int, help="Passes over the training split  [default: the recipe's]"
+    ),
+    "seed": click.option("--seed", type=int, help="The first seed  [default: 0]"),
+    "seeds": click.option("--seeds", type=click.IntRange(min=1), help="Run this many seeds."),
+    "assignments": click.option(
+        "--set",
+        "assignments",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="A training key or an option; `ntb list NAME` shows them. Several of one key cross.",
+    ),
+    "config": click.option(
+        "--config",
+        type=click.Path(path_type=Path),
+        metavar="FILE.toml",
+        help="Settings, such as a run's config.toml. Flags win.",
+    ),
+    "recipe": click.option(
+        "--recipe",
+        metavar="NAME",
+        help="paper: each method's published settings. common: the task's training keys "
+        "for all.  [default: paper]",
+    ),
+    "match_params": click.option(
+        "--match-params",
+        is_flag=True,
+        help="Scale the widths to the parameter count of the LIF baseline.",
+    ),
+    "backend": click.option(
+        "--backend", metavar="NAME", help="What runs the spiking layers  [default: auto]"
+    ),
+    "device": click.option("--device", metavar="NAME", help="A PyTorch device  [default: cpu]"),
+    "data_dir": data_dir_option,
+    "out": click.option(
+        "--out",
+        type=click.Path(file_okay=False, path_type=Path),
+        default="runs",
+        show_default=True,
+        help="Where run folders go.",
+    ),
+    "jobs": click.option(
+        "--jobs",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="Train N runs at once on each machine, sharing out its cores and GPUs. "
+        "0 trains in this process.",
+    ),
+    "ray": click.option("--ray", metavar="ADDRESS", help="Train on the Ray cluster at HOST:PORT."),
+    "dry_run": click.option("--dry-run", is_flag=True, help="Show what would be trained."),
+    "commands": click.option(
+        "--commands", is_flag=True, help="A dry run that prints one shell command for each run."
+    ),
+    "as_json": click.option(
+        "--json", "as_json", is_flag=True, help="Print each result as one line of JSON."
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the shared flags ask for."""
+
+    values: Mapping[str, Any]
+    """From `--set` and the flags that stand for a key."""
+    plugins: Sequence[Any] = ()
+    tasks: Sequence[Any] = ()
+    seeds: int | None = None
+    config: Path | None = None
+    match_params: bool = False
+    data_dir: Path | None = None
+    out: Path = Path("runs")
+    jobs: int | None = None
+    ray: str | None = None
+    dry_run: bool = False
+    commands: bool = False
+    as_json: bool = False
+
+    def expand(self) -> Grid:
+        """The grid, after saying what it leaves out."""
+        from ..runs.grid import expand
+
+        with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
+            grid = expand(
+                self.tasks,
+                self.plugins,
+                self.values,
+                self.config,
+                self.seeds,
+                match_params=self.match_params,
+                data_dir=self.data_dir,
+            )
+        for reason in dict.fromkeys(grid.skipped):
+            click.echo(f"Skipped: {reason}", err=True)
+        return grid
+
+    def slots(self, cells: Sequence[Settings]) -> contextlib.AbstractContextManager[list[Slot]]:
+        from ..runs.pool import open_slots
+
+        return open_slots([cell.keys.device for cell in cells], self.jobs, self.ray)
+
+    def run(
+        self, cells: Sequence[Settings], on_result: Callable[[str, Result], None] | None = None
+    ) -> list[Outcome]:
+        """Train the cells where the flags say. See `run_cells`."""
+        from ..runs.campaign import run_cells
+        from ..runs.progress import Screen
+
+        with self.slots(cells) as slots:
+            return run_cells(cells, self.out, self.data_dir, slots, Screen(), on_result)
+
+    def preview(self, cells: Sequence[Settings]) -> bool:
+        """Show the cells if this is a dry run, and say whether it is."""
+        from .dry_run import show_cells
+
+        if self.dry_run or self.commands:
+            show_cells(cells, self)
+        return self.dry_run or self.commands
+
+
+def training_options(without: Collection[str] = ()) -> Callable[..., Any]:
+    """Give a command the shared flags, which reach it as its first argument, a `Request`."""
+    names = [name for name in _OPTIONS if name not in without]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_request(**given: Any) -> None:
+            shared = {name: given.pop(name) for name in names}
+            try:
+                command(Request(_take_values(shared), **shared), **given)
+            except KeyboardInterrupt:
+                click.echo(
+                    "Interrupted. What has finished is kept, and the same command resumes.",
+                    err=True,
+                )
+                sys.exit(_INTERRUPTED)
+
+        for name in reversed(names):
+            with_request = _OPTIONS[name](with_request)
+        return with_request
+
+    return decorate
+
+
+def grouped(assignments: Sequence[str], flag: str, example: str) -> dict[str, list[str]]:
+    """The values that KEY=VALUE arguments give each key."""
+    values: dict[str, list[str]] = {}
+    for assignment in assignments:
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise UserError(f"{flag} takes KEY=VALUE, as in {example}, not {assignment!r}.")
+        values.setdefault(key, []).append(value)
+    return values
+
+
+def _take_values(flags: dict[str, Any]) -> dict[str, Any]:
+    from ..runs.config_file import Several
+
+    listed = {key: [value] for key in _KEY_FLAGS if (value := flags.pop(key, None)) is not None}
+    networks = {False: flags.pop("feedforward", False), True: flags.pop("recurrent", False)}
+    if asked := [is_recurrent for is_recurrent, is_asked in networks.items() if is_asked]:
+        listed["recurrent"] = asked
+    for key, values in grouped(flags.pop("assignments", ()), "--set", "lr=0.001").items():
+        if key in listed:
+            raise UserError(f"{key} is set twice, to {listed[key][0]} and to {values[0]}.")
+        listed[key] = values
+    return {key: Several(v) if len(v) > 1 else v[0] for key, v in listed.items()}
