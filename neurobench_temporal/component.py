@@ -2,21 +2,51 @@
 
 import copy
 import inspect
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 import pydantic
 from pydantic.fields import FieldInfo
 
+from .errors import UserError
 from .options import Options
 from .sources import module_digest
 
 
-def option(default: Any, description: str, **limits: Any) -> Any:
+@dataclass(frozen=True)
+class Between:
+    """The numbers from `low` to `high`; whole ones if the option is an `int`."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        if not (0 if self.log else -math.inf) < self.low < self.high < math.inf:
+            raise UserError(
+                f"Cannot search from {self.low} to {self.high}: expected a low end under the "
+                "high end, and over 0 on a log scale."
+            )
+
+
+Space = Between | Sequence[Any]
+"""What `ntb tune` tries for one key: a range, or a list of values."""
+
+
+@dataclass(frozen=True)
+class _Searched:
+    space: Space
+
+
+def option(default: Any, description: str, *, search: Space | None = None, **limits: Any) -> Any:
     """Declare an option as a class attribute. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`."""
-    return pydantic.Field(default, description=description, **limits)
+    declared = pydantic.Field(default, description=description, **limits)
+    if search is not None:
+        declared.metadata.append(_Searched(search if isinstance(search, Between) else (*search,)))
+    return declared
 
 
 class Component:
@@ -57,6 +87,16 @@ class Component:
     def summary(cls) -> str:
         """The first line of the class's own docstring."""
         return (cls.__doc__ or "").strip().partition("\n")[0]
+
+    @classmethod
+    def search_space(cls) -> dict[str, Space]:
+        """What `ntb tune` tries by default, by option."""
+        return {
+            name: entry.space
+            for name, declared in cls.options.model_fields.items()
+            for entry in declared.metadata
+            if isinstance(entry, _Searched)
+        }
 
     def start_epoch(self, epoch: int, epochs: int) -> None:
         """Follow a schedule. `epoch` counts from 0; a resumed run skips the earlier calls."""

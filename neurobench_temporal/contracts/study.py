@@ -7,6 +7,8 @@ from typing import Any
 
 from ..component import Component
 
+NO_METHOD = "none"
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -15,6 +17,7 @@ class Cell:
     table: str
     task: str
     method: str
+    """A plugin's name, or `none` for the default methods."""
     recurrent: bool
     settings: Mapping[str, Any]
     """Training keys by name, and options as `component.option`."""
@@ -37,3 +40,13 @@ class Study(Component, ABC):
     @abstractmethod
     def cells(self) -> Sequence[Cell]:
         """Every cell of the study."""
+
+    def tables(self) -> dict[str, list[Cell]]:
+        """The cells, by the name that `ntb reproduce` takes for their table."""
+        tables: dict[str, list[Cell]] = {}
+        for cell in self.cells():
+            tables.setdefault(self.table_name(cell.table), []).append(cell)
+        return tables
+
+    def table_name(self, table: str) -> str:
+        return table.lower()

@@ -112,6 +112,9 @@ class RunFolder:
     def result(self) -> Result | None:
         return self.disk.result(self.path)
 
+    def epochs_done(self) -> int:
+        return len((self.disk.read(self.path / "history.csv") or b"").splitlines()[1:])
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.disk.lock(self.path)

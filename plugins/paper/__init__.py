@@ -1,11 +1,15 @@
 """The results of Ma et al., and the settings behind them, from liyc5929/neuroseqbench."""
 
 import csv
+import dataclasses
 import functools
 import json
+import tomllib
 from pathlib import Path
 
 import neurobench_temporal as ntb
+
+_NUMERALS = ("I", "II", "III", "IV", "V", "VI", "VII")
 
 
 class Paper(ntb.Study):
@@ -16,6 +20,31 @@ class Paper(ntb.Study):
 
     def cells(self) -> list[ntb.Cell]:
         return _read_cells()
+
+    def tables(self) -> dict[str, list[ntb.Cell]]:
+        # Fig. 8 is kept out of `cells`, so that its lengths never become a method's recipe.
+        return super().tables() | {"fig8": _figure_8()}
+
+    def table_name(self, table: str) -> str:
+        return f"table{_NUMERALS.index(table) + 1}" if table in _NUMERALS else table
+
+
+def _figure_8() -> list[ntb.Cell]:
+    figure = tomllib.loads(Path(__file__).with_name("fig8.toml").read_text(encoding="utf-8"))
+    task, cells = figure["task"], []
+    known = {(c.table, c.method, c.recurrent): c for c in _read_cells() if c.task == task}
+    for curve in figure["curves"]:
+        method, recurrent = curve["method"], curve["network"] == "rec"
+        base = known.get((curve.get("table"), method, recurrent)) or ntb.Cell(
+            "", task, method, recurrent, {}, statistic="test_best"
+        )
+        for steps in figure["steps"]:
+            settings = {**base.settings, f"{task}.steps": steps}
+            # Only at its table's own length does a model have a published value.
+            is_tabled = steps == base.settings.get(f"{task}.steps", figure["steps"][0])
+            cell = dataclasses.replace(base, table="fig8", settings=settings, inferred=True)
+            cells.append(cell if is_tabled else dataclasses.replace(cell, value=None, caveat=""))
+    return cells
 
 
 @functools.cache
