@@ -58,6 +58,11 @@ def test_a_run_prints_its_score_and_energy(cli):
         ("--set lr=nan", "finite"),
         ("--set lr", "KEY=VALUE"),
         ("--set epochs=2 --epochs 3", "set twice"),
+        ("--set lr=0.1,0.2", "repeat --set"),
+        ("--set lr=0.1 --set lr=fast", "lr = 'fast'"),
+        ("--set seed=1 --set seed=5 --seeds 2", "either a number of seeds"),
+        ("--plugin all-neuron", "Did you mean 'all-neurons'?"),
+        ("--jobs 1000", "expected 0 to 256"),
         ("--set hidden=8,0", "greater than 0"),
         ("--plugin lmh --set scale=1,1", "too few values"),
         ("--set steps=8", "greater than or equal to 9"),
@@ -106,7 +111,7 @@ def test_an_edited_neuron_is_trained_afresh(cli):
 
 def test_a_failed_cell_does_not_stop_the_grid(cli):
     Path("mine.py").write_text(NEURON_FILE.format(name="broken", decay="undefined"))
-    result = cli(f"run --plugin mine.py --plugin lif {TINY_FLAGS} --epochs 1 --json")
+    result = cli(f"run --plugin mine.py --plugin lif {TINY_FLAGS} --epochs 1 --json --jobs 0")
     assert result.exit_code == 1
     assert "1 of 2 runs failed" in result.stderr
     assert [json.loads(line)["methods"]["neuron"] for line in result.stdout.splitlines()] == ["lif"]

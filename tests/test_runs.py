@@ -1,4 +1,3 @@
-import csv
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +5,7 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
+from commands import checkpoint, history, numbers
 from twins import TINY, TINY_FLAGS, tiny_trainer
 
 import neurobench_temporal as ntb
@@ -17,16 +17,6 @@ STORED_RUNS = Path(__file__).parent / "stored_runs"
 
 def run(out, plugins=("tclif",), **settings):
     return ntb.run("binary-adding", plugins, out=out, progress=False, **TINY | settings)
-
-
-def history(folder):
-    with (folder / "history.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    return [{k: float(v) for k, v in row.items() if "seconds" not in k} for row in rows]
-
-
-def checkpoint(folder):
-    return torch.load(folder / "checkpoint.pt", weights_only=True)
 
 
 def test_it_learns(tmp_path):
@@ -94,13 +84,20 @@ def test_a_second_process_is_kept_out(tmp_path):
         run(tmp_path, epochs=1)
 
 
-def test_a_damaged_checkpoint_is_named_and_kept(tmp_path):
-    folder = run(tmp_path, epochs=1).folder
+@pytest.mark.parametrize("damage", ["cut short", "one bit of a weight"])
+def test_a_damaged_checkpoint_is_set_aside_and_the_run_starts_again(tmp_path, damage):
+    folder = run(tmp_path, epochs=2).folder
+    expected = numbers(tmp_path)
+    stored = bytearray((folder / "checkpoint.pt").read_bytes())
+    if damage == "cut short":
+        del stored[100:]
+    else:
+        stored[stored.index(checkpoint(folder)["model"]["decoder.weight"].numpy().tobytes())] ^= 1
     (folder / "result.json").unlink()
-    (folder / "checkpoint.pt").write_bytes(b"half")
-    with pytest.raises(ntb.RunError, match=r"checkpoint\.pt is damaged"):
-        run(tmp_path, epochs=1)
-    assert (folder / "checkpoint.pt").read_bytes() == b"half"
+    (folder / "checkpoint.pt").write_bytes(stored)
+    run(tmp_path, epochs=2)
+    assert numbers(tmp_path) == expected
+    assert (folder / "checkpoint.damaged").read_bytes() == stored
 
 
 class DivergesInEpochTwo(ntb.LearningRule):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ import click
 from .training_options import Request, training_options
 
 if TYPE_CHECKING:
+    from ..runs.results import Result
     from ..runs.settings import Settings
 
 
@@ -27,16 +29,21 @@ def run_command(request: Request, show_kernels: bool) -> None:
     from ..runs.campaign import raise_failures
     from . import display
 
+    def show(label: str, result: Result) -> None:
+        if request.as_json:
+            click.echo(json.dumps(result), request.stdout)
+        else:
+            with contextlib.redirect_stdout(request.stdout):
+                display.show_result(label, result)
+
     cells = request.expand().cells
     if request.preview(cells):
         return
     if show_kernels:
         for settings in cells:
             _show_kernels(settings, request.data_dir)
-    elif request.as_json:
-        raise_failures(cells, request.run(cells, lambda _, result: click.echo(json.dumps(result))))
     else:
-        raise_failures(cells, request.run(cells, display.show_result))
+        raise_failures(cells, request.run(cells, show))
 
 
 def _show_kernels(settings: Settings, data_dir: Path | None) -> None:

@@ -15,9 +15,9 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -126,6 +126,8 @@ class Request:
     dry_run: bool = False
     commands: bool = False
     as_json: bool = False
+    stdout: TextIO = dataclasses.field(default_factory=lambda: sys.stdout)
+    """For results. While there are slots, all else that is printed goes to stderr."""
 
     def expand(self) -> Grid:
         """The grid, after saying what it leaves out."""
@@ -145,10 +147,17 @@ class Request:
             click.echo(f"Skipped: {reason}", err=True)
         return grid
 
-    def slots(self, cells: Sequence[Settings]) -> contextlib.AbstractContextManager[list[Slot]]:
+    @contextlib.contextmanager
+    def slots(self, cells: Sequence[Settings]) -> Iterator[list[Slot]]:
         from ..runs.pool import open_slots
 
-        return open_slots([cell.keys.device for cell in cells], self.jobs, self.ray)
+        devices = [cell.keys.device for cell in cells]
+        # Ray prints its news to stdout, from a thread of its own.
+        with (
+            contextlib.redirect_stdout(sys.stderr),
+            open_slots(devices, self.jobs, self.ray) as slots,
+        ):
+            yield slots
 
     def run(
         self, cells: Sequence[Settings], on_result: Callable[[str, Result], None] | None = None

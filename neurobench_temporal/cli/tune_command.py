@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import RunError
+from ..errors import RunError, UserError
 from .training_options import Request, grouped, training_options
 
 if TYPE_CHECKING:
@@ -66,10 +64,8 @@ def tune_command(request: Request, trials: int, searches: Sequence[str]) -> None
         for label, cell, space in plans:
             screen.say(label)
             try:
-                with contextlib.redirect_stdout(sys.stderr):
-                    search = Search(cell, space, request.out, request.data_dir)
-                best = search.run(trials, slots, screen)
-            except RunError as error:
+                best = Search(cell, space, request.out, request.data_dir).run(trials, slots, screen)
+            except (UserError, RunError) as error:
                 if len(plans) == 1:
                     raise
                 screen.say(f"Failed: {label}: {error}")
@@ -77,7 +73,9 @@ def tune_command(request: Request, trials: int, searches: Sequence[str]) -> None
             else:
                 outcomes.append(best)
                 as_json = json.dumps({"label": label, **best})
-                click.echo(as_json if request.as_json else _summary(label, cell, best))
+                click.echo(
+                    as_json if request.as_json else _summary(label, cell, best), request.stdout
+                )
     raise_failures(grid.cells, outcomes)
 
 

@@ -73,11 +73,13 @@ def cross(
         raise UserError("Give either a number of seeds, from 1, or several values of seed.")
     refuse_too_many(len(found_tasks) * math.prod(map(len, [*by_kind, *axes.values()])) * seeds)
 
-    grid, cells = Grid(used=dict.fromkeys(found_tasks)), {}
+    grid, cells = Grid(used=dict.fromkeys(found_tasks)), dict[str, Settings]()
     points = [
         _at(listed, dict(zip(axes, p, strict=True))) for p in itertools.product(*axes.values())
     ]
-    for task, *chosen, sources in itertools.product(found_tasks, *by_kind, points):
+    for task, chosen, sources in itertools.product(
+        found_tasks, itertools.product(*by_kind), points
+    ):
         try:
             methods = _with_defaults(dict(zip(METHOD_KINDS, chosen, strict=True)))
             grid.used |= dict.fromkeys(methods.values())

@@ -101,7 +101,7 @@ def compare(entry: Entry, outcomes: Mapping[str, Result | Exception]) -> dict[st
     }
 
 
-def _lookup(result: Result, path: str) -> Any:
+def _lookup(result: Any, path: str) -> Any:
     return functools.reduce(lambda found, key: (found or {}).get(key), path.split("."), result)
 
 

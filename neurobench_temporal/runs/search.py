@@ -81,8 +81,9 @@ class Search:
                 lambda n, text: screen.say(f"trial {numbers[n]}: {text}"),
             )
             with closing(ended):
-                for _, trial in ended:
+                for position, trial in ended:
                     if isinstance(trial, Exception):
+                        screen.say(f"trial {numbers[position]}/{budget} failed")
                         raise trial
                     self._record(trial)
                     screen.say(f"trial {trial.number}/{budget}: {_describe(trial)}")
@@ -110,7 +111,7 @@ class Search:
 
     def _starting_values(self) -> dict[str, Any]:
         """Those that lie in the space."""
-        found = {}
+        found: dict[str, Any] = {}
         for key, within in self.space.items():
             value = self.start.flat()[key]
             if isinstance(within, CategoricalDistribution):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..component import Between, Space
+from ..contracts.task import Task
 from ..errors import UserError
 from ..ownership import owners, qualify
 from .grid import cross
@@ -20,9 +21,9 @@ def read_space(key: str, texts: Sequence[str]) -> Space:
     if len(texts) > 1:
         return texts
     try:
-        ends = _RANGE.fullmatch(texts[0]) or {}
+        ends: Any = _RANGE.fullmatch(texts[0])
         low, high = float(ends["low"]), float(ends["high"])
-    except (KeyError, ValueError):
+    except (TypeError, ValueError):
         raise UserError(
             f"--search {key}={texts[0]}: expected LOW..HIGH or log:LOW..HIGH. "
             "To search among values, repeat --search with each."
@@ -34,6 +35,7 @@ def space_of(
     start: Settings, fixed: Collection[str], asked: Mapping[str, Space]
 ) -> dict[str, Space]:
     """The learning rate and what the components declare, less `fixed` and with `asked` on top."""
+    task = start.task.component
     components = [choice.component for choice in start.choices]
 
     def qualified(keys: Collection[str]) -> dict[str, str]:
@@ -49,7 +51,13 @@ def space_of(
     for full, key in qualified(asked).items():
         if full in qualified(fixed):
             raise UserError(f"{key} is both set and searched. Choose one.")
-        if not (full in TrainingKeys.model_fields or "." in full) or full == "epochs":
+        # A task's options choose its data, and a search over those would pick the easiest.
+        owner, _, name = full.rpartition(".")
+        is_data = owner == task.name and name not in {
+            *Task.options.model_fields,
+            *task.search_space(),
+        }
+        if is_data or full == "epochs" or not (full in TrainingKeys.model_fields or owner):
             raise UserError(f"{key} cannot be searched: it is the same for all trials.")
         space[full] = asked[key]
     if not space:
