@@ -49,4 +49,5 @@ class Study(Component, ABC):
         return tables
 
     def table_name(self, table: str) -> str:
-        return table.lower()
+        """The name on the command line, in any letter case, of a `Cell.table`."""
+        return table

@@ -41,7 +41,7 @@ def plan(
     study = installed().find(
         values.get("recipe", RunKeys.model_fields["recipe"].default), "study"
     )()
-    tables = study.tables()
+    tables = {name.lower(): cells for name, cells in study.tables().items()}
     if table.lower() not in tables:
         raise unknown(f"table of {study.name}", table, tables)
     whole, changes = tables[table.lower()], dict(values)

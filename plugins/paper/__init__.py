@@ -23,7 +23,9 @@ class Paper(ntb.Study):
 
     def tables(self) -> dict[str, list[ntb.Cell]]:
         # Fig. 8 is kept out of `cells`, so that its lengths never become a method's recipe.
-        return super().tables() | {"fig8": _figure_8()}
+        tables = super().tables() | {"fig8": _figure_8()}
+        tables.pop("VIII", None)  # It has settings, and no scores.
+        return tables
 
     def table_name(self, table: str) -> str:
         return f"table{_NUMERALS.index(table) + 1}" if table in _NUMERALS else table
@@ -35,7 +37,7 @@ def _figure_8() -> list[ntb.Cell]:
     known = {(c.table, c.method, c.recurrent): c for c in _read_cells() if c.task == task}
     for curve in figure["curves"]:
         method, recurrent = curve["method"], curve["network"] == "rec"
-        base = known.get((curve.get("table"), method, recurrent)) or ntb.Cell(
+        base = known.get((curve["table"], method, recurrent)) or ntb.Cell(
             "", task, method, recurrent, {}, statistic="test_best"
         )
         for steps in figure["steps"]:
