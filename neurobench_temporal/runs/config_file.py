@@ -30,7 +30,7 @@ def read_config(path: Path) -> ConfigFile:
         raise UserError(f"Cannot read {path} as TOML in UTF-8: {error}") from None
     tasks, plugins = (_names(path, key, content.pop(key, [])) for key in ("task", "plugins"))
     seeds = content.pop("seeds", 1)
-    if type(seeds) is not int or seeds < 1:
+    if not str(seeds).isdecimal() or int(seeds) < 1:
         raise UserError(f"{path}: seeds takes a count, such as 3, not {seeds!r}.")
     values: dict[str, Any] = {}
     for full_key, value in _flattened(content):
@@ -42,7 +42,7 @@ def read_config(path: Path) -> ConfigFile:
         if key in values:
             raise UserError(f"{path} sets {key} twice.")
         values[key] = value
-    return ConfigFile(tasks, plugins, values, seeds)
+    return ConfigFile(tasks, plugins, values, int(seeds))
 
 
 def several(where: str, values: Any) -> Several:

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Self
 
 import rich.console
+import rich.live
 import rich.progress
 import rich.table
 
@@ -28,22 +29,27 @@ class Screen:
                 "{task.description}", markup=False, table_column=rich.table.Column(overflow="fold")
             ),
             console=self.console,
-            transient=True,
-            refresh_per_second=2,
-            redirect_stdout=False,
-            disable=quiet or not sys.stderr.isatty(),
         )
+        self.has_bars = not quiet and sys.stderr.isatty()
 
     def say(self, message: str) -> None:
         self.console.print(message)
 
     def __enter__(self) -> Self:
-        self.bars.start()
+        # A new one each time: a restarted one would erase as many lines as it last showed.
+        self.live = rich.live.Live(
+            self.bars,
+            console=self.console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        if self.has_bars:
+            self.live.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        if not self.bars.disable:
-            self.bars.stop()
+        self.live.stop()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -72,12 +78,12 @@ class Line:
 
     def log(self, message: str) -> None:
         """Say what would scroll past too fast beside the bars of several runs."""
-        if self.screen.bars.disable or not self.label:
+        if not self.screen.has_bars or not self.label:
             self.say(message)
 
     def show(self, done: int, total: int, where: str) -> None:
         bars = self.screen.bars
-        if not bars.disable:
+        if self.screen.has_bars:
             self.bar = bars.add_task("") if self.bar is None else self.bar
             bars.update(self.bar, completed=done, total=total, description=self.prefix + where)
         elif time.monotonic() - self.last_said > _SECONDS_BETWEEN_LINES:
