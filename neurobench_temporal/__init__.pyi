@@ -1,6 +1,7 @@
 from . import compiler as compiler
 from .activity import Activity as Activity
 from .activity import Tally as Tally
+from .component import Between as Between
 from .component import Component as Component
 from .component import option as option
 from .contracts.architecture import Architecture as Architecture
@@ -36,6 +37,7 @@ from .layer_factory import spiking_layer as spiking_layer
 from .memory import require_memory as require_memory
 from .network import Network as Network
 from .online import OnlineRule as OnlineRule
+from .runs.campaign import run_grid as run_grid
 from .runs.results import Result as Result
 from .runs.results import load_results as load_results
 from .runs.runner import run as run

@@ -8,7 +8,9 @@ import click
 from ..errors import RunError, UserError
 from .data_command import data_command
 from .list_command import list_command
+from .reproduce_command import reproduce_command
 from .run_command import run_command
+from .tune_command import tune_command
 
 
 class _Commands(click.Group):
@@ -29,5 +31,7 @@ def main() -> None:
 
 
 main.add_command(run_command)
+main.add_command(tune_command)
+main.add_command(reproduce_command)
 main.add_command(list_command)
 main.add_command(data_command)

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..component import Component, option
+from ..component import Between, Component, option
 
 
 class Surrogate(Component, nn.Module, ABC):
     """What stands for the derivative of the spike. `z` is the potential minus the threshold."""
 
     kind = "surrogate"
-    surrogate_width: float = option(1.0, "Width a of the surrogate", gt=0)
+    surrogate_width: float = option(
+        1.0, "Width a of the surrogate", gt=0, search=Between(0.2, 2.0, log=True)
+    )
 
     @abstractmethod
     def derivative(self, z: Tensor) -> Tensor:

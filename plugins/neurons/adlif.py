@@ -18,7 +18,7 @@ class AdLIF(ntb.ResettingNeuron):
     citation = "Bittar and Garner, Frontiers in Neuroscience 2022"
     recurrent_bias = False
 
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     tau_mem_range: Interval = ntb.option((5, 25), "Time constants of the potential")
     tau_adapt_range: Interval = ntb.option((30, 120), "Time constants of the adaptation")
     coupling_range: Interval = ntb.option((-1, 1), "Weights p of the potential in the adaptation")

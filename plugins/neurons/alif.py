@@ -13,7 +13,7 @@ class ALIF(ntb.ResettingNeuron):
     name = "alif"
     citation = "Yin, Corradi and Bohté, Nature Machine Intelligence 2021"
 
-    threshold: float = ntb.option(0.5, "Base threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Base threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     adapt_gain: float = ntb.option(1.8, "Weight β of the adaptation in the threshold")
     tau_mem_init: tuple[float, float] = ntb.option((20, 5), "Mean and deviation of `tau_mem`")
     tau_adapt_init: tuple[float, float] = ntb.option((700, 25), "Mean and deviation of `tau_adapt`")

@@ -13,8 +13,10 @@ class CELIF(ntb.ResettingNeuron):
     name = "celif"
     citation = "Chen et al., arXiv 2308.15150"
 
-    threshold: float = ntb.option(0.5, "Resting threshold θ", gt=0)
-    decay: float = ntb.option(0.5, "Share λ of the potential that a step keeps", ge=0, le=1)
+    threshold: float = ntb.option(0.5, "Resting threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
+    decay: float = ntb.option(
+        0.5, "Share λ of the potential that a step keeps", ge=0, le=1, search=ntb.Between(0.1, 1.0)
+    )
     relax_rate: float = ntb.option(0.02, "Rate β of the threshold's return to rest", ge=0, le=1)
 
     def build(self) -> None:

@@ -12,7 +12,7 @@ class CLIF(ntb.ResettingNeuron):
     name = "clif"
     citation = "Huang et al., ICML 2024"
 
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     benchmark_variant: bool = ntb.option(False, "Carry σ(memory), as the code of Ma et al. does")
 
     def initial_state(self, batch: int) -> dict[str, float]:

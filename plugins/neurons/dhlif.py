@@ -19,7 +19,7 @@ class DHLIF(ntb.ResettingNeuron):
     citation = "Zheng et al., Nature Communications 2024"
     recurrent_bias = False
 
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     branches: int = ntb.option(4, "Branches K of each neuron", gt=0, le=64)
     mem_logit_range: Interval = ntb.option((0, 4), "First logits of the soma's decay α")
     branch_logit_range: Interval = ntb.option((0, 4), "First logits of the branches' decays β")

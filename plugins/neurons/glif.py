@@ -13,7 +13,9 @@ class GLIF(ntb.ResettingNeuron):
     name = "glif"
     citation = "Yao et al., NeurIPS 2022"
 
-    threshold: float = ntb.option(0.5, "First threshold, and first soft reset", gt=0, lt=1)
+    threshold: float = ntb.option(
+        0.5, "First threshold, and first soft reset", gt=0, lt=1, search=ntb.Between(0.1, 0.9)
+    )
 
     def build(self) -> None:
         def logits(start: float, *steps: int) -> nn.Parameter:

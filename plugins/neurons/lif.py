@@ -14,8 +14,10 @@ class LIF(ntb.ResettingNeuron):
     name = "lif"
     citation = "Burkitt, Biological Cybernetics 2006"
 
-    decay: float = ntb.option(0.5, "Share λ of the potential that a step keeps", ge=0, le=1)
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    decay: float = ntb.option(
+        0.5, "Share λ of the potential that a step keeps", ge=0, le=1, search=ntb.Between(0.1, 1.0)
+    )
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     reset: Literal["hard", "soft"] = ntb.option(
         "hard", "A spike zeroes the potential, or subtracts θ"
     )

@@ -16,7 +16,7 @@ class LMH(ntb.Neuron):
     name = "lmh"
     citation = "Hao et al., ICLR 2024"
 
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     scale: Four = ntb.option((1, 1, 1, 1), "Width of each coupling's range")
     offset: Four = ntb.option((-0.5, -0.5, 0.5, 0.5), "Start of each coupling's range")
 

@@ -10,7 +10,7 @@ class LTC(ntb.ResettingNeuron):
     name = "ltc"
     citation = "Yin, Corradi and Bohté, Nature Machine Intelligence 2023"
 
-    threshold: float = ntb.option(0.5, "Base threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Base threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     adapt_gain: float = ntb.option(0.2, "Weight of the adaptation in the threshold")
 
     def build(self) -> None:

@@ -30,7 +30,7 @@ class PMSN(ntb.Neuron):
     stepwise = False
     surrogate_defaults: ClassVar[Mapping[str, Any]] = {"surrogate_width": 2.0}
 
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
 
     log_damping: Tensor
     frequency: Tensor

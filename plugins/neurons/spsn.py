@@ -16,7 +16,7 @@ class SPSN(ntb.Neuron):
     stepwise = False
     carries_state = False
 
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     kernel_size: int = ntb.option(32, "Steps K that the filter spans", gt=0, le=256)
 
     def build(self) -> None:

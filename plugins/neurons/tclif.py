@@ -10,7 +10,7 @@ class TCLIF(ntb.ResettingNeuron):
     name = "tclif"
     citation = "Zhang et al., AAAI 2024"
 
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0)
+    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     dendrite_reset: float = ntb.option(0.5, "What a spike subtracts from the dendrite, γ")
     coupling_logit_init: tuple[float, float] = ntb.option((0, 0), "First logits of c₁ and c₂")
 
