@@ -2,6 +2,7 @@ from . import compiler as compiler
 from .activity import Activity as Activity
 from .activity import Tally as Tally
 from .agreement import disagreement as disagreement
+from .component import Between as Between
 from .component import Component as Component
 from .component import option as option
 from .contracts.architecture import Architecture as Architecture
@@ -44,6 +45,7 @@ from .network import Network as Network
 from .online import OnlineRule as OnlineRule
 from .reports.report import Report as Report
 from .reports.report import report as report
+from .runs.campaign import run_grid as run_grid
 from .runs.results import Result as Result
 from .runs.results import load_results as load_results
 from .runs.runner import run as run

@@ -10,7 +10,9 @@ from .data_command import data_command
 from .export_command import export_command
 from .list_command import list_command
 from .report_command import report_command
+from .reproduce_command import reproduce_command
 from .run_command import run_command
+from .tune_command import tune_command
 
 
 class _Commands(click.Group):
@@ -31,6 +33,8 @@ def main() -> None:
 
 
 main.add_command(run_command)
+main.add_command(tune_command)
+main.add_command(reproduce_command)
 main.add_command(list_command)
 main.add_command(data_command)
 main.add_command(report_command)
