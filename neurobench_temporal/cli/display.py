@@ -1,8 +1,10 @@
 """Tables and summaries on stdout. Names from users and plugins are never read as markup."""
 
+import functools
 import itertools
+import operator
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -61,17 +63,13 @@ def show_result(label: str, result: Result) -> None:
         f"test {result.metric} {result.test:.2f}{unit} at epoch {result.best_epoch}, "
         f"chosen on validation ({result.valid:.2f}{unit})",
     )
-    if published := result.published:
-        statistic = "best test epoch" if published["statistic"] == "test_best" else "test"
-        _say(
-            f"{statistic}: {result[published['statistic']]:.2f}{unit} here, "
-            f"{published['value']:.2f}{unit} in {published['study']} table {published['table']}"
-            + (" (settings inferred)" if published["inferred"] else "")
-        )
+    if result.published:
+        _say(*_comparison(result, unit))
     _say(
         f"{result.parameters:,} parameters, {1000 * result.seconds_per_step:.1f} ms a batch",
         f"energy {energy['nj_per_step']:,.2f} nJ per step, "
         f"{energy['nj_per_sample']:,.1f} nJ per sample",
+        *(_other_energy_figures(energy) if "neurobench" in energy else ()),
         "",
     )
     rows = [
@@ -92,6 +90,35 @@ def show_result(label: str, result: Result) -> None:
         *(f"Not counted: {part}" for part in energy["uncounted"]),
         f"Saved in {result.folder}",
     )
+
+
+def _comparison(result: Result, unit: str) -> Iterator[str]:
+    published = result.published
+    path = published["statistic"]
+    ours = functools.reduce(operator.getitem, path.split("."), result)
+    unit = "" if "." in path else unit
+    yield (
+        f"{'best test epoch' if path == 'test_best' else path}: {ours:.2f}{unit} here, "
+        f"{published['value']:.2f}{unit} in {published['study']} table {published['table']}"
+        + (" (settings inferred)" if published["inferred"] else "")
+    )
+    if caveat := published.get("caveat"):
+        yield f"Not comparable: {caveat}"
+
+
+def _other_energy_figures(energy: Mapping[str, Any]) -> list[str]:
+    metrics = energy["neurobench"]
+    basis = "by the published formula" if energy["paper_basis"] == "formula" else "synapses only"
+    operations = (f"{name} {count:,.0f}" for name, count in metrics["SynapticOperations"].items())
+    return [
+        f"  hidden layers, {basis}: {energy['paper_nj_per_step']:,.2f} nJ per step",
+        f"  with memory traffic at {energy['e_byte_pj']} pJ a byte: "
+        f"{energy['with_memory_nj_per_step']:,.2f} nJ per step",
+        f"NeuroBench: Footprint {metrics['Footprint']:,} bytes, "
+        f"ConnectionSparsity {metrics['ConnectionSparsity']:.4f}, "
+        f"ActivationSparsity {metrics['ActivationSparsity']:.4f}",
+        f"  SynapticOperations per sample: {', '.join(operations)}",
+    ]
 
 
 def show_components(entries: Sequence[Mapping[str, Any]]) -> None:

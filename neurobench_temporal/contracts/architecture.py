@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
 from ..component import Component
+from ..errors import Incompatible
+from ..readout import Readout
+from .neuron import Neuron, Operations
 
 if TYPE_CHECKING:
     from ..layer import SpikingLayer
+
+Schedule = Literal["constant", "step", "cosine", "one-cycle"]
+
+Rate = float | None
+"""Spikes per neuron and step, or None for real values."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +36,58 @@ class Blueprint:
     dropout: float
     """Between hidden layers."""
     spiking_layer: Callable[..., SpikingLayer]
-    """`spiking_layer(size, in_features=None, recurrent=False)`, of the run's chosen methods."""
+    """`spiking_layer(size, in_features=None, recurrent=False)`, of the run's chosen methods.
+
+    The keyword `max_steps` is for a layer that runs for other than `steps` steps. `neuron` takes a
+    class to use in place of the run's, and further keywords are that neuron's options.
+    """
     frame: tuple[int, int, int] | None = None
     """Channels, height and width, if the input features are a flattened picture."""
     per_step: bool = False
     """Whether every step has a target, so that no output may depend on a later input."""
+    embedded: bool = False
+    """Whether the task's encoder has already mapped the input to `in_features`."""
+    classes: int = 0
+    readout: Readout = "mean"
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Parameters with a learning rate of their own, and no weight decay."""
+
+    parameters: Sequence[nn.Parameter]
+    lr: float
+    schedule: Schedule | None = None
+    """None follows the run's."""
+
+
+@dataclass(frozen=True)
+class Firing:
+    """What was measured on the test split."""
+
+    input: Rate
+    layers: Mapping[SpikingLayer, Rate]
+    """The output of each spiking layer."""
+    steps: float
+    """The mean length of a sequence."""
+
+
+class CountedModule(nn.Module):
+    """A module that tells the energy counter what it computes, as an FFT's operators would not.
+
+    Its first argument is [..., features], with one row for each step of each sample.
+    """
+
+    state_size = 0
+    """The values that it reads and writes back at each step."""
+
+    def synapses(self) -> Tensor | None:
+        """The weights [targets, features] that each row passes."""
+        return None
+
+    def operations(self) -> Operations:
+        """Its other work for each row."""
+        return Operations(0, 0)
 
 
 class Architecture(Component, nn.Module, ABC):
@@ -43,7 +98,21 @@ class Architecture(Component, nn.Module, ABC):
     """The kinds of method that mean something here. Choosing one of another kind is refused."""
     streams: ClassVar[bool] = False
     """True if its state lets a sequence run in pieces, with the same result as whole."""
+    default_methods: ClassVar[Mapping[str, str]] = {}
+    """By kind, the methods that it has unless the user chooses others."""
+    default_options: ClassVar[Mapping[str, Any]] = {}
+    """Options of its methods, as `method.option`, that are part of this model."""
+    takes_recurrent: ClassVar[bool] = True
+    """False if it has one form only, so that `--recurrent` is refused."""
+    feeds_currents: ClassVar[bool] = False
+    """True if it has spiking layers without input synapses, which give a neuron one current."""
+    has_readout: ClassVar[bool] = False
+    """True if its module `readout` gives the logits, so that the task adds no decoder."""
     out_features: int
+    receptive_field: int | None = None
+    """The most steps that one output can depend on, if there is a limit."""
+    kept_per_step = 0
+    """A lower bound on the floats that training keeps for a sample's step, spiking layers aside."""
 
     def __init__(self, blueprint: Blueprint, **options: Any) -> None:
         super().__init__(**options)
@@ -60,3 +129,27 @@ class Architecture(Component, nn.Module, ABC):
     def chain(self) -> Sequence[SpikingLayer] | None:
         """The layers, if `forward` only runs them in turn. A backend may then fuse them all."""
         return None
+
+    def init_decoder(self, decoder: nn.Linear) -> None:
+        """Replace the decoder's initial weights, in place. Not called if the task embeds."""
+
+    def parameter_groups(self, lr: float) -> Sequence[ParameterGroup]:
+        """The parameters that do not learn at the run's rate `lr`."""
+        return ()
+
+    def energy_formula(self, firing: Firing) -> Iterable[tuple[float, Rate]] | None:
+        """The published cost of the hidden layers for one step, if there is one.
+
+        A term (n, rate) is n × rate accumulates, or n multiply-accumulates if the rate is None.
+        """
+        return None
+
+    @classmethod
+    def check(cls, neuron: type[Neuron] | None, recurrent: bool) -> None:
+        """Refuse what has no meaning."""
+        if recurrent and not cls.takes_recurrent:
+            raise Incompatible(f"{cls.name} has one form only, so recurrent does not apply.")
+        if cls.feeds_currents and neuron and neuron.branch_count is not Neuron.branch_count:
+            raise Incompatible(
+                f"{cls.name} gives each neuron one current, and {neuron.name} needs several."
+            )

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 import pydantic
 
 from ..component import option
+from ..contracts.architecture import Schedule
 from ..dispatch import AUTO
+from ..energy import Costs
 from ..options import Options
 from ..readout import Readout
 
@@ -19,8 +21,8 @@ class TrainingKeys(Options):
     batch_size: int = option(128, "Samples per update", gt=0)
     optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser; sgd has no momentum")
     lr: float = option(1e-3, "Learning rate of the first epoch", gt=0, le=1e6)
-    schedule: Literal["constant", "step", "cosine"] = option(
-        "constant", "Of the learning rate; step is × 0.8 every 10 epochs"
+    schedule: Schedule = option(
+        "constant", "Of the learning rate; step is × 0.8 every 10 epochs; one-cycle peaks at lr"
     )
     weight_decay: float = option(0.0, "Decoupled under adamw, L2 under sgd", ge=0)
     grad_clip: float = option(0.0, "Largest global norm of the gradient; 0 is no limit", ge=0)
@@ -38,7 +40,7 @@ class TrainingKeys(Options):
     )
 
 
-class RunKeys(TrainingKeys):
+class RunKeys(Costs, TrainingKeys):
     recurrent: bool = option(False, "Whether hidden layers feed their spikes back")
     seed: int = option(0, "Seed of the weights and of the order of samples", ge=0, lt=2**63)
     backend: str = option(AUTO, "What runs the spiking layers")

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ..contracts.architecture import Architecture
 from ..energy import estimate_energy
 from ..registry import DISTRIBUTION, installed
-from .evaluation import evaluate
 from .settings import Settings
 from .training import Trainer, seed_everything
 
@@ -22,7 +22,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
     network, best, test = trainer.network, trainer.best, trainer.data.test
     network.load_state_dict(trainer.best_weights)
     seed_everything(settings.keys.seed, settings.keys.epochs + 1)
-    activities = evaluate(network, test, settings.keys.batch_size).activities
+    energy = estimate_energy(network, test, settings.keys.batch_size, settings.keys)
     layers = network.spiking_layers()
     cell = settings.published
     return {
@@ -36,17 +36,19 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         and {
             "study": settings.keys.recipe,
             **{key: getattr(cell, key) for key in ("table", "value", "statistic", "inferred")},
+            "caveat": cell.caveat or trainer.data.caveat,
         },
         "parameters": network.parameter_count(),
+        "receptive_field": network.body.receptive_field,
         "backends": {name: layer.backend_used for name, layer in layers.items()},
         "seconds_per_step": statistics.median(row["seconds_per_step"] for row in trainer.history),
         "seconds": sum(row["seconds"] for row in trainer.history),
         "threads": torch.get_num_threads(),
-        "energy": estimate_energy(network, activities, len(test)),
+        "energy": energy,
         "warnings": [
             warning
-            for name, activity in zip(layers, activities, strict=True)
-            if (warning := rate_warning(name, activity.output.rate))
+            for row in energy["layers"]
+            if row["name"] in layers and (warning := rate_warning(row["name"], row["firing_rate"]))
         ],
         "versions": _versions(settings),
     }
@@ -60,6 +62,16 @@ def rate_warning(layer: str, rate: float) -> str | None:
             f"{layer} is saturated (firing rate {rate:.2g}). Try a higher threshold or a lower lr."
         )
     return None
+
+
+def receptive_field_notice(body: Architecture, steps: int) -> str | None:
+    field = body.receptive_field
+    if field is None or field >= steps:
+        return None
+    return (
+        f"Note: the receptive field of {body.name} is {field:,} steps, and sequences have "
+        f"{steps:,}. The last output cannot see the first {steps - field:,}."
+    )
 
 
 def _versions(settings: Settings) -> dict[str, str]:

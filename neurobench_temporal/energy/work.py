@@ -1,0 +1,116 @@
+"""The counts of one module. They are sums over a whole split, so batches do not show in them."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..contracts.neuron import Operations
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class Operand(NamedTuple):
+    """One side of a matrix product."""
+
+    nonzero: Tensor
+    """For each index of the inner axis, how many of its values are not zero."""
+    size: int
+    """How many values each such index has."""
+    real: bool
+    """Whether any is other than −1, 0 and 1, so that a synapse must multiply."""
+
+    @classmethod
+    def along(cls, x: Tensor, axis: int, *, real: bool = False) -> "Operand":
+        """Count along the axis that is not summed over. `real` spares the test."""
+        active = torch.ne(x, 0, out=torch.empty_like(x, dtype=torch.float32))
+        nonzero = sum(part.sum(axis).double() for part in active.split(_EXACT_IN_FLOAT32, axis))
+        real = real or not (torch.equal(x, active) or torch.equal(x.abs(), active))
+        return cls(torch.as_tensor(nonzero), x.shape[axis], real)
+
+    @classmethod
+    def rows(cls, x: Tensor) -> "Operand":
+        """For x [..., features]."""
+        return cls.along(x.reshape(-1, x.shape[-1]), 0)
+
+    @classmethod
+    def weights(cls, weight: Tensor) -> "Operand":
+        """For weights [targets, features]."""
+        return cls.along(weight, 0, real=True)
+
+
+@dataclass
+class Products:
+    """Those of one place in a network. Weights, if there are any, are the right side."""
+
+    part: str
+    weighted: bool = True
+    dense: float = 0
+    left: float = 0
+    """The products whose left factor is not zero. Likewise `right` and `both`."""
+    right: float = 0
+    both: float = 0
+    left_real: bool = False
+    right_real: bool = False
+    unsent: float = 0
+    """Of `both`, those of the last step's spikes, which no later step receives."""
+
+    def add(self, left: Operand, right: Operand) -> None:
+        a, b = torch.broadcast_tensors(left.nonzero, right.nonzero)
+        self.dense += a.numel() * left.size * right.size
+        self.left += float(a.sum()) * right.size
+        self.right += float(b.sum()) * left.size
+        self.both += float((a * b).sum())
+        self.left_real |= left.real
+        self.right_real |= right.real
+
+    def add_real(self, dense: float, live: float) -> None:
+        """Products of real values that cannot be seen. `live` leaves out those of zero weights."""
+        self.dense += dense
+        self.right += live
+        self.both += live
+        self.left_real = self.right_real = True
+
+    def operations(self) -> Operations:
+        """A spike costs an AC at each of its synapses; real values cost a MAC at all of them."""
+        if self.weighted:
+            return Operations(self.right, 0.0) if self.left_real else Operations(0.0, self.both)
+        if self.left_real and self.right_real:
+            return Operations(self.dense, 0.0)
+        if self.left_real or self.right_real:
+            return Operations(0.0, self.right if self.left_real else self.left)
+        return Operations(0.0, self.both)
+
+
+@dataclass
+class Work:
+    places: dict[Hashable, Products] = field(default_factory=dict)
+    other: dict[str, Operations] = field(default_factory=dict)
+    """By part, what is no product of matrices."""
+    words: float = 0
+    """Reads of biases, and reads and writes of state."""
+
+    def products(self, part: str, place: Hashable = None, *, weighted: bool = True) -> Products:
+        return self.places.setdefault((part, place), Products(part, weighted))
+
+    def charge(self, part: str, operations: Operations, times: float = 1) -> None:
+        before = self.other.get(part, Operations(0, 0))
+        self.other[part] = total([before, scaled(operations, times)])
+
+    def parts(self) -> dict[str, Operations]:
+        found = [(p.part, p.operations()) for p in self.places.values()] + list(self.other.items())
+        return {part: total(o for name, o in found if name == part) for part, _ in found}
+
+    def product_operations(self) -> Operations:
+        return total(products.operations() for products in self.places.values())
+
+
+def scaled(operations: Operations, factor: float) -> Operations:
+    return Operations(operations.macs * factor, operations.acs * factor)
+
+
+def total(many: Iterable[Operations]) -> Operations:
+    listed = list(many)
+    return Operations(sum(o.macs for o in listed), sum(o.acs for o in listed))
