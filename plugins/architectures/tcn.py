@@ -1,0 +1,90 @@
+import itertools
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import weight_norm
+
+import neurobench_temporal as ntb
+
+from .filters import convolve
+
+SMALL_WEIGHTS = 0.01
+
+
+class CausalConv(nn.Conv1d):
+    """On [copies, T, B, features]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Taps that reach back before the first step would read only padding.
+        taps = (input.shape[1] - 1) // self.dilation[0] + 1
+        dilation = min(self.dilation[0], input.shape[1])
+        return convolve(input, self.weight[..., -taps:], self.bias, dilation)
+
+
+class Block(nn.Module):
+    def __init__(self, m: int, n: int, kernel_size: int, dilation: int, dropout: float) -> None:
+        super().__init__()
+        ntb.require_memory(
+            16 * kernel_size * (m + n) * n, f"A block of width {n:,}", "Make it narrower."
+        )
+        self.first, self.second = (
+            weight_norm(CausalConv(sources, n, kernel_size, dilation=dilation))
+            for sources in (m, n)
+        )
+        self.skip = None if m == n else nn.Linear(m, n)
+        if self.skip is not None:
+            nn.init.normal_(self.skip.weight, std=SMALL_WEIGHTS)
+        self.dropout = nn.Dropout(dropout)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        a = self.dropout(self.relu(self.first(x)))
+        c = self.dropout(self.relu(self.second(a)))
+        return self.relu(c + (x if self.skip is None else self.skip(x)))
+
+    def synapse_counts(self) -> tuple[int, int]:
+        """Those that read the block's input, and those of the second convolution."""
+        skip = 0 if self.skip is None else self.skip.weight.numel()
+        return self.first.weight.numel() + skip, self.second.weight.numel()
+
+
+class TCN(ntb.Architecture):
+    """Temporal convolutional network: residual blocks of dilated causal convolutions."""
+
+    name = "tcn"
+    citation = "Bai, Kolter and Koltun, arXiv 1803.01271"
+    uses: ClassVar[tuple[str, ...]] = ()
+    takes_recurrent = False
+
+    kernel_size: int = ntb.option(3, "Taps k of each convolution", gt=0, le=1024)
+
+    def build(self, blueprint: ntb.Blueprint) -> None:
+        shapes = itertools.pairwise((blueprint.in_features, *blueprint.hidden))
+        self.blocks: Any = nn.ModuleList(
+            self.block(blueprint, m, n, self.kernel_size, 2**level, blueprint.dropout)
+            for level, (m, n) in enumerate(shapes)
+        )
+        self.out_features = blueprint.hidden[-1]
+        self.receptive_field = 1 + 2 * (self.kernel_size - 1) * (2 ** len(self.blocks) - 1)
+        self.kept_per_step = 4 * sum(blueprint.hidden)
+
+    def block(self, blueprint: ntb.Blueprint, *shape: Any) -> Block:
+        return Block(*shape)
+
+    def init_decoder(self, decoder: nn.Linear) -> None:
+        nn.init.normal_(decoder.weight, std=SMALL_WEIGHTS)
+
+    def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, None]:
+        x = x[None]
+        for block in self.blocks:
+            x = block(x)
+        return x.squeeze(0), None
+
+    def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
+        return ((sum(block.synapse_counts()), None) for block in self.blocks)
+
+
+@ntb.hookimpl
+def register_architectures(register: ntb.Register) -> None:
+    register(TCN)

@@ -1,0 +1,119 @@
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import neurobench_temporal as ntb
+
+from .widths import width_maps
+
+
+def position_code(x: Tensor) -> Tensor:
+    """Sines and cosines [T, 1, n] for x [T, B, n]."""
+    steps, _, width = x.shape
+    index = torch.arange(width, device=x.device)
+    frequency = 10_000 ** (-(index - index % 2) / width)
+    angle = torch.arange(steps, device=x.device)[:, None, None] * frequency
+    return torch.where(index % 2 == 0, angle.sin(), angle.cos()).to(x.dtype)
+
+
+class Block(nn.Module):
+    """What the plain and the spiking block share. Each adds the synapses that come first."""
+
+    def __init__(self, n: int, h: int, heads: int, causal: bool, dropout: float) -> None:
+        super().__init__()
+        self.n, self.h, self.heads, self.causal = n, h, heads, causal
+        self.attention_width = heads * math.ceil(n / heads)
+        self.output = ntb.make_synapses(self.attention_width, n)
+        self.narrow = ntb.make_synapses(h, n)
+        self.first_norm, self.second_norm = nn.LayerNorm(n), nn.LayerNorm(n)
+        self.dropout = nn.Dropout(dropout)
+
+    def initialize(self, projections: list[Any], widen: Any) -> None:
+        bound = math.sqrt(6 / (4 * self.n))  # Xavier's, for Q, K and V as one matrix.
+        for projection in projections:
+            nn.init.uniform_(projection.weight, -bound, bound)
+        for synapses in (self.output, widen, self.narrow):
+            nn.init.xavier_uniform_(synapses.weight)
+        for synapses in (*projections, self.output):
+            nn.init.zeros_(synapses.bias)
+        self.drawn_biases = (widen.bias, self.narrow.bias)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        """[..., T, B, heads · d] as [..., B, heads, T, d]."""
+        return x.unflatten(-1, (self.heads, -1)).movedim(-4, -2)
+
+    def join_heads(self, x: Tensor) -> Tensor:
+        return x.movedim(-2, -4).flatten(-2)
+
+
+class SoftmaxBlock(Block):
+    def __init__(self, *shape: Any) -> None:
+        super().__init__(*shape)
+        self.projections = ntb.make_synapses(self.n, 3 * self.attention_width)
+        self.widen = ntb.make_synapses(self.n, self.h)
+        self.relu = nn.ReLU()
+        self.initialize([self.projections], self.widen)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        q, k, v = map(self.split_heads, self.projections(x).chunk(3, -1))
+        # Padding comes last, so the causal mask hides it already.
+        keys = None if mask is None or self.causal else mask.T[:, None, None]
+        dropout = self.dropout.p if self.training else 0.0
+        attended = functional.scaled_dot_product_attention(q, k, v, keys, dropout, self.causal)
+        z = self.first_norm(x + self.dropout(self.output(self.join_heads(attended))))
+        hidden = self.dropout(self.relu(self.widen(z)))
+        return self.second_norm(z + self.dropout(self.narrow(hidden)))
+
+
+class Transformer(ntb.Architecture):
+    """A post-norm transformer encoder, with a causal mask where every step has a target."""
+
+    name = "transformer"
+    citation = "Vaswani et al., NeurIPS 2017"
+    uses: ClassVar[tuple[str, ...]] = ()
+    takes_recurrent = False
+
+    heads: int = ntb.option(2, "Attention heads", gt=0, le=1024)
+    feedforward: int | None = ntb.option(
+        None, "Width h inside each block; by default 4 × the widest of hidden", gt=0
+    )
+
+    def build(self, blueprint: ntb.Blueprint) -> None:
+        h = self.feedforward or 4 * max(blueprint.hidden)
+        self.maps = width_maps(blueprint)
+        self.blocks: Any = nn.ModuleList(
+            self.block(blueprint, n, h, self.heads, blueprint.per_step, blueprint.dropout)
+            for n in blueprint.hidden
+        )
+        first = self.blocks[0]
+        for block in self.blocks:  # As published, where all blocks are copies of one.
+            for bias, drawn in zip(block.drawn_biases, first.drawn_biases, strict=True):
+                if block.n == first.n:
+                    bias.data.copy_(drawn.data)
+        self.out_features = blueprint.hidden[-1]
+        self.norm = nn.LayerNorm(self.out_features)
+        self.kept_per_step = sum(8 * n + h for n in blueprint.hidden)
+
+    def block(self, blueprint: ntb.Blueprint, *shape: Any) -> Block:
+        return SoftmaxBlock(*shape)
+
+    def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, None]:
+        return self.encode(x, ntb.padding_mask(lengths, len(x))), None
+
+    def encode(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        for depth, block in enumerate(self.blocks):
+            x = self.maps[depth](x)
+            x = block(x if depth else x + position_code(x), mask)
+        return self.norm(x)
+
+    def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
+        return ((2 * b.n * (2 * b.n + firing.steps + b.h), None) for b in self.blocks)
+
+
+@ntb.hookimpl
+def register_architectures(register: ntb.Register) -> None:
+    register(Transformer)
