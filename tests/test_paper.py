@@ -1,14 +1,21 @@
 """The paper's cells, and the sizes of its networks."""
 
+import types
+from pathlib import Path
+
 import pytest
+import torch
+from bodies import SHAPES, network_for
 
 import neurobench_temporal as ntb
+from neurobench_temporal.cli.display import show_result
+from neurobench_temporal.energy.estimate import formula_operations
 from neurobench_temporal.runs import matching
 from neurobench_temporal.runs.assembly import build_network
 from neurobench_temporal.runs.grid import expand
+from neurobench_temporal.runs.results import read_result
 from ntb_plugins.paper import Paper
 
-SHAPES = {"binary-adding": (2, 10, 100), "ps-mnist": (1, 10, 784), "ptb": (1, 10_000, 70)}
 CELLS = [cell for cell in Paper().cells() if cell.value is not None]
 
 
@@ -22,16 +29,21 @@ def parameters(settings):
 
 
 def test_each_cell_is_one_command():
-    assert len(CELLS) == 147
+    assert len(CELLS) == 147 + 27 + 21
+    recipes = {}
     for cell in CELLS:
+        recipes.setdefault((cell.task, cell.method, cell.recurrent), cell)
+    for cell in CELLS:
+        recipe = recipes[cell.task, cell.method, cell.recurrent]
         plugins = [] if cell.method == "none" else [cell.method]
+        changes = {} if cell.table not in ("VI", "VII") or cell is recipe else cell.settings
         (settings,) = expand(
-            [cell.task], plugins, {"recurrent": cell.recurrent, **cell.quirks}
+            [cell.task], plugins, {"recurrent": cell.recurrent, **changes, **cell.quirks}
         ).cells
         flat = settings.flat()
         found = {k: list(flat[k]) if isinstance(flat[k], tuple) else flat[k] for k in cell.settings}
         assert found == cell.settings
-        assert settings.published.value == cell.value
+        assert changes or settings.published.value == cell.value
 
 
 def test_the_default_is_the_method_not_the_benchmarks_bug():
@@ -71,3 +83,79 @@ def test_matching_keeps_the_networks_proportions():
     )
     assert (first, third) == (round(second / 4), second)
     assert second < 50
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    {
+        "dcls-delays": (40_700, 89_846, 5_001_600),
+        "tcn": (42_040, 66_910, 5_434_000),
+        "spiking-tcn": (42_040, 66_910, 5_434_000),
+        "lstm": (34_226, 84_362, 4_874_896),
+        "gsn": (25_994, 42_506, 4_857_600),
+        "transformer": (40_050, 85_498, 5_076_824),
+        "spike-driven-transformer": (40_050, 85_498, 5_076_824),
+        "ssm": (40_978, 88_882, 4_757_200),
+    }.items(),
+)
+def test_parameter_counts_of_the_architectures(name, counts):
+    assert tuple(network_for([name], task).parameter_count() for task in SHAPES) == counts
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [c for c in CELLS if c.table == "VII" and c.method in ("tcn", "lstm", "transformer")],
+    ids=lambda cell: f"{cell.method}-{cell.task}",
+)
+def test_the_non_spiking_cells_of_table_vii(cell):
+    features, _, steps = SHAPES[cell.task]
+    steps = cell.settings.get("binary-adding.steps", steps)
+    inputs = torch.rand(1, steps, features)
+    batch = ntb.Batch(inputs[0].long() if cell.task == "ptb" else inputs.transpose(0, 1), inputs)
+    split = types.SimpleNamespace(batches=lambda size: [batch])
+
+    energy = ntb.estimate_energy(network_for([cell.method], cell.task, **cell.settings), split)
+
+    is_slip = (cell.method, cell.task) == ("lstm", "ptb")
+    found = energy[cell.statistic.removeprefix("energy.")]
+    assert round(found, 1) == (4002.0 if is_slip else cell.value)
+    assert bool(cell.caveat) == is_slip
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "input_rate", "nanojoules"),
+    [
+        ("gsn", {}, 0.2, 7.41376),
+        ("gsn", {}, None, 7.41376 + 256 * (4.6 - 0.2 * 0.9) / 1000),
+        ("spike-driven-transformer", {"t_in": 1}, None, 27.648),
+        ("spike-driven-transformer", {"t_in": 4}, None, 125.312),
+    ],
+)
+def test_the_spiking_formulas_of_table_ix(name, options, input_rate, nanojoules):
+    network = network_for([name], **options)
+    firing = ntb.Firing(input_rate, dict.fromkeys(network.spiking_layers().values(), 0.2), 1200)
+    operations = formula_operations(network.body.energy_formula(firing))
+    assert ntb.Costs().nanojoules(operations) == pytest.approx(nanojoules)
+
+
+def test_the_formula_of_spiking_tcn_takes_the_mean_of_its_spike_counts():
+    network = network_for(["spiking-tcn"])
+    rates = dict.fromkeys(network.spiking_layers().values(), 0.2)
+    for block in network.body.blocks:  # Every block's output then has the mean 0.2.
+        rates[block.second_neurons] = 0.0
+    firing = ntb.Firing(0.2, rates, 1200)
+    operations = formula_operations(network.body.energy_formula(firing))
+    assert ntb.Costs().nanojoules(operations) == pytest.approx(7.3332)
+    rates[network.body.blocks[-2].second_neurons] = 0.5
+    more = formula_operations(network.body.energy_formula(firing))
+    assert more.acs - operations.acs == pytest.approx(0.5 * 3 * 30 * 30)
+
+
+def test_the_delay_models_published_perplexity_is_marked(capsys):
+    (settings,) = expand(["ptb"], ["dcls-delays"], {"e_mac_pj": 3.2}).cells
+    cell = settings.published
+    assert cell.value == 89.87
+    result = read_result(Path(__file__).parent / "stored_runs" / "format-1")
+    result["published"] = {"study": "paper", **vars(cell)}
+    show_result("", result)
+    assert "Not comparable: The published model reads the token" in capsys.readouterr().out

@@ -72,11 +72,11 @@ class SpikeDrivenTransformer(InnerAxisModel, Transformer):
 
     def build(self, blueprint: ntb.Blueprint) -> None:
         super().build(blueprint)
-        self.last = blueprint.spiking_layer(self.out_features, max_steps=self.t_in)
+        self.last = self.neurons(blueprint, self.out_features)
         self.kept_per_step *= self.t_in
 
     def block(self, blueprint: ntb.Blueprint, *shape: Any) -> Block:
-        return SpikingBlock(functools.partial(blueprint.spiking_layer, max_steps=self.t_in), *shape)
+        return SpikingBlock(functools.partial(self.neurons, blueprint), *shape)
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, None]:
         mask = ntb.padding_mask(lengths, len(x))

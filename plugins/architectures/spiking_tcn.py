@@ -33,7 +33,7 @@ class SpikingTCN(InnerAxisModel, TCN):
     default_options: ClassVar[Mapping[str, Any]] = {"lif.decay": 0.5, "lif.threshold": 0.5}
 
     def block(self, blueprint: ntb.Blueprint, *shape: Any) -> Block:
-        return SpikingBlock(functools.partial(blueprint.spiking_layer, max_steps=self.t_in), *shape)
+        return SpikingBlock(functools.partial(self.neurons, blueprint), *shape)
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, None]:
         mask, x = ntb.padding_mask(lengths, len(x)), x[None]
