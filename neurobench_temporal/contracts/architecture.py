@@ -111,8 +111,6 @@ class Architecture(Component, nn.Module, ABC):
     out_features: int
     receptive_field: int | None = None
     """The most steps that one output can depend on, if there is a limit."""
-    kept_per_step = 0
-    """A lower bound on the floats that training keeps for a sample's step, spiking layers aside."""
 
     def __init__(self, blueprint: Blueprint, **options: Any) -> None:
         super().__init__(**options)
@@ -129,6 +127,10 @@ class Architecture(Component, nn.Module, ABC):
     def chain(self) -> Sequence[SpikingLayer] | None:
         """The layers, if `forward` only runs them in turn. A backend may then fuse them all."""
         return None
+
+    def kept_floats(self, steps: int) -> int:
+        """A lower bound on the values that training keeps for a sample, spiking layers aside."""
+        return 0
 
     def init_decoder(self, decoder: nn.Linear) -> None:
         """Replace the decoder's initial weights, in place. Not called if the task embeds."""

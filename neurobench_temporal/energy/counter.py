@@ -49,7 +49,7 @@ class OperatorCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.overloadpacket.__name__.removesuffix("_")
+        name = str(func.overloadpacket).removeprefix("aten.").removesuffix("_")
         inputs = _tensors((args, kwargs))
         is_fixed = name in _IGNORE_VALUES or all(map(self.is_constant, inputs))
         if name == "lift_fresh":  # From NumPy or a list. One value is taken for a literal.

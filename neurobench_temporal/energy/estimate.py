@@ -40,7 +40,7 @@ def estimate_energy(
     reads_once = network.readout == "last" and not (
         network.task.per_step or network.readout_decay or network.body.has_readout
     )
-    rates = {n: measured.outputs[layer].share for n, layer in network.spiking_layers().items()}
+    rates = {n: measured.outputs[layer].share for layer, n in measured.layers.items()}
     rows = []
     for name, work in sorted(measured.work.items(), key=lambda item: item[0] == READOUT):
         per_step = 1 / measured.steps / (steps if name == READOUT and reads_once else 1)

@@ -72,6 +72,7 @@ class Measurement:
         self.input = Signal()
         self.outputs: dict[nn.Module, Signal] = defaultdict(Signal)
         """Of spiking layers and activation functions."""
+        self.layers = {m: name for name, m in self._modules() if isinstance(m, SpikingLayer)}
         self.samples = self.steps = 0
         self._weights = {
             module: {part: Operand.weights(w) for part, w in connections(module).items()}
@@ -186,7 +187,7 @@ class Measurement:
 
     def _charge_neurons(self) -> Iterator[str]:
         """Yields what could not be charged."""
-        for name, layer in self.network.spiking_layers().items():
+        for layer, name in self.layers.items():
             work, output = self.work[name], self.outputs[layer]
             per_neuron: Operations | None = layer.neuron.operations(output.share)
             if per_neuron is None:

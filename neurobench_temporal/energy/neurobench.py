@@ -40,7 +40,7 @@ def _synaptic_operations(measured: Measurement) -> dict[str, float]:
             counts["Dense"] += products.dense
             effective = "Effective_MACs" if products.left_real else "Effective_ACs"
             counts[effective] += products.both - products.unsent
-    for layer in measured.network.spiking_layers().values():
+    for layer in measured.layers:
         rows = measured.outputs[layer].values // layer.spec.size
         for weight in gates(layer):
             counts["Dense"] += rows * weight.numel()

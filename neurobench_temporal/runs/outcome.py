@@ -48,7 +48,8 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         "warnings": [
             warning
             for row in energy["layers"]
-            if row["name"] in layers and (warning := rate_warning(row["name"], row["firing_rate"]))
+            if row["firing_rate"] is not None
+            and (warning := rate_warning(row["name"], row["firing_rate"]))
         ],
         "versions": _versions(settings),
     }

@@ -55,7 +55,6 @@ class DelayNetwork(ntb.Architecture):
         self.logit_dropout = ntb.LockedDropout(self.dropout_logits)
         self.reads_last = blueprint.readout == "last"
         self.out_features = blueprint.classes
-        self.kept_per_step = 2 * sum(blueprint.hidden)
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, None]:
         logits = self.logit_dropout(self.all_logits(x, lengths))
@@ -86,6 +85,9 @@ class DelayNetwork(ntb.Architecture):
             done = min(1, epoch / last) if last else 1
             for delays in self.all_delays:
                 delays.S.data.fill_(widest * (NARROWEST / widest) ** done)
+
+    def kept_floats(self, steps: int) -> int:
+        return 2 * steps * sum(layer.spec.size for layer in self.layers)
 
     def parameter_groups(self, lr: float) -> list[ntb.ParameterGroup]:
         if self.position_lr is None:

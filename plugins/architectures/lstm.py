@@ -26,7 +26,6 @@ class LSTM(ntb.Architecture):
         )
         self.embedded = blueprint.embedded
         self.out_features = blueprint.hidden[-1]
-        self.kept_per_step = 6 * sum(blueprint.hidden)
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, Any]:
         final = []
@@ -34,6 +33,9 @@ class LSTM(ntb.Architecture):
             x, layer_state = layer(self.dropouts[n](x), None if state is None else state[n])
             final.append(layer_state)
         return x, final
+
+    def kept_floats(self, steps: int) -> int:
+        return 6 * steps * sum(layer.hidden_size for layer in self.layers)
 
     def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
         for depth, layer in enumerate(self.layers):

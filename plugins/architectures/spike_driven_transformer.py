@@ -73,7 +73,6 @@ class SpikeDrivenTransformer(InnerAxisModel, Transformer):
     def build(self, blueprint: ntb.Blueprint) -> None:
         super().build(blueprint)
         self.last = self.neurons(blueprint, self.out_features)
-        self.kept_per_step *= self.t_in
 
     def block(self, blueprint: ntb.Blueprint, *shape: Any) -> Block:
         return SpikingBlock(functools.partial(self.neurons, blueprint), *shape)
@@ -82,6 +81,9 @@ class SpikeDrivenTransformer(InnerAxisModel, Transformer):
         mask = ntb.padding_mask(lengths, len(x))
         # The decoder is affine, so the mean of its inputs gives the mean of its logits.
         return inner_mean(fire(self.last, self.encode(x, mask), mask)), None
+
+    def kept_floats(self, steps: int) -> int:
+        return self.t_in * steps * sum(4 * block.n for block in self.blocks)
 
     def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
         f = firing.layers

@@ -75,12 +75,14 @@ class SSM(ntb.Architecture):
             Block(n, self.modes, blueprint.per_step, blueprint.dropout) for n in blueprint.hidden
         )
         self.out_features = blueprint.hidden[-1]
-        self.kept_per_step = 7 * sum(blueprint.hidden)
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, None]:
         for width_map, block in zip(self.maps, self.blocks, strict=True):
             x = block(width_map(x))
         return x, None
+
+    def kept_floats(self, steps: int) -> int:
+        return 7 * steps * sum(block.mix.in_features for block in self.blocks)
 
     def parameter_groups(self, lr: float) -> list[ntb.ParameterGroup]:
         banks = [block.modes for block in self.blocks]

@@ -67,7 +67,6 @@ class TCN(ntb.Architecture):
         )
         self.out_features = blueprint.hidden[-1]
         self.receptive_field = 1 + 2 * (self.kernel_size - 1) * (2 ** len(self.blocks) - 1)
-        self.kept_per_step = 4 * sum(blueprint.hidden)
 
     def block(self, blueprint: ntb.Blueprint, *shape: Any) -> Block:
         return Block(*shape)
@@ -80,6 +79,9 @@ class TCN(ntb.Architecture):
         for block in self.blocks:
             x = block(x)
         return x.squeeze(0), None
+
+    def kept_floats(self, steps: int) -> int:
+        return 4 * steps * sum(block.second.out_channels for block in self.blocks)
 
     def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
         return ((sum(block.synapse_counts()), None) for block in self.blocks)

@@ -96,7 +96,6 @@ class Transformer(ntb.Architecture):
                     bias.data.copy_(drawn.data)
         self.out_features = blueprint.hidden[-1]
         self.norm = nn.LayerNorm(self.out_features)
-        self.kept_per_step = sum(8 * n + h for n in blueprint.hidden)
 
     def block(self, blueprint: ntb.Blueprint, *shape: Any) -> Block:
         return SoftmaxBlock(*shape)
@@ -109,6 +108,12 @@ class Transformer(ntb.Architecture):
             x = self.maps[depth](x)
             x = block(x if depth else x + position_code(x), mask)
         return self.norm(x)
+
+    def kept_floats(self, steps: int) -> int:
+        # On the CPU, attention with dropout is not fused, and keeps its whole matrix.
+        unfused = self.blocks[0].dropout.p > 0 and self.norm.weight.is_cpu
+        scores = 2 * self.heads * steps if unfused else 0
+        return steps * sum(8 * block.n + block.h + scores for block in self.blocks)
 
     def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
         return ((2 * b.n * (2 * b.n + firing.steps + b.h), None) for b in self.blocks)
