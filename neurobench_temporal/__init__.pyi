@@ -7,6 +7,10 @@ from .component import Component as Component
 from .component import option as option
 from .contracts.architecture import Architecture as Architecture
 from .contracts.architecture import Blueprint as Blueprint
+from .contracts.architecture import CountedModule as CountedModule
+from .contracts.architecture import Firing as Firing
+from .contracts.architecture import ParameterGroup as ParameterGroup
+from .contracts.architecture import Rate as Rate
 from .contracts.backend import Backend as Backend
 from .contracts.backend import CrossEntropyHead as CrossEntropyHead
 from .contracts.backend import LayerCall as LayerCall
@@ -32,7 +36,10 @@ from .data import Batch as Batch
 from .data import Data as Data
 from .data import Split as Split
 from .data import TensorSplit as TensorSplit
+from .data import padding_mask as padding_mask
 from .downloads import DataFile as DataFile
+from .energy import Costs as Costs
+from .energy import estimate_energy as estimate_energy
 from .errors import RunError as RunError
 from .errors import UserError as UserError
 from .files import replacing as replacing

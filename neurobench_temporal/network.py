@@ -26,6 +26,19 @@ class NetworkState(NamedTuple):
     readout: Tensor | None = None
 
 
+class NoDecoder(nn.Linear):
+    """For a body that gives logits itself. Its empty weight still tells the device and dtype."""
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+        self.register_buffer("weight", torch.empty(0, 0), persistent=False)
+        self.in_features = self.out_features = 0
+        self.register_parameter("bias", None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input
+
+
 class Network(nn.Module):
     """`logits, state = network(inputs)`: [B, classes], or [T, B, classes] on a per-step task."""
 
@@ -76,6 +89,8 @@ class Network(nn.Module):
         return time_weights(self.readout, self.readout_decay, x, lengths)
 
     def decode(self, pooled: Tensor, weights: Tensor) -> Tensor:
+        if self.body.has_readout:
+            return pooled
         # The decoder is linear, so pooling its input equals pooling the logits of every step.
         return functional.linear(pooled, self.decoder.weight) + self._bias(weights)
 
@@ -129,8 +144,12 @@ class Network(nn.Module):
         """Collect the rate penalty of each layer that runs in the block."""
         found: list[Tensor] = []
 
-        def collect(_: nn.Module, __: Any, output: tuple[Tensor, Any]) -> None:
-            found.append((output[0].mean(-1) * weights).sum())
+        def collect(_: nn.Module, arguments: Any, output: tuple[Tensor, Any]) -> None:
+            own, spikes = weights, output[0]
+            if spikes.shape[:2] != weights.shape:  # The layer has steps of its own.
+                own = time_weights("sum", 0, spikes, arguments[2] if arguments[2:] else None)
+                own = own * (weights.sum() / own.sum())
+            found.append((spikes.mean(-1) * own).sum())
 
         with ExitStack() as hooks:
             for layer in self.spiking_layers().values() if self.rate_penalty else ():

@@ -9,6 +9,10 @@ METHOD_KINDS = ("architecture", "neuron", "normalization", "surrogate", "rule")
 DEFAULT_METHODS = {"architecture": "mlp", "neuron": "lif", "surrogate": "rectangle", "rule": "stbp"}
 
 
+def default_methods(architecture: type[Component] | None) -> dict[str, str]:
+    return DEFAULT_METHODS | dict(getattr(architecture, "default_methods", {}))
+
+
 def owners(key: str, components: Sequence[type[Component]]) -> list[str]:
     """The options, as `component.option`, that a key could mean."""
     owner, _, name = key.rpartition(".")

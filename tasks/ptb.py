@@ -2,7 +2,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -115,6 +115,8 @@ class PennTreebank(ntb.Task):
     train_size: int | None = ntb.option(None, "The most training windows; by default all", gt=0)
     valid_size: int | None = ntb.option(None, "The most validation windows; by default all", gt=0)
     test_size: int | None = ntb.option(None, "The most test windows; by default all", gt=0)
+    embedding_width: int | None = ntb.option(None, "By default that of the last hidden layer", gt=0)
+    embedding_init: Literal["uniform", "normal"] = ntb.option("uniform", "U(±0.1) or N(0, 1)")
     dropout_words: float = ntb.option(0.1, "Share of the vocabulary that is dropped", ge=0, lt=1)
     dropout_embedding: float = ntb.option(0.4, "Dropout after the embedding", ge=0, lt=1)
     dropout_output: float = ntb.option(0.4, "Dropout before the decoder", ge=0, lt=1)
@@ -139,7 +141,11 @@ class PennTreebank(ntb.Task):
         return ntb.Data(train, valid, test, features=1, classes=len(ids), steps=self.steps)
 
     def encoder(self, data: ntb.Data, hidden: tuple[int, ...]) -> WordEmbedding:
-        return WordEmbedding(data.classes, hidden[-1], self.dropout_words, self.dropout_embedding)
+        width = self.embedding_width or hidden[-1]
+        embedding = WordEmbedding(data.classes, width, self.dropout_words, self.dropout_embedding)
+        if self.embedding_init == "normal":
+            nn.init.normal_(embedding.weight)
+        return embedding
 
     def decoder(self, data: ntb.Data, features: int, encoder: Any) -> TiedDecoder:
         if features != encoder.out_features:

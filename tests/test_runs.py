@@ -10,7 +10,7 @@ from twins import TINY, TINY_FLAGS, tiny_trainer
 
 import neurobench_temporal as ntb
 from neurobench_temporal.runs.evaluation import evaluate
-from neurobench_temporal.runs.training import learning_rate
+from neurobench_temporal.runs.optimization import learning_rate
 
 STORED_RUNS = Path(__file__).parent / "stored_runs"
 

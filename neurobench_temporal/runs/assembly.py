@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from ..component import Choice
 from ..contracts.architecture import Blueprint
-from ..contracts.neuron import LayerSpec
+from ..contracts.neuron import LayerSpec, Neuron
+from ..contracts.rule import LearningRule
 from ..contracts.task import Task
 from ..data import Data
 from ..devices import usable_device
@@ -13,7 +15,7 @@ from ..dispatch import candidates, choose_backend
 from ..downloads import PathLike, data_directory
 from ..layer import Methods, SpikingLayer
 from ..memory import FLOAT_BYTES, require_memory
-from ..network import PIECE_STEPS, Network
+from ..network import PIECE_STEPS, Network, NoDecoder
 from ..online import OnlineRule
 from .settings import Settings
 
@@ -28,15 +30,22 @@ def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data
 def build_network(settings: Settings, task: Task, data: Data) -> Network:
     keys = settings.keys
     candidates(keys.backend)
-    choices = dict(settings.methods)
+    choices: dict[str, Any] = {"rule": Choice(LearningRule), **settings.methods}
     architecture = choices.pop("architecture")
     shared: dict[str, Any] = {}
 
     def spiking_layer(
-        size: int, in_features: int | None = None, recurrent: bool = False
+        size: int,
+        in_features: int | None = None,
+        recurrent: bool = False,
+        *,
+        max_steps: int = data.steps,
+        neuron: type[Neuron] | None = None,
+        **options: Any,
     ) -> SpikingLayer:
-        spec = LayerSpec(size, in_features, recurrent, data.steps, max(size, *keys.hidden), shared)
-        return SpikingLayer(spec, Methods(**choices, backend=keys.backend))
+        spec = LayerSpec(size, in_features, recurrent, max_steps, max(size, *keys.hidden), shared)
+        own = choices | {"neuron": Choice(neuron, options)} if neuron else choices
+        return SpikingLayer(spec, Methods(**own, backend=keys.backend))
 
     encoder: Any = task.encoder(data, keys.hidden)
     blueprint = Blueprint(
@@ -49,17 +58,22 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         spiking_layer=spiking_layer,
         frame=data.frame,
         per_step=task.per_step,
+        embedded=encoder is not None,
+        classes=data.classes,
+        readout=keys.readout,
     )
     body = architecture.create(blueprint)
     network = Network(
         task,
         encoder,
         body,
-        task.decoder(data, body.out_features, encoder),
+        NoDecoder() if body.has_readout else task.decoder(data, body.out_features, encoder),
         readout=keys.readout,
         readout_decay=keys.readout_decay,
         rate_penalty=keys.rate_penalty,
     )
+    if not blueprint.embedded:
+        body.init_decoder(network.decoder)
     return network.to(usable_device(keys.device))
 
 
@@ -74,6 +88,7 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
     else:
         like = network.decoder.weight
         needed = sum(choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers)
+    needed += FLOAT_BYTES * batch * network.body.kept_floats(data.steps)
     if network.task.per_step:  # Logits, their softmax and their gradient.
         needed += 3 * FLOAT_BYTES * steps * batch * data.classes
     require_memory(

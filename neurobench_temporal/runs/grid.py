@@ -12,7 +12,7 @@ from ..combinations import check_combination, check_trace_decay, whole_sequence_
 from ..downloads import PathLike
 from ..errors import Incompatible, UserError, unknown
 from ..hookspecs import HOOK_OF_KIND
-from ..ownership import DEFAULT_METHODS, METHOD_KINDS, owners, qualify
+from ..ownership import METHOD_KINDS, default_methods, owners, qualify
 from ..registry import PluginRef, installed
 from .assembly import load_task
 from .config_file import ConfigFile, Several, read_config
@@ -157,6 +157,7 @@ def _check(settings: Settings) -> None:
     methods = {kind: choice.component for kind, choice in settings.methods.items()}
     if task.per_step and keys.readout != RunKeys.model_fields["readout"].default:
         raise Incompatible(f"{task.name} has a target at every step, so readout does not apply.")
+    methods["architecture"].check(methods.get("neuron"), keys.recurrent)
     if "neuron" not in methods or "rule" not in methods:
         return
     neuron, rule, options = methods["neuron"], methods["rule"], settings.methods["rule"].options
@@ -205,7 +206,7 @@ def _choose(
 
 def _with_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
     def or_default(kind: str) -> Any:
-        default = DEFAULT_METHODS.get(kind)
+        default = default_methods(chosen["architecture"]).get(kind)
         return chosen[kind] or (default and installed().find(default, kind))
 
     architecture = or_default("architecture")

@@ -13,7 +13,7 @@ from ..registry import PluginRef
 from .assembly import build_network, check_fit, load_task, rehearse
 from .folder import DamagedCheckpoint, Disk, RunFolder
 from .grid import as_list, expand
-from .outcome import summarize
+from .outcome import receptive_field_notice, summarize
 from .progress import Progress
 from .results import Result
 from .settings import Settings
@@ -85,6 +85,8 @@ def _finish(
             progress.line.introduce(settings.label(), "finished earlier")
             return finished
         progress.line.introduce(settings.label(), "")
+        if notice := receptive_field_notice(trainer.network.body, trainer.data.steps):
+            progress.say(notice)
         check_fit(trainer.network, trainer.data, settings.keys.batch_size)
         rehearse(trainer.network, trainer.data)
         with folder.locked():

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from ..component import Choice
 from ..contracts.study import Cell
 from ..contracts.task import Task
+from ..energy import Costs
 from ..errors import UserError, unknown
-from ..ownership import DEFAULT_METHODS, owners, qualify
+from ..ownership import default_methods, owners, qualify
 from ..registry import installed
 from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
 
-_LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "recipe")
+_LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "recipe", *Costs.model_fields)
 
 
 class Source(NamedTuple):
@@ -58,10 +59,11 @@ class Settings:
         }
 
     def label(self) -> str:
+        defaults = default_methods(self.methods["architecture"].component)
         names = [
             choice.component.name
             for kind, choice in self.methods.items()
-            if kind == "neuron" or choice.component.name != DEFAULT_METHODS.get(kind)
+            if kind == "neuron" or choice.component.name != defaults.get(kind)
         ]
         network = ["recurrent"] if self.keys.recurrent else []
         return " ".join([self.task.component.name, *names, *network, f"seed {self.keys.seed}"])
@@ -75,6 +77,8 @@ def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source
     TrainingKeys.parse(task.training, f"{task.name}.training")
     recipes, lead = _recipes(task.name, methods, keys)
     defaults = [Source(f"task {task.name}", task.training), *recipes]
+    architecture = methods["architecture"]
+    defaults.append(Source(f"architecture {architecture.name}", architecture.default_options))
     if "neuron" in methods and "surrogate" in methods:
         neuron, surrogate = methods["neuron"], methods["surrogate"]
         own = {f"{surrogate.name}.{k}": v for k, v in neuron.surrogate_defaults.items()}
@@ -114,7 +118,8 @@ def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source
 
 def _chosen(methods: Mapping[str, Any]) -> list[str]:
     """The methods that are not their kind's default."""
-    return [m.name for kind, m in methods.items() if m.name != DEFAULT_METHODS.get(kind)]
+    defaults = default_methods(methods["architecture"])
+    return [m.name for kind, m in methods.items() if m.name != defaults.get(kind)]
 
 
 def _recipes(

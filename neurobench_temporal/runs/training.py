@@ -23,6 +23,7 @@ from ..online import OnlineRule
 from ..state import detached
 from .evaluation import evaluate
 from .keys import RunKeys
+from .optimization import follow_schedule, make_optimizer
 from .progress import Progress
 from .replay import CudaRecorder, Replayed
 
@@ -40,14 +41,6 @@ def seed_everything(seed: int, epoch: int) -> torch.Generator:
     for_methods, for_order = np.random.SeedSequence([seed, epoch]).generate_state(2).tolist()
     torch.manual_seed(for_methods)
     return torch.Generator().manual_seed(for_order)
-
-
-def learning_rate(keys: RunKeys, epochs_done: int) -> float:
-    if keys.schedule == "step":
-        return keys.lr * 0.8 ** (epochs_done // 10)
-    if keys.schedule == "cosine":
-        return keys.lr * (1 + math.cos(math.pi * epochs_done / keys.epochs)) / 2
-    return keys.lr
 
 
 def _norm_without_overflow(gradients: Sequence[Tensor]) -> Tensor:
@@ -71,10 +64,8 @@ class Trainer:
         """How many steps are queued before their losses are read, which waits for the device."""
         self.recorder = CudaRecorder(self.device) if self.on_cuda and self._is_fixed() else None
         self._norms: list[Tensor] = []
-        optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[keys.optimizer]
-        self.optimizer = optimizer(
-            self.parameters, keys.lr, weight_decay=keys.weight_decay, fused=True
-        )
+        self.groups = network.body.parameter_groups(keys.lr)
+        self.optimizer = make_optimizer(self.parameters, self.groups, keys)
         self.history: list[Row] = []
         self.best_weights: dict[str, Any] = {}
 
@@ -143,7 +134,7 @@ class Trainer:
         started = time.perf_counter()
         network, keys, epoch = self.network, self.keys, len(self.history) + 1
         order = seed_everything(keys.seed, epoch)
-        lr = self.optimizer.param_groups[0]["lr"] = learning_rate(keys, epoch - 1)
+        lr = follow_schedule(self.optimizer, self.groups, keys, epoch - 1)
         for module in (self.rule, *network.modules()):
             if isinstance(module, Component):
                 module.start_epoch(epoch - 1, keys.epochs)
