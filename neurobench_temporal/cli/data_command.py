@@ -17,14 +17,20 @@ data_dir_option = click.option(
 @click.option("--task", "tasks", multiple=True, metavar="NAME", help="The same as TASK.")
 @data_dir_option
 def data_command(names: Sequence[str], tasks: Sequence[str], data_dir: Path | None) -> None:
-    """Fetch and verify the data of some tasks, or of all."""
+    """Fetch and verify the data of some tasks, or of all whose data are small."""
     from ..downloads import data_directory
     from ..registry import installed
 
     registry = installed()
     chosen = [task for name in (*names, *tasks) for task in registry.resolve(name, "task")]
+    folder = data_directory(data_dir)
     for task in chosen or registry.of_kind("task").values():
+        if task.fetched_by_name and not chosen:
+            click.echo(f"{task.name}: left out; ask for it with `ntb data {task.name}`")
+            continue
         if not task.files:
             click.echo(f"{task.name}: needs no files")
-        for file in task.files:
-            click.echo(f"{task.name}: verified {file.fetch(data_directory(data_dir))}")
+        for file in task.needed_files(folder):
+            path = file.fetch(folder)
+            is_hashed = (file.sha256 or file.md5) and not file.unpacks_to
+            click.echo(f"{task.name}: {'verified' if is_hashed else 'found'} {path}")

@@ -25,10 +25,19 @@ class Task(Component, ABC):
     """True if each batch of a per-step task goes on from the state that the last one left."""
     files: ClassVar[tuple[DataFile, ...]] = ()
     """What `ntb data` fetches. `load` gets each with `file.fetch(data_dir)`."""
+    fetched_by_name: ClassVar[bool] = False
+    """True for large or licensed data, which `ntb data` fetches only if it is given the name."""
+    methods: ClassVar[Mapping[str, str]] = {}
+    """Default methods by kind, such as `{"architecture": "resnet18"}`."""
     training: ClassVar[Mapping[str, Any]] = {}
     """Defaults for training keys such as `lr`, `hidden` and `readout`."""
 
     label_smoothing: float = option(0.0, "Share of the target spread over all classes", ge=0, lt=1)
+
+    @classmethod
+    def needed_files(cls, data_dir: Path) -> tuple[DataFile, ...]:
+        """`files`, or a choice among them for a data set that is published in several forms."""
+        return cls.files
 
     @abstractmethod
     def load(self, data_dir: Path) -> Data:
