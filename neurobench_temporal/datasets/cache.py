@@ -1,0 +1,114 @@
+"""One pass over samples: what they hold, and a copy on disk that later runs stream from."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
+
+from ..downloads import cache_directory
+from ..errors import UserError
+from ..files import replacing
+from .samples import Sample, Samples
+
+
+class Entry(NamedTuple):
+    """A sample's label and shape, and how its inputs are stored."""
+
+    label: Any
+    shape: list[int]
+    dtype: str
+    nonzero: int | None
+    """If not None, that many positions come first, and only their values follow."""
+    start: int
+    stop: int
+
+
+class Survey(NamedTuple):
+    entries: list[Entry]
+    digest: str
+
+
+def survey(samples: Samples, write: Callable[[bytes], object] = len) -> Survey:
+    """Read each sample once, and pass its stored form to `write`."""
+    entries, digest, start = [], hashlib.sha256(), 0
+    console = Console(stderr=True)
+    quiet = not console.is_terminal
+    for n in track(range(len(samples)), "Reading", console=console, transient=True, disable=quiet):
+        inputs, label = samples[n]
+        content, dtype, nonzero = _pack(inputs.reshape(-1))
+        entries.append(
+            Entry(label, list(inputs.shape), dtype, nonzero, start, start + len(content))
+        )
+        digest.update(repr(entries[-1]).encode() + content)
+        write(content)
+        start += len(content)
+    return Survey(entries, digest.hexdigest())
+
+
+def _pack(values: NDArray[np.float32]) -> tuple[bytes, str, int | None]:
+    """The shortest exact form: spikes take 5 bytes each, where a dense frame takes 4 a cell."""
+    positions = np.flatnonzero(values != 0)
+    present = values[positions]
+    dtype = "u1" if (present.clip(0, 255).round() == present).all() else "f4"
+    sparse = positions.astype(np.uint32).tobytes() + present.astype(dtype).tobytes()
+    if len(sparse) < values.size * np.dtype(dtype).itemsize:
+        return sparse, dtype, len(positions)
+    return values.astype(dtype).tobytes(), dtype, None
+
+
+class CachedSamples:
+    """The copy of `samples` that is named by `key`. The first run to want it writes it."""
+
+    def __init__(self, samples: Samples, key: str) -> None:
+        self.path = cache_directory() / "frames" / f"{key}.bin"
+        index = self.path.with_suffix(".json")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self.path.with_suffix(".lock")):
+                self.survey = self._read(index) or self._write(samples, index)
+                # An empty file cannot be mapped.
+                has_content = self.survey.entries[-1].stop
+                self._bytes = np.memmap(self.path, mode="r") if has_content else np.empty(0, "u1")
+        except OSError as error:
+            raise UserError(
+                f"Cannot keep frames in {self.path.parent}: {error}. Set NTB_CACHE_DIR."
+            ) from None
+
+    def __len__(self) -> int:
+        return len(self.survey.entries)
+
+    def __getitem__(self, position: int) -> Sample:
+        entry = self.survey.entries[position]
+        content = self._bytes[entry.start : entry.stop].tobytes()
+        inputs = np.zeros(entry.shape, np.float32)
+        if entry.nonzero is None:
+            inputs.reshape(-1)[:] = np.frombuffer(content, entry.dtype)
+        else:
+            positions = np.frombuffer(content, np.uint32, entry.nonzero)
+            inputs.put(positions, np.frombuffer(content[positions.nbytes :], entry.dtype))
+        return Sample(inputs, entry.label)
+
+    def _read(self, index: Path) -> Survey | None:
+        """None if the copy is missing or cut short."""
+        try:
+            entries, digest = json.loads(index.read_bytes())
+            found = Survey([Entry(*entry) for entry in entries], digest)
+            return found if self.path.stat().st_size == found.entries[-1].stop else None
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _write(self, samples: Samples, index: Path) -> Survey:
+        print(f"Caching {len(samples):,} samples of {samples.name}", file=sys.stderr)
+        with replacing(self.path) as draft, draft.open("wb") as file:
+            found = survey(samples, file.write)
+        with replacing(index) as draft:
+            draft.write_text(json.dumps(found), encoding="utf-8")
+        return found
