@@ -1,4 +1,3 @@
-import gzip
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,16 +7,11 @@ import torch
 
 import neurobench_temporal as ntb
 
+from .mnist import MNIST_FILES, Digits, read_mnist
+
 PIXELS = 784
 TRAINING_IMAGES = 60_000
 PERMUTATION_SEED = 1234
-_IMAGE_HEADER, _LABEL_HEADER = 16, 8
-_SHA256 = {
-    "train-images-idx3": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-    "train-labels-idx1": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-    "t10k-images-idx3": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-    "t10k-labels-idx1": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
-}
 
 
 class PermutedMNIST(ntb.Task):
@@ -28,14 +22,7 @@ class PermutedMNIST(ntb.Task):
 
     name = "ps-mnist"
     citation = "MNIST: LeCun, Cortes and Burges"
-    files = tuple(
-        ntb.DataFile(
-            f"mnist/MNIST/raw/{name}-ubyte.gz",
-            f"https://ossci-datasets.s3.amazonaws.com/mnist/{name}-ubyte.gz",
-            sha256,
-        )
-        for name, sha256 in _SHA256.items()
-    )
+    files = MNIST_FILES
     training: ClassVar[Mapping[str, Any]] = {
         "epochs": 100,
         "batch_size": 256,
@@ -56,19 +43,18 @@ class PermutedMNIST(ntb.Task):
                 f"train_size = {self.train_size}, but {left:,} images are left beside the "
                 f"{self.valid_size:,} for validation."
             )
-        contents = [gzip.decompress(file.fetch(data_dir).read_bytes()) for file in self.files]
+        training, test = read_mnist(self.files, data_dir)
         order = np.random.RandomState(PERMUTATION_SEED).permutation(PIXELS)
 
-        def split(images: bytes, labels: bytes, part: slice) -> ntb.TensorSplit:
-            pixels = np.frombuffer(images, np.uint8, offset=_IMAGE_HEADER).reshape(-1, PIXELS, 1)
-            digits = np.frombuffer(labels, np.uint8, offset=_LABEL_HEADER)[part].astype(np.int64)
-            inputs = torch.from_numpy(pixels[part].take(order, axis=1))
-            return ntb.TensorSplit(inputs, torch.from_numpy(digits), divisor=255)
+        def split(digits: Digits, part: slice) -> ntb.TensorSplit:
+            pixels = digits.images[part].reshape(-1, PIXELS, 1).take(order, axis=1)
+            labels = torch.from_numpy(digits.labels[part])
+            return ntb.TensorSplit(torch.from_numpy(pixels), labels, divisor=255)
 
         return ntb.Data(
-            train=split(contents[0], contents[1], slice(self.train_size or left)),
-            valid=split(contents[0], contents[1], slice(left, None)),
-            test=split(contents[2], contents[3], slice(self.test_size)),
+            train=split(training, slice(self.train_size or left)),
+            valid=split(training, slice(left, None)),
+            test=split(test, slice(self.test_size)),
             features=1,
             classes=10,
             steps=PIXELS,

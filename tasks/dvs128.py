@@ -1,0 +1,62 @@
+"""What the two tasks recorded with a DVS128 camera share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+import neurobench_temporal as ntb
+
+SIDE = 128
+_EVENT_BYTES = 8
+
+
+def read_aedat(io: Any, path: Path) -> NDArray[Any]:
+    """The events of an AEDAT 2.0, 3.1 or 4 file. `io` is `tonic.io`.
+
+    Its `read_dvs_128` and `read_dvs_ibm` fail in release 1.7, so addresses are decoded here.
+    """
+    if path.suffix == ".aedat4":
+        events = io.read_aedat4(str(path))
+        return io.make_structured_array(events["x"], events["y"], events["t"], events["on"])
+    with path.open("rb") as file:
+        if not file.readline(20).startswith(b"#!AER-DAT"):
+            raise ValueError("it does not start with #!AER-DAT")
+    version, start, _ = io.read_aedat_header_from_file(str(path))
+    raw = io.get_aer_events_from_file(str(path), version, start)
+    address = raw["address"]
+    if version >= 3:
+        x, y, p = address >> 17 & 0x1FFF, address >> 2 & 0x1FFF, address >> 1 & 1
+    elif (path.stat().st_size - start) % _EVENT_BYTES:
+        raise ValueError("it ends inside an event, so it may be cut short")
+    else:  # Turned upright, as SpikingJelly does.
+        x, y, p = ~address >> 8 & 0x7F, ~address >> 1 & 0x7F, ~address & 1
+    return io.make_structured_array(x, y, raw["timeStamp"], p)
+
+
+class Dvs128Task(ntb.DatasetTask):
+    fetched_by_name = True
+    methods: ClassVar[Mapping[str, str]] = {"architecture": "vgg11"}
+    training: ClassVar[Mapping[str, Any]] = {
+        "epochs": 200,
+        "lr": 1e-3,
+        "schedule": "cosine",
+        "hidden": (64, 128, 256, 512),
+    }
+
+    steps: int = ntb.option(10, "Frames, each of equally many events", gt=0, le=10_000)
+    side: int = ntb.option(SIDE, "Height and width that frames are resized to", gt=1, le=SIDE)
+
+    def frames(self, events: NDArray[Any]) -> Tensor:
+        if not len(events):
+            raise ValueError("a sample has no events, so the file may be cut short")
+        counts = ntb.bin_events(events, (SIDE, SIDE, 2), self.steps, by_count=True)
+        if self.side == SIDE:
+            return torch.from_numpy(counts)
+        return functional.interpolate(
+            torch.from_numpy(counts), self.side, mode="bilinear", antialias=True
+        )

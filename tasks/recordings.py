@@ -1,0 +1,65 @@
+"""What the tasks that read many files share."""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import neurobench_temporal as ntb
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ntb.UserError(
+            f'This task needs {module.partition(".")[0]} ({error}). Run: pip install ".[{extra}]"'
+        ) from None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file in whatever a library raises when it cannot parse it."""
+    try:
+        yield
+    except Exception as error:
+        raise ntb.UserError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
+
+
+def files_in(folder: Path, pattern: str) -> list[Path]:
+    """Sorted, and without the hidden files that macOS leaves beside copies."""
+    found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+    if not found:
+        raise ntb.UserError(f"{folder} holds no {pattern}. Move it away to fetch the data anew.")
+    return found
+
+
+def size_caveat(found: int, published: int) -> str:
+    if found == published:
+        return ""
+    return f"The data folder holds {found:,} samples, and the published set {published:,}."
+
+
+class Recording(NamedTuple):
+    path: Path
+    label: Any = None
+    span: tuple[int, int] | None = None
+    """The start and end of the sample, if the file holds several."""
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """A data set whose items `read` makes from files, when they are asked for."""
+
+    recordings: Sequence[Recording]
+    read: Callable[[Recording], tuple[Any, Any]]
+
+    def __len__(self) -> int:
+        return len(self.recordings)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        recording = self.recordings[index]
+        with reading(recording.path):
+            return self.read(recording)
