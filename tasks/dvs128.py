@@ -48,7 +48,7 @@ class Dvs128Task(ntb.DatasetTask):
         "hidden": (64, 128, 256, 512),
     }
 
-    steps: int = ntb.option(10, "Frames, each of equally many events", gt=0, le=10_000)
+    steps: int = ntb.option(10, "Frames, each of equally many events", gt=0, le=1_000)
     side: int = ntb.option(SIDE, "Height and width that frames are resized to", gt=1, le=SIDE)
 
     def frames(self, events: NDArray[Any]) -> Tensor:

@@ -33,13 +33,13 @@ class SpeechCommands(ntb.DatasetTask):
     )
     fetched_by_name = True
     classes = len(COMMANDS) + 2
+    methods: ClassVar[Mapping[str, str]] = {"architecture": "bn-mlp"}
     training: ClassVar[Mapping[str, Any]] = {
         "epochs": 200,
         "batch_size": 128,
         "lr": 1e-2,
         "schedule": "cosine",
         "hidden": (512,) * 6,
-        "readout": "sum",
     }
 
     steps: int = ntb.option(101, "Spectra in a second", gt=1, le=101)
@@ -72,7 +72,7 @@ class SpeechCommands(ntb.DatasetTask):
         train: list[Recording] = []
         valid: list[Recording] = []
         test: list[Recording] = []
-        part_of = {}
+        part_of: dict[str, list[Recording]] = {}
         for listing, part in zip(lists, (valid, test), strict=True):
             with reading(listing):
                 part_of |= dict.fromkeys(listing.read_text("utf-8-sig").split(), part)

@@ -37,7 +37,7 @@ class NeuromorphicMNIST(ntb.DatasetTask):
         "hidden": (64, 128, 128),
     }
 
-    steps: int = ntb.option(300, "Frames that the first 300 ms are cut into", gt=0, le=10_000)
+    steps: int = ntb.option(300, "Frames that the first 300 ms are cut into", gt=0, le=3_000)
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
         io = import_extra("tonic.io", "events")

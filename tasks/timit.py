@@ -83,7 +83,8 @@ class Timit(ntb.DatasetTask):
     steps: int = ntb.option(100, "Frames in a piece of an utterance", gt=0, le=10_000)
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
-        import_extra("soundfile", "audio"), import_extra("torchaudio", "audio")
+        for module in ("soundfile", "torchaudio"):
+            import_extra(module, "audio")
         folder = self.files[0].fetch(data_dir)
         # Copies differ in letter case. All speakers read the SA sentences, which are left out.
         paths = sorted(folder.glob("**/[Dd][Rr][1-8]/*/[Ss][IiXx]*.[Pp][Hh][Nn]"))

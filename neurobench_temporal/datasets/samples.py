@@ -51,7 +51,7 @@ class Samples:
     def _inputs(self, value: Any) -> NDArray[np.float32]:
         if isinstance(value, Image.Image):
             picture = value if value.mode == "L" else value.convert("RGB")
-            return np.atleast_3d(np.asarray(picture, np.float32) / 255).transpose(2, 0, 1)
+            return (np.atleast_3d(picture).transpose(2, 0, 1) / 255).astype(np.float32)
         array = np.asarray(value)
         if array.dtype.names:
             frames = bin_events(array, _sensor_size(self.dataset), self.steps)
@@ -71,7 +71,8 @@ class Samples:
             array = array.reshape(len(array), -1)
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise UserError("The inputs hold a missing or infinite value.")
-        return array.astype(np.float32, copy=False)
+        # A copy, since a transform may work in place.
+        return array.astype(np.float32)
 
     def _label(self, value: Any, steps: int) -> Any:
         label = np.asarray(value)

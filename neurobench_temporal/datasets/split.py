@@ -58,8 +58,7 @@ class StreamedSplit(Split):
 
     def _batch(self, positions: list[int]) -> Batch:
         arrays, labels = zip(*(self.samples[n] for n in positions), strict=True)
-        # Copied, since a transform may work in place on what the data set holds.
-        inputs = [self.transform(torch.from_numpy(array.copy())) for array in arrays]
+        inputs = [self.transform(torch.from_numpy(array)) for array in arrays]
         if isinstance(labels[0], list):
             targets = pad_sequence([torch.tensor([self.class_of[k] for k in s]) for s in labels])
         else:

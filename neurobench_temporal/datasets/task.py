@@ -23,7 +23,6 @@ from .split import StreamedSplit, seeded
 
 _HELD_OUT = {"test": (0.2, math.inf), "valid": (0.1, 5_000)}
 """The share of the training set that a missing split takes, and the most samples."""
-_CHOOSE_SAMPLES = {"train_size", "valid_size", "test_size", "data_seed"}
 
 
 @dataclass(frozen=True)
@@ -148,7 +147,7 @@ def _frames_digest(task: DatasetTask, sources: Collection[Path]) -> str:
             raise UserError(f"{task.name} names {path} as a source, and that is no file.")
         status = path.stat()
         files.append((str(path), status.st_size, status.st_mtime_ns))
-    names = task.options.model_fields.keys() - Task.options.model_fields - _CHOOSE_SAMPLES
+    names = task.options.model_fields.keys() - Task.options.model_fields
     options = {name: getattr(task, name) for name in sorted(names)}
     classes = [c for c in type(task).__mro__ if issubclass(c, Component)]
     packages = sorted({c.__module__.partition(".")[0] for c in classes})

@@ -18,7 +18,7 @@ class PlainBatchNorm(ntb.Normalization):
 
 
 class BatchNormMLP(MLP):
-    """Fully connected spiking layers, the later ones with a batch norm: the net for SHD and TIMIT.
+    """Fully connected spiking layers, the later ones with a batch norm: the net for speech.
 
     A normalization plugin takes the batch norm's place, and acts in every layer.
     """

@@ -2,6 +2,7 @@
 
 Pictures pass between parts as [T·B, C, H, W], with the channels last in memory, where
 convolutions are fastest. Each channel has one neuron at each position.
+A part knows the `shape` of its output, and how many `copies` of that size training keeps.
 """
 
 import math
@@ -60,6 +61,7 @@ class Convolution(nn.Module):
         self.conv = nn.Conv2d(shape[0], channels, kernel, stride, kernel // 2, bias=bias)
         self.norm = nn.BatchNorm2d(channels) if norm else None
         self.shape = (channels, math.ceil(shape[1] / stride), math.ceil(shape[2] / stride))
+        self.copies = 2 if norm else 1
 
     def forward(self, x: Tensor, sweep: Sweep) -> Tensor:
         x = self.conv(x)
@@ -77,6 +79,7 @@ class Neurons(nn.Module):
         self.shape = shape
         self.layer = blueprint.spiking_layer(math.prod(shape))
         self.dropout = ntb.LockedDropout(blueprint.dropout)
+        self.copies = 1 if blueprint.dropout else 0
 
     def forward(self, current: Tensor, sweep: Sweep) -> Tensor:
         channels, height, width = self.shape
@@ -92,6 +95,7 @@ class Pooling(nn.Module):
         channels, height, width = shape
         self.pool = nn.AvgPool2d((min(2, height), min(2, width)))
         self.shape = (channels, max(1, height // 2), max(1, width // 2))
+        self.copies = 1
 
     def forward(self, x: Tensor, sweep: Sweep) -> Tensor:
         return self.pool(x)
@@ -102,6 +106,8 @@ class ConvolutionalNetwork(ntb.Architecture):
 
     citation = "Ma et al., Spiking Neural Networks for Temporal Processing"
     uses = ("neuron", "surrogate", "rule")
+    takes_recurrent = False
+    feeds_currents = True
     training_keys: ClassVar[Mapping[str, Any]]
     """Its `hidden` also says how many widths the network takes."""
     shape: Shape
@@ -114,7 +120,11 @@ class ConvolutionalNetwork(ntb.Architecture):
         self.frame = self.shape = blueprint.frame
         self.parts = nn.ModuleList()
         self.build_parts(blueprint)
-        self.parts.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.parts.to(memory_format=torch.channels_last)
+        self.kept_per_step = sum(
+            getattr(part, "copies", 0) * math.prod(getattr(part, "shape", ()))
+            for part in self.parts.modules()
+        )
 
     @abstractmethod
     def build_parts(self, blueprint: ntb.Blueprint) -> None:
@@ -152,6 +162,7 @@ class ConvolutionalNetwork(ntb.Architecture):
         if trial.rule.traced_synapses:
             return f"has convolutions, and {trial.rule.name} traces fully connected synapses only"
         neuron = trial.neuron
+        neuron.spec.shared.clear()  # What layers share must fit the real ones.
         if neuron.branch_count or any(isinstance(m, nn.Linear) for m in neuron.modules()):
             return f"has convolutions, and {neuron.name} is defined for fully connected layers only"
         return None

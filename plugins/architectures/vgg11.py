@@ -33,6 +33,10 @@ class VGG11(ConvolutionalNetwork):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out")
                 nn.init.zeros_(module.bias)
 
+    def init_decoder(self, decoder: nn.Linear) -> None:
+        nn.init.normal_(decoder.weight, std=0.01)
+        nn.init.zeros_(decoder.bias)
+
     def head(self, pictures: Tensor, sweep: Sweep) -> Tensor:
         return sweep.sequence(functional.adaptive_avg_pool2d(pictures, OUTPUT_SIDE))
 
