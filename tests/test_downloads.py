@@ -1,7 +1,10 @@
 import functools
 import hashlib
 import http.server
+import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +66,55 @@ def test_a_users_own_different_file_is_refused_and_left_alone(cli, server, tmp_p
     mine.write_text("my own corpus")
     assert "is not the published file" in cli("data ptb --data-dir data").stderr
     assert mine.read_text() == "my own corpus"
+
+
+@pytest.fixture(params=["zip", "gztar"])
+def archive(request, server, tmp_path):
+    """The zip has a top folder, and the tar has none."""
+    (tmp_path / "packed/set").mkdir(parents=True)
+    (tmp_path / "packed/set/text").write_bytes(TEXT)
+    root = tmp_path / ("packed" if request.param == "zip" else "packed/set")
+    path = Path(shutil.make_archive(tmp_path / "served/archive", request.param, root))
+    url = f"http://127.0.0.1:{server.server_port}/{path.name}"
+    md5 = hashlib.md5(path.read_bytes()).hexdigest()
+    return ntb.DataFile(f"mine/{path.name}", url, md5=md5, unpacks_to="mine/set")
+
+
+def test_concurrent_runs_fetch_and_unpack_an_archive_once(archive, tmp_path, capsys):
+    with ThreadPoolExecutor(3) as pool:
+        (folder,) = set(pool.map(archive.fetch, [tmp_path / "data"] * 3))
+    assert (folder / "text").read_bytes() == TEXT and folder == tmp_path / "data/mine/set"
+    messages = capsys.readouterr().err
+    assert (messages.count("Downloading"), messages.count("Unpacking")) == (1, 1)
+
+
+def test_a_read_only_folder_unpacks_into_the_cache(archive, tmp_path, monkeypatch):
+    data = tmp_path / "data"
+    shutil.copytree(tmp_path / "served", data / "mine")
+    before = sorted(data.rglob("*"))
+    monkeypatch.setenv("NTB_CACHE_DIR", str(tmp_path / "cache"))
+    # Permissions would not stop a test that runs as root.
+    monkeypatch.setattr("os.access", lambda path, mode: not Path(path).is_relative_to(data))
+    assert (archive.fetch(data) / "text").read_bytes() == TEXT
+    assert sorted(data.rglob("*")) == before
+
+
+def test_an_archive_that_is_cut_short_is_not_unpacked(archive, tmp_path):
+    shutil.copytree(tmp_path / "served", tmp_path / "mine")
+    (tmp_path / archive.path).write_bytes((tmp_path / archive.path).read_bytes()[:-9])
+    with pytest.raises(ntb.UserError, match="not the published file: its MD5"):
+        archive.fetch(tmp_path)
+    assert not (tmp_path / "mine/set").exists()
+
+
+def test_bare_data_leaves_out_the_large_and_the_licensed(cli, monkeypatch):
+    monkeypatch.setattr(ntb.DataFile, "fetch", lambda file, folder: file.path)
+    lines = cli("data").stdout.splitlines()
+    fetched = {line.partition(":")[0] for line in lines if "verified" in line or "found" in line}
+    assert fetched == {"mnist", "ps-mnist", "ptb"}
+    assert "ssc: left out; ask for it with `ntb data ssc`" in lines
+
+
+def test_licensed_data_say_where_to_get_them(cli):
+    run = cli("data timit --data-dir data")
+    assert run.exit_code == 2 and "data/timit" in run.stderr and "LDC93S1" in run.stderr
