@@ -37,6 +37,9 @@ from .data import Data as Data
 from .data import Split as Split
 from .data import TensorSplit as TensorSplit
 from .data import padding_mask as padding_mask
+from .datasets.events import bin_events as bin_events
+from .datasets.task import Datasets as Datasets
+from .datasets.task import DatasetTask as DatasetTask
 from .downloads import DataFile as DataFile
 from .energy import Costs as Costs
 from .energy import estimate_energy as estimate_energy

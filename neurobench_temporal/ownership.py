@@ -1,6 +1,7 @@
 """Which component an option belongs to."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from .component import Component
 from .errors import UserError, unknown
@@ -9,8 +10,9 @@ METHOD_KINDS = ("architecture", "neuron", "normalization", "surrogate", "rule")
 DEFAULT_METHODS = {"architecture": "mlp", "neuron": "lif", "surrogate": "rectangle", "rule": "stbp"}
 
 
-def default_methods(architecture: type[Component] | None) -> dict[str, str]:
-    return DEFAULT_METHODS | dict(getattr(architecture, "default_methods", {}))
+def default_methods(task: Any, architecture: Any) -> dict[str, str]:
+    """By kind, the methods of a run that names none but, perhaps, the architecture."""
+    return {**DEFAULT_METHODS, **task.methods, **getattr(architecture, "default_methods", {})}
 
 
 def owners(key: str, components: Sequence[type[Component]]) -> list[str]:

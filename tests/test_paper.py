@@ -29,7 +29,7 @@ def parameters(settings):
 
 
 def test_each_cell_is_one_command():
-    assert len(CELLS) == 147 + 27 + 21
+    assert len(CELLS) == 147 + 27 + 21 + 30
     recipes = {}
     for cell in CELLS:
         recipes.setdefault((cell.task, cell.method, cell.recurrent), cell)

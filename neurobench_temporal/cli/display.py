@@ -63,6 +63,8 @@ def show_result(label: str, result: Result) -> None:
         f"test {result.metric} {result.test:.2f}{unit} at epoch {result.best_epoch}, "
         f"chosen on validation ({result.valid:.2f}{unit})",
     )
+    if caveat := result.data.get("caveat"):
+        _say(f"Not comparable with published scores: {caveat}")
     if result.published:
         _say(*_comparison(result, unit))
     _say(

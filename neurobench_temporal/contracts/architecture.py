@@ -102,6 +102,8 @@ class Architecture(Component, nn.Module, ABC):
     """By kind, the methods that it has unless the user chooses others."""
     default_options: ClassVar[Mapping[str, Any]] = {}
     """Options of its methods, as `method.option`, that are part of this model."""
+    training_keys: ClassVar[Mapping[str, Any]] = {}
+    """Training keys, such as `hidden`, that replace those of a task made for another network."""
     takes_recurrent: ClassVar[bool] = True
     """False if it has one form only, so that `--recurrent` is refused."""
     feeds_currents: ClassVar[bool] = False

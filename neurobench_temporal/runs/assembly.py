@@ -88,7 +88,7 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
     else:
         like = network.decoder.weight
         needed = sum(choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers)
-    needed += FLOAT_BYTES * batch * network.body.kept_floats(data.steps)
+    needed += FLOAT_BYTES * batch * network.body.kept_floats(steps)
     if network.task.per_step:  # Logits, their softmax and their gradient.
         needed += 3 * FLOAT_BYTES * steps * batch * data.classes
     require_memory(

@@ -81,7 +81,7 @@ def cross(
         found_tasks, itertools.product(*by_kind), points
     ):
         try:
-            methods = _with_defaults(dict(zip(METHOD_KINDS, chosen, strict=True)))
+            methods = _with_defaults(task, dict(zip(METHOD_KINDS, chosen, strict=True)))
             grid.used |= dict.fromkeys(methods.values())
             first = resolve(task, methods, sources)
             _check(first)
@@ -157,6 +157,8 @@ def _check(settings: Settings) -> None:
     methods = {kind: choice.component for kind, choice in settings.methods.items()}
     if task.per_step and keys.readout != RunKeys.model_fields["readout"].default:
         raise Incompatible(f"{task.name} has a target at every step, so readout does not apply.")
+    if keys.optimizer != "sgd" and settings.origins.get("momentum") == "argument" and keys.momentum:
+        raise Incompatible(f"momentum is for sgd, and the optimizer is {keys.optimizer}.")
     methods["architecture"].check(methods.get("neuron"), keys.recurrent)
     if "neuron" not in methods or "rule" not in methods:
         return
@@ -186,7 +188,7 @@ def _check(settings: Settings) -> None:
 
 def _matching(settings: Settings, sources: Sequence[Source], data_dir: PathLike | None) -> Source:
     """The widths that give as many parameters as the default methods have."""
-    defaults = _with_defaults(dict.fromkeys(METHOD_KINDS))
+    defaults = _with_defaults(settings.task.component, dict.fromkeys(METHOD_KINDS))
     baseline = resolve(settings.task.component, defaults, sources)
     widths = matched_widths(settings, baseline, *load_task(settings, data_dir))
     return Source("--match-params", {"hidden": widths})
@@ -204,9 +206,9 @@ def _choose(
     return list(dict.fromkeys(chosen + [c for c in named if c.kind not in taken_kinds]))
 
 
-def _with_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
+def _with_defaults(task: Any, chosen: Mapping[str, Any]) -> dict[str, Any]:
     def or_default(kind: str) -> Any:
-        default = default_methods(chosen["architecture"]).get(kind)
+        default = default_methods(task, chosen["architecture"]).get(kind)
         return chosen[kind] or (default and installed().find(default, kind))
 
     architecture = or_default("architecture")

@@ -19,7 +19,8 @@ class TrainingKeys(Options):
 
     epochs: int = option(50, "Passes over the training split", gt=0)
     batch_size: int = option(128, "Samples per update", gt=0)
-    optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser; sgd has no momentum")
+    optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser")
+    momentum: float = option(0.0, "Of sgd", ge=0, lt=1)
     lr: float = option(1e-3, "Learning rate of the first epoch", gt=0, le=1e6)
     schedule: Schedule = option(
         "constant", "Of the learning rate; step is × 0.8 every 10 epochs; one-cycle peaks at lr"

@@ -25,7 +25,8 @@ def make_optimizer(
         *({"params": list(g.parameters), "lr": g.lr, "weight_decay": 0.0} for g in groups),
     ]
     optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[keys.optimizer]
-    return optimizer(listed, keys.lr, weight_decay=keys.weight_decay, fused=True)
+    own: dict[str, Any] = {"momentum": keys.momentum} if keys.optimizer == "sgd" else {}
+    return optimizer(listed, keys.lr, weight_decay=keys.weight_decay, fused=True, **own)
 
 
 def follow_schedule(

@@ -24,7 +24,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
     seed_everything(settings.keys.seed, settings.keys.epochs + 1)
     energy = estimate_energy(network, test, settings.keys.batch_size, settings.keys)
     layers = network.spiking_layers()
-    cell = settings.published
+    cell = None if trainer.data.caveat else settings.published
     return {
         "methods": {kind: choice.component.name for kind, choice in settings.methods.items()},
         "metric": network.task.metric,
@@ -37,7 +37,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         and {
             "study": settings.keys.recipe,
             **{key: getattr(cell, key) for key in ("table", "value", "statistic", "inferred")},
-            "caveat": cell.caveat or trainer.data.caveat,
+            "caveat": cell.caveat,
         },
         "parameters": network.parameter_count(),
         "receptive_field": network.body.receptive_field,

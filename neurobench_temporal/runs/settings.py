@@ -75,10 +75,11 @@ def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source
     early = {k: v for s in given for k, v in s.values.items() if k in ("recipe", "recurrent")}
     keys = RunKeys.parse(early)
     TrainingKeys.parse(task.training, f"{task.name}.training")
-    recipes, lead = _recipes(task.name, methods, keys)
-    defaults = [Source(f"task {task.name}", task.training), *recipes]
-    architecture = methods["architecture"]
-    defaults.append(Source(f"architecture {architecture.name}", architecture.default_options))
+    recipes, lead = _recipes(task, methods, keys)
+    body = methods["architecture"]
+    widths = [Source(body.name, body.training_keys)] if body.name in _chosen(task, methods) else []
+    defaults = [Source(f"task {task.name}", task.training), *widths, *recipes]
+    defaults.append(Source(f"architecture {body.name}", body.default_options))
     if "neuron" in methods and "surrogate" in methods:
         neuron, surrogate = methods["neuron"], methods["surrogate"]
         own = {f"{surrogate.name}.{k}": v for k, v in neuron.surrogate_defaults.items()}
@@ -113,17 +114,19 @@ def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source
     differs = any(
         v != as_published[k] for k, v in wanted.flat().items() if k not in _LEAVE_RECIPE_INTACT
     )
-    return wanted if differs or len(_chosen(methods)) > 1 else merge([*defaults, *given], lead)
+    return (
+        wanted if differs or len(_chosen(task, methods)) > 1 else merge([*defaults, *given], lead)
+    )
 
 
-def _chosen(methods: Mapping[str, Any]) -> list[str]:
+def _chosen(task: type[Task], methods: Mapping[str, Any]) -> list[str]:
     """The methods that are not their kind's default."""
-    defaults = default_methods(methods["architecture"])
+    defaults = default_methods(task, methods["architecture"])
     return [m.name for kind, m in methods.items() if m.name != defaults.get(kind)]
 
 
 def _recipes(
-    task: str, methods: Mapping[str, Any], keys: RunKeys
+    task: type[Task], methods: Mapping[str, Any], keys: RunKeys
 ) -> tuple[list[Source], Cell | None]:
     """Each method's options from its own cell, then the rest from the leading method's cell."""
     studies = installed().of_kind("study")
@@ -133,20 +136,21 @@ def _recipes(
         raise unknown("recipe", study, [*studies, COMMON_RECIPE])
     cells: dict[str, Cell] = {}
     for cell in studies[study]().cells():
-        if cell.task == task and cell.recurrent == keys.recurrent:
+        if cell.task == task.name and cell.recurrent == keys.recurrent:
             cells.setdefault(cell.method, cell)
 
     def source(cell: Cell, values: Mapping[str, Any]) -> Source:
         status = "inferred" if cell.inferred else "published"
         return Source(f"recipe {study}: table {cell.table}, {cell.method} ({status})", values)
 
-    names, chosen = [method.name for method in methods.values()], _chosen(methods)
+    names, chosen = [method.name for method in methods.values()], _chosen(task, methods)
     sources = [
         source(cell, {k: v for k, v in cell.settings.items() if k.rpartition(".")[0] == name})
         for name in names
         if (cell := cells.get(name))
     ]
-    leader = chosen[0] if chosen else next((name for name in names if name in cells), "")
+    known = sorted((n for n in names if n in cells), key=lambda n: cells[n].value is None)
+    leader = next(iter(chosen or known), "")
     lead = cells.get(leader)
     if lead is None or is_common:
         return sources, None
