@@ -2,6 +2,8 @@ from . import compiler as compiler
 from .activity import Activity as Activity
 from .activity import Tally as Tally
 from .agreement import disagreement as disagreement
+from .checking import CheckFailed as CheckFailed
+from .checking import checks as checks
 from .component import Between as Between
 from .component import Component as Component
 from .component import option as option
@@ -41,6 +43,7 @@ from .datasets.events import bin_events as bin_events
 from .datasets.task import Datasets as Datasets
 from .datasets.task import DatasetTask as DatasetTask
 from .downloads import DataFile as DataFile
+from .downloads import cache_directory as cache_directory
 from .energy import Costs as Costs
 from .energy import estimate_energy as estimate_energy
 from .errors import RunError as RunError

@@ -4,7 +4,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +20,8 @@ class Batch(NamedTuple):
     """[B]. Later steps of a sample are padding."""
 
     def to(self, device: torch.device) -> "Batch":
-        lengths = None if self.lengths is None else self.lengths.to(device)
-        return Batch(self.inputs.to(device), self.targets.to(device), lengths)
+        lengths = None if self.lengths is None else _sent(self.lengths, device)
+        return Batch(_sent(self.inputs, device), _sent(self.targets, device), lengths)
 
     def pieces(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
         """Cut the inputs and lengths along time. Yields each piece's steps, and the piece."""
@@ -29,6 +29,13 @@ class Batch(NamedTuple):
             lengths = None if self.lengths is None else (self.lengths - start).clamp(min=0)
             steps = slice(start, start + size)
             yield steps, Batch(self.inputs[steps], self.targets, lengths)
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.is_cpu and torch.device(device).type == "cuda":
+        # From pinned memory, a copy need not wait.
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def padding_mask(lengths: Tensor | None, steps: int) -> Tensor | None:
@@ -52,6 +59,10 @@ class Split(ABC):
     def batch_count(self, size: int) -> int:
         return math.ceil(len(self) / size)
 
+    def to(self, device: torch.device, room: float) -> "Split":
+        """A split whose batches are made on the device, if that takes at most `room` bytes."""
+        return self
+
     @abstractmethod
     def digest(self) -> str:
         """A hash of the content. It is part of a run's identity."""
@@ -74,16 +85,22 @@ class TensorSplit(Split):
     def batches(self, size: int, shuffle: torch.Generator | None = None) -> Iterator[Batch]:
         count = len(self)
         order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
-        for index in order.split(size):
+        for index in order.to(self.inputs.device).split(size):
             inputs = self.inputs.index_select(0, index).float().div_(self.divisor)
             lengths = None if self.lengths is None else self.lengths[index]
             yield Batch(inputs.transpose(0, 1), self.targets[index].transpose(0, -1), lengths)
+
+    def to(self, device: torch.device, room: float) -> "TensorSplit":
+        if self.inputs.nbytes + self.targets.nbytes > room:
+            return self
+        inputs, targets, lengths = Batch(self.inputs, self.targets, self.lengths).to(device)
+        return replace(self, inputs=inputs, targets=targets, lengths=lengths)
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr((tuple(self.inputs.shape), self.divisor)).encode())
         for tensor in (self.inputs, self.targets, self.lengths):
             if tensor is not None:
-                digest.update(tensor.contiguous().numpy().data)
+                digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
 
@@ -103,6 +120,11 @@ class Data:
     """Why a score on these data cannot be compared with a published one, if it cannot."""
     scaling: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """What was subtracted from each feature of a user's files, and what it was then divided by."""
+
+    def to(self, device: torch.device, room: float) -> "Data":
+        """With each split that fits in `room` bytes on the device."""
+        train, valid, test = (s.to(device, room) for s in (self.train, self.valid, self.test))
+        return replace(self, train=train, valid=valid, test=test)
 
     def describe(self) -> dict[str, Any]:
         splits = {"train": self.train, "valid": self.valid, "test": self.test}

@@ -1,5 +1,6 @@
 """Digests of source code, so that a run of edited code is a different run."""
 
+import functools
 import hashlib
 import sys
 import uuid
@@ -14,6 +15,7 @@ def module_digest(module_name: str) -> str:
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()
 
 
+@functools.cache  # The files may be edited while this process goes on running the old code.
 def package_digest(module_name: str) -> str:
     """A digest of all Python files in the top-level package that holds a module, if one does."""
     package = sys.modules.get(module_name.partition(".")[0])

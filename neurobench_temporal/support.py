@@ -3,14 +3,13 @@
 import contextlib
 import hashlib
 import json
-import os
 import sys
 from pathlib import Path
 
-import platformdirs
 import torch
 
 from .contracts.backend import Backend
+from .downloads import cache_directory
 from .errors import Incompatible
 from .files import replacing
 from .layer_factory import spiking_layer
@@ -29,8 +28,7 @@ def support_table() -> dict[str, dict[str, Refusals]]:
     backends = [backend() for backend in installed().of_kind("backend").values()]
     backends = [backend for backend in backends if backend.unavailable() is None]
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    root = os.environ.get("NTB_CACHE_DIR") or platformdirs.user_cache_dir("ntb")
-    path = Path(root, f"support-{_digest(backends, devices)}.json")
+    path = cache_directory() / f"support-{_digest(backends, devices)}.json"
     with contextlib.suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     table = {

@@ -1,6 +1,6 @@
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -52,8 +52,11 @@ class TokenStream(ntb.Split):
             window = rows[start : start + self.steps + 1]
             yield ntb.Batch(window[:-1], window[1:])
 
+    def to(self, device: torch.device, room: float) -> "TokenStream":
+        return replace(self, tokens=self.tokens.to(device)) if self.tokens.nbytes <= room else self
+
     def digest(self) -> str:
-        return hashlib.sha256(self.tokens.numpy().data).hexdigest()
+        return hashlib.sha256(self.tokens.cpu().numpy().data).hexdigest()
 
 
 class WordEmbedding(nn.Module):

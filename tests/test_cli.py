@@ -4,7 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from twins import TINY_FLAGS
+
+from neurobench_temporal.cli import main
 
 NEURON_FILE = """
 import neurobench_temporal as ntb
@@ -128,3 +131,18 @@ def test_list(cli):
     backends = [json.loads(line) for line in cli("list backends --json").stdout.splitlines()]
     assert {"torch", "numba"} <= {entry["name"] for entry in backends if not entry["unavailable"]}
     assert "Did you mean 'tclif'?" in cli("list tclf").stderr
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("tcl", "plain,tclif"), ("./my", "file,./my")])
+def test_the_shell_completes_names_or_else_files(typed, offered):
+    words = {"COMP_WORDS": f"ntb run --plugin {typed}", "COMP_CWORD": "3"}
+    environment = {"_NTB_COMPLETE": "bash_complete", **words}
+    assert CliRunner().invoke(main, prog_name="ntb", env=environment).stdout.split() == [offered]
+
+
+def test_bench_times_each_backend_and_saves_nothing(cli, tmp_path):
+    result = cli(f"bench {TINY_FLAGS} --backend numba --backend torch --seconds 0 --json")
+    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [row["backends"]["layers.0"] for row in rows] == ["numba", "torch"]
+    assert all({"train_ms", "inference_ms", "peak_mb"} <= row.keys() for row in rows)
+    assert not list(tmp_path.iterdir())

@@ -64,6 +64,13 @@ def test_a_wait_would_be_noticed():
     assert waits.found
 
 
+def test_a_split_moves_to_the_device_only_if_it_fits():
+    data, meta = tiny_trainer(["lif"], device="cpu").data, torch.device("meta")
+    moved = data.to(meta, room=data.valid.inputs.nbytes + data.valid.targets.nbytes)
+    assert moved.train is data.train
+    assert all(tensor.is_meta for tensor in next(moved.valid.batches(7))[:2])
+
+
 def test_queued_steps_learn_the_same():
     queued, waiting = (queueing_trainer(["plif"], train_size=130) for _ in range(2))
     waiting.steps_ahead = 1

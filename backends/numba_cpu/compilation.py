@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import importlib.util
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 import numba
-import platformdirs
 from filelock import FileLock
 from numba import types
 
@@ -43,15 +41,11 @@ command = native(INTEGERS, INTEGERS)
 """A step of a plan: `function(arguments, tile)`."""
 
 
-def cache_directory() -> Path:
-    return Path(os.environ.get("NTB_CACHE_DIR") or platformdirs.user_cache_dir("ntb")) / "kernels"
-
-
 @functools.cache
 def load_generated(source: str) -> ModuleType:
     """Import generated source from a file, which Numba needs in order to cache it."""
     name = "ntb_kernel_" + hashlib.sha256((_BACKEND_DIGEST + source).encode()).hexdigest()[:24]
-    path = cache_directory() / f"{name}.py"
+    path = ntb.cache_directory() / "kernels" / f"{name}.py"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         held = FileLock(path.with_suffix(".lock")).acquire()

@@ -6,9 +6,12 @@ from typing import Any
 import click
 
 from ..errors import RunError, UserError
+from .bench_command import bench_command
+from .check_command import check_command
 from .data_command import data_command
 from .export_command import export_command
 from .list_command import list_command
+from .new_plugin_command import new_plugin_command
 from .report_command import report_command
 from .reproduce_command import reproduce_command
 from .run_command import run_command
@@ -39,3 +42,6 @@ main.add_command(list_command)
 main.add_command(data_command)
 main.add_command(report_command)
 main.add_command(export_command)
+main.add_command(check_command)
+main.add_command(new_plugin_command)
+main.add_command(bench_command)

@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..options import as_typed
 from ..runs.results import Result
 from ..runs.settings import Settings
 
@@ -21,11 +22,11 @@ def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, width=width)
 
 
-def _say(*lines: str) -> None:
+def say(*lines: str) -> None:
     _console().print(*lines, sep="\n", soft_wrap=True)
 
 
-def _table(
+def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int | None = None
 ) -> None:
     columns = [Column(header, overflow="fold") for header in headers]
@@ -37,37 +38,30 @@ def _table(
     _console().print(table)
 
 
-def _as_typed(value: Any) -> str:
-    """A value as `--set` takes it."""
-    if isinstance(value, tuple | list):
-        return ",".join(map(_as_typed, value))
-    return str(value).lower() if isinstance(value, bool | None) else str(value)
-
-
 def show_settings(settings: Settings) -> None:
-    _say(settings.label())
+    say(settings.label())
     rows = [(kind, choice.component.name, "") for kind, choice in settings.methods.items()]
     rows += [
-        (k, _as_typed(v), settings.origins.get(k, "default")) for k, v in settings.flat().items()
+        (k, as_typed(v), settings.origins.get(k, "default")) for k, v in settings.flat().items()
     ]
-    _table(["setting", "value", "from"], rows)
-    _say("")
+    print_table(["setting", "value", "from"], rows)
+    say("")
 
 
 def show_result(label: str, result: Result) -> None:
     unit = " %" if result.metric == "accuracy" else ""
     energy = result.energy
-    _say(
+    say(
         "",
         label,
         f"test {result.metric} {result.test:.2f}{unit} at epoch {result.best_epoch}, "
         f"chosen on validation ({result.valid:.2f}{unit})",
     )
     if caveat := result.data.get("caveat"):
-        _say(f"Not comparable with published scores: {caveat}")
+        say(f"Not comparable with published scores: {caveat}")
     if result.published:
-        _say(*_comparison(result, unit))
-    _say(
+        say(*_comparison(result, unit))
+    say(
         f"{result.parameters:,} parameters, {1000 * result.seconds_per_step:.1f} ms a batch",
         f"energy {energy['nj_per_step']:,.2f} nJ per step, "
         f"{energy['nj_per_sample']:,.1f} nJ per sample",
@@ -84,8 +78,8 @@ def show_result(label: str, result: Result) -> None:
         )
         for layer in energy["layers"]
     ]
-    _table(["layer", "backend", "firing rate", "ACs/step", "MACs/step", "nJ/step"], rows, 2)
-    _say(
+    print_table(["layer", "backend", "firing rate", "ACs/step", "MACs/step", "nJ/step"], rows, 2)
+    say(
         "",
         f"An AC costs {energy['e_ac_pj']} pJ and a MAC {energy['e_mac_pj']} pJ. "
         f"Left out: {', '.join(energy['excluded'])}.",
@@ -129,22 +123,22 @@ def show_components(entries: Sequence[Mapping[str, Any]]) -> None:
         for kind, group in itertools.groupby(entries, lambda entry: entry["kind"])
         for number, entry in enumerate(group)
     ]
-    _table(["kind", "name", "package", "summary"], rows)
-    _say("", "`ntb list NAME` shows a component's options, and `ntb list keys` a run's.")
+    print_table(["kind", "name", "package", "summary"], rows)
+    say("", "`ntb list NAME` shows a component's options, and `ntb list keys` a run's.")
 
 
 def show_component(entry: Mapping[str, Any]) -> None:
-    _say(f"{entry['name']} ({entry['kind']}, from {entry['package']})", _summary(entry))
+    say(f"{entry['name']} ({entry['kind']}, from {entry['package']})", _summary(entry))
     if entry["citation"]:
-        _say(f"Source: {entry['citation']}")
+        say(f"Source: {entry['citation']}")
     if entry["options"]:
-        _say("")
+        say("")
         show_options(entry["options"])
 
 
 def show_options(options: Mapping[str, Mapping[str, Any]]) -> None:
-    rows = [(name, _as_typed(o["default"]), o["description"]) for name, o in options.items()]
-    _table(["option", "default", "meaning"], rows)
+    rows = [(name, as_typed(o["default"]), o["description"]) for name, o in options.items()]
+    print_table(["option", "default", "meaning"], rows)
 
 
 def _summary(entry: Mapping[str, Any]) -> str:

@@ -67,7 +67,7 @@ def _forecast(seconds: Sequence[float], at_once: int) -> str:
 
 
 def _show(rows: Sequence[Mapping[str, Any]]) -> None:
-    from .display import _say, _table
+    from .display import print_table, say
 
     def number(value: float | None, sign: str = "") -> str:
         return "" if value is None else f"{value:{sign},.2f}"
@@ -88,9 +88,9 @@ def _show(rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows
     ]
     headers = ["task", "method", "net", "statistic", "ours", "published", "difference", "test", ""]
-    _table(headers, lines, 4)
+    print_table(headers, lines, 4)
     statistics, seeds = {row["statistic"] for row in rows}, max(row["seeds"] for row in rows)
-    _say(
+    say(
         "",
         *(f"{name}: {meaning}." for name, meaning in _STATISTICS.items() if name in statistics),
         *([f"Ours is the mean ± standard deviation of {seeds} seeds."] if seeds > 1 else []),

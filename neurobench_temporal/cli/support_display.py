@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 
 from ..support import Refusals
-from .display import _say, _table
+from .display import print_table, say
 
 Support = Mapping[str, Mapping[str, Refusals]]
 
 
 def show_support(support: Support) -> None:
     backends = next(iter(support.values()), {})
-    _say("", "The backends that run each neuron here, at its default options:", "")
-    _table(
+    say("", "The backends that run each neuron here, at its default options:", "")
+    print_table(
         ["neuron", *backends],
         [[neuron, *map(_verdict, row.values())] for neuron, row in support.items()],
     )
-    _say("", "`ntb list NAME` gives the reasons, for a neuron or a backend.")
+    say("", "`ntb list NAME` gives the reasons, for a neuron or a backend.")
 
 
 def show_reasons(heading: str, cells: Mapping[str, Refusals]) -> None:
@@ -23,8 +23,8 @@ def show_reasons(heading: str, cells: Mapping[str, Refusals]) -> None:
         [name, _verdict(cell), next(filter(None, cell.values()), "")]
         for name, cell in cells.items()
     ]
-    _say("")
-    _table([heading, "runs", "why not"], rows)
+    say("")
+    print_table([heading, "runs", "why not"], rows)
 
 
 def _verdict(cell: Refusals) -> str:

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 from ..errors import UserError
+from .completion import names_of
 from .data_command import data_dir_option
 
 if TYPE_CHECKING:
@@ -39,11 +40,17 @@ _OPTIONS = {
         "plugins",
         multiple=True,
         metavar="NAME|FILE.py",
+        shell_complete=names_of("architecture", "neuron", "normalization", "surrogate", "rule"),
         help="A method, or a whole kind as all-neurons. Different kinds combine; "
         "several of one kind cross.",
     ),
     "tasks": click.option(
-        "--task", "tasks", multiple=True, metavar="NAME", help="A task. Several cross."
+        "--task",
+        "tasks",
+        multiple=True,
+        metavar="NAME|PATH",
+        shell_complete=names_of("task"),
+        help="A task, or your own data. Several cross.",
     ),
     "feedforward": click.option("--feedforward", is_flag=True, help="The default network."),
     "recurrent": click.option(
@@ -79,9 +86,14 @@ _OPTIONS = {
         help="Scale the widths to the parameter count of the LIF baseline.",
     ),
     "backend": click.option(
-        "--backend", metavar="NAME", help="What runs the spiking layers  [default: auto]"
+        "--backend",
+        metavar="NAME",
+        shell_complete=names_of("backend"),
+        help="What runs the spiking layers  [default: auto]",
     ),
-    "device": click.option("--device", metavar="NAME", help="A PyTorch device  [default: cpu]"),
+    "device": click.option(
+        "--device", metavar="NAME", help="A PyTorch device  [default: a GPU if there is one]"
+    ),
     "data_dir": data_dir_option,
     "out": click.option(
         "--out",

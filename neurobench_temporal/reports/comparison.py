@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from ..options import as_typed
 from ..ownership import DEFAULT_METHODS, METHOD_KINDS
 from .records import Record
 
 Facts = Mapping[str, Any]
 T = TypeVar("T")
 
-_NO_DIFFERENCE = ("backend", "device", "plugins")
+_NO_DIFFERENCE = ("backend", "device", "cuda_graph", "plugins")
 _DIGEST_CHARACTERS = 8
 
 
@@ -159,13 +160,6 @@ def _code_of(record: Record) -> dict[str, str]:
     if task := record.plugin_sources.get(record.config.task):
         code["task_code"] = task
     return {key: digest[:_DIGEST_CHARACTERS] for key, digest in code.items()}
-
-
-def as_typed(value: Any) -> str:
-    """A value as `--set` takes it."""
-    if isinstance(value, tuple | list):
-        return ",".join(map(as_typed, value))
-    return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:

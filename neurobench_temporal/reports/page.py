@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import jinja2
 
-from .comparison import Comparison, as_typed, settings_of
+from ..options import as_typed
+from .comparison import Comparison, settings_of
 from .figures import Plot
 from .tables import Table, printable
 

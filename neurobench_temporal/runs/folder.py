@@ -111,6 +111,18 @@ class DamagedCheckpoint(RunError):
     pass
 
 
+def parse_checkpoint(stored: bytes, path: Path) -> dict[str, Any]:
+    try:
+        # PyTorch writes checksums, but loads a tensor without looking at them.
+        if entry := zipfile.ZipFile(io.BytesIO(stored)).testzip():
+            raise zipfile.BadZipFile(entry)
+        content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise DamagedCheckpoint(f"{path} is damaged.") from error
+    check_format(content, path)
+    return content
+
+
 class RunFolder:
     def __init__(
         self, out: Path, settings: Settings, data_hash: str, disk: Disk | None = None
@@ -158,15 +170,7 @@ class RunFolder:
         stored = self.disk.read(self.checkpoint_path)
         if stored is None:
             return None
-        try:
-            # PyTorch writes checksums, but loads a tensor without looking at them.
-            if entry := zipfile.ZipFile(io.BytesIO(stored)).testzip():
-                raise zipfile.BadZipFile(entry)
-            content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise DamagedCheckpoint(f"{self.checkpoint_path} is damaged.") from error
-        check_format(content, self.checkpoint_path)
-        return content
+        return parse_checkpoint(stored, self.checkpoint_path)
 
     def set_checkpoint_aside(self) -> Path:
         aside = self.checkpoint_path.with_suffix(".damaged")

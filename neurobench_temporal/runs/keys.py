@@ -6,6 +6,7 @@ import pydantic
 
 from ..component import option
 from ..contracts.architecture import Schedule
+from ..devices import AUTO_DEVICE
 from ..dispatch import AUTO
 from ..energy import Costs
 from ..options import Options
@@ -45,5 +46,6 @@ class RunKeys(Costs, TrainingKeys):
     recurrent: bool = option(False, "Whether hidden layers feed their spikes back")
     seed: int = option(0, "Seed of the weights and of the order of samples", ge=0, lt=2**63)
     backend: str = option(AUTO, "What runs the spiking layers")
-    device: str = option("cpu", "A PyTorch device")
+    device: str = option(AUTO_DEVICE, "A PyTorch device; auto is an NVIDIA GPU if there is one")
+    cuda_graph: bool = option(True, "On a GPU, replay a small training step as a CUDA graph")
     recipe: str = option("paper", f"The study whose settings apply, or {COMMON_RECIPE}")

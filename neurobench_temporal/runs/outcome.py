@@ -44,6 +44,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         "backends": {name: layer.backend_used for name, layer in layers.items()},
         "seconds_per_step": statistics.median(row["seconds_per_step"] for row in trainer.history),
         "seconds": sum(row["seconds"] for row in trainer.history),
+        "device": str(trainer.device),
         "threads": torch.get_num_threads(),
         "energy": energy,
         "warnings": [
@@ -79,7 +80,14 @@ def receptive_field_notice(body: Architecture, steps: int) -> str | None:
 
 def _versions(settings: Settings) -> dict[str, str]:
     providers = {installed().packages.get(choice.component.name) for choice in settings.choices}
-    packages = [DISTRIBUTION, "torch", "numpy", "numba", *sorted(filter(None, providers))]
+    packages = [
+        DISTRIBUTION,
+        "torch",
+        "numpy",
+        "numba",
+        settings.keys.backend,
+        *sorted(filter(None, providers)),
+    ]
     return {"python": platform.python_version()} | {
         package: found.version
         for package in packages

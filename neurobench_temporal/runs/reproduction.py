@@ -15,7 +15,7 @@ from .config_file import Several
 from .grid import components_of, cross, refuse_too_many, refuse_unused, run_key
 from .keys import RunKeys
 from .results import Result
-from .settings import _LEAVE_RECIPE_INTACT, Settings, Source
+from .settings import LEAVE_RECIPE_INTACT, Settings, Source
 
 
 @dataclass
@@ -148,7 +148,7 @@ def _entry(study: str, cell: Cell, variant: str, changes: Mapping[str, Any], see
     changed = [
         key.rpartition(".")[2]
         for key, value in grid.cells[0].flat().items()
-        if value != as_published.flat()[key] and key not in _LEAVE_RECIPE_INTACT
+        if value != as_published.flat()[key] and key not in LEAVE_RECIPE_INTACT
     ]
     caveats += [f"{', '.join(changed)} changed from the recipe"] if changed else []
     return Entry(cell, variant, grid.cells, caveats)

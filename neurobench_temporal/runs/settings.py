@@ -13,7 +13,7 @@ from ..ownership import default_methods, owners, qualify
 from ..registry import installed
 from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
 
-_LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "recipe", *Costs.model_fields)
+LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
 
 
 class Source(NamedTuple):
@@ -59,7 +59,7 @@ class Settings:
         }
 
     def label(self) -> str:
-        defaults = default_methods(self.methods["architecture"].component)
+        defaults = default_methods(Task, self.methods["architecture"].component)
         names = [
             choice.component.name
             for kind, choice in self.methods.items()
@@ -112,7 +112,7 @@ def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source
         [*defaults, Source("", {**early, **lead.settings, **lead.quirks})], None
     ).flat()
     differs = any(
-        v != as_published[k] for k, v in wanted.flat().items() if k not in _LEAVE_RECIPE_INTACT
+        v != as_published[k] for k, v in wanted.flat().items() if k not in LEAVE_RECIPE_INTACT
     )
     return (
         wanted if differs or len(_chosen(task, methods)) > 1 else merge([*defaults, *given], lead)

@@ -59,10 +59,13 @@ class Trainer:
         self.network, self.rule, self.data, self.keys = network, rule, data, keys
         self.parameters = [p for p in network.parameters() if p.requires_grad]
         self.device = network.decoder.weight.device
+        rule.to(self.device)
         self.on_cuda = self.device.type == "cuda"
         self.steps_ahead = _STEPS_AHEAD_ON_CUDA if self.on_cuda else 1
         """How many steps are queued before their losses are read, which waits for the device."""
         self.recorder = CudaRecorder(self.device) if self.on_cuda and self._is_fixed() else None
+        if self.on_cuda:
+            self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
         self._norms: list[Tensor] = []
         self.groups = network.body.parameter_groups(keys.lr)
         self.optimizer = make_optimizer(self.parameters, self.groups, keys)
@@ -83,7 +86,7 @@ class Trainer:
         known = type(self.rule).train_step in (LearningRule.train_step, OnlineRule.train_step)
         backends = candidates(self.keys.backend)
         replayable = all(b.replayable for b in backends if b.device_type in (None, "cuda"))
-        return known and replayable and not self.network.task.continuous
+        return self.keys.cuda_graph and known and replayable and not self.network.task.continuous
 
     def update(self) -> None:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
@@ -173,6 +176,7 @@ class Trainer:
             "model": self.best_weights,
             "last_model": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
+            "rule": self.rule.state_dict(),
             "history": self.history,
         }
         return tree_map_only(Tensor, Tensor.cpu, content)
@@ -181,4 +185,5 @@ class Trainer:
         self.best_weights = checkpoint["model"]
         self.network.load_state_dict(checkpoint["last_model"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
+        self.rule.load_state_dict(checkpoint.get("rule", {}))
         self.history = checkpoint["history"]

@@ -1,7 +1,6 @@
 """Rebuilds a run's network from its folder."""
 
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,8 +16,9 @@ from ..network import Network
 from ..ownership import METHOD_KINDS
 from ..registry import DISTRIBUTION, PluginRef, installed, logger
 from ..runs.assembly import build_network, load_task
+from ..runs.folder import DamagedCheckpoint, parse_checkpoint
 from ..runs.keys import RunKeys
-from ..runs.results import CHECKPOINT_FILE, RESULT_FILE, check_format, read_result
+from ..runs.results import CHECKPOINT_FILE, RESULT_FILE, read_result
 from ..runs.settings import Settings
 from .model import TrainedModel
 
@@ -70,14 +70,9 @@ def _read_checkpoint(folder: Path) -> dict[str, Any]:
         example = f", such as {inside.parent}" if inside else ""
         raise UserError(f"There is no {path}. Pass the folder of one run{example}.")
     try:
-        with zipfile.ZipFile(path) as archive:  # PyTorch writes checksums, but does not read them.
-            if entry := archive.testzip():
-                raise zipfile.BadZipFile(entry)
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
+        return parse_checkpoint(path.read_bytes(), path)
+    except (DamagedCheckpoint, OSError) as error:
         raise UserError(f"{path} is damaged, or is no checkpoint of a run.") from error
-    check_format(content, path)
-    return content
 
 
 def _stored_settings(config: Mapping[str, Any], plugins: Sequence[PluginRef]) -> Settings:

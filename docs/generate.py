@@ -1,0 +1,104 @@
+"""Writes the pages that follow from the code: the catalogue of methods, and the reference."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from neurobench_temporal.cli import main
+from neurobench_temporal.component import Component
+from neurobench_temporal.hookspecs import HOOK_OF_KIND
+from neurobench_temporal.options import as_typed
+from neurobench_temporal.registry import DISTRIBUTION, installed
+from neurobench_temporal.runs.keys import RunKeys
+
+NOTICE = "<!-- Written by docs/generate.py. -->"
+EQUATIONS = {
+    "neuron": ("initial_state", "signals", "prepare", "step"),
+    "surrogate": ("derivative", "value"),
+    "normalization": ("forward",),
+    "rule": ("carry",),
+    "architecture": (),
+    "task": (),
+}
+"""By kind, the methods whose source is the model's equations."""
+
+
+def options_table(model: Any) -> Iterator[str]:
+    if model.model_fields:
+        yield "| Option | Default | Meaning |\n|---|---|---|" + "".join(
+            f"\n| `{name}` | `{as_typed(field.default) or ' '}` | {field.description} |"
+            for name, field in model.model_fields.items()
+        )
+
+
+def contract_of(kind: str) -> Any:
+    return next(c for c in Component.__subclasses__() if getattr(c, "kind", None) == kind)
+
+
+def describe(component: Any) -> Iterator[str]:
+    yield f"### `{component.name}`"
+    yield inspect.cleandoc(component.__doc__)
+    if component.citation:
+        yield f"Source: {component.citation}."
+    contract = contract_of(component.kind)
+    own = [
+        textwrap.dedent(inspect.getsource(method))
+        for name in EQUATIONS[component.kind]
+        if (method := getattr(component, name)) is not getattr(contract, name)
+    ]
+    if own:
+        yield "```py\n" + "\n\n".join(own) + "```"
+    yield from options_table(component.options)
+
+
+def catalogue() -> Iterator[str]:
+    yield "# Catalogue"
+    yield "Every built-in method and task. The equations are shown as the code that runs them."
+    registry = installed()
+    for kind in EQUATIONS:
+        yield f"## {kind.title()}s"
+        for name, component in sorted(registry.of_kind(kind).items()):
+            if registry.packages[name] == DISTRIBUTION:
+                yield from describe(component)
+
+
+def reference() -> Iterator[str]:
+    yield "# Reference"
+    yield "Commands, settings and hooks. The files of a run are in [Run format](run-format.md)."
+    yield "## Commands"
+    for name, command in sorted(main.commands.items()):
+        context = click.Context(command, info_name=f"ntb {name}", terminal_width=98)
+        yield f"### `ntb {name}`\n\n```text\n{command.get_help(context)}\n```"
+    yield "## Settings of a run"
+    yield "Give them with `--set`. Tasks and recipes replace some of these defaults."
+    yield from options_table(RunKeys)
+    yield "## Hooks"
+    yield "Each hook is handed `register`, to call with any number of subclasses of its contract."
+    for kind, hook in HOOK_OF_KIND.items():
+        contract = contract_of(kind)
+        yield f"### `{hook}`: `ntb.{contract.__name__}`"
+        yield inspect.cleandoc(contract.__doc__)
+        yield "| Method | Meaning |\n|---|---|" + "".join(
+            f"\n| `{name}({', '.join(list(inspect.signature(method).parameters)[1:])})`"
+            f"{' (required)' * (name in contract.__abstractmethods__)} "
+            f"| {' '.join(method.__doc__.split())} |"
+            for name, method in vars(contract).items()
+            if inspect.isfunction(method) and method.__doc__ and not name.startswith("_")
+        )
+
+
+def pages() -> dict[Path, str]:
+    folder = Path(__file__).parent
+    return {
+        folder / f"{page.__name__}.md": "\n\n".join([NOTICE, *page()]) + "\n"
+        for page in (catalogue, reference)
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

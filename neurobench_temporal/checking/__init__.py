@@ -1,0 +1,64 @@
+"""Checks that a component keeps its contract, for `ntb check` and for its author's own tests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..blame import blaming
+from ..devices import isolated
+from ..downloads import PathLike
+from ..hookspecs import HOOK_OF_KIND
+from ..ownership import METHOD_KINDS
+from ..registry import PluginRef, installed
+from . import backends, methods, studies, tasks
+from .outcomes import CheckFailed, NotApplicable
+from .subject import Subject
+
+__all__ = ["Check", "CheckFailed", "checks"]
+
+_CHECKS_OF_KIND = {
+    **dict.fromkeys(METHOD_KINDS, methods.CHECKS),
+    "task": tasks.CHECKS,
+    "backend": backends.CHECKS,
+    "study": studies.CHECKS,
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    """Call it. It raises `CheckFailed`, or returns a note on what it found."""
+
+    subject: Subject
+    function: Callable[[Subject], str]
+
+    @property
+    def title(self) -> str:
+        return self.function.__name__.replace("_", " ")
+
+    def __str__(self) -> str:
+        return f"{self.subject.component.name}: {self.title}"
+
+    def __call__(self) -> str:
+        return self.outcome()[1]
+
+    def outcome(self) -> tuple[bool, str]:
+        """Whether the check applies to this component, and the note."""
+        try:
+            with isolated(torch.device("cpu"), seed=0), blaming(self.subject.component):
+                return True, self.function(self.subject)
+        except NotApplicable as reason:
+            return False, str(reason)
+
+
+def checks(plugin: PluginRef, *, data_dir: PathLike | None = None, **settings: Any) -> list[Check]:
+    """The checks for a name, a class, or all that a file defines. `settings` are as for a run."""
+    # By its own kind, since a name that is also a file's could stand for a task's data.
+    named = installed().components.get(plugin) if isinstance(plugin, str) else None
+    return [
+        Check(subject, function)
+        for component in ([named] if named else installed().resolve(plugin, *HOOK_OF_KIND))
+        for subject in [Subject(component, settings, data_dir)]
+        for function in _CHECKS_OF_KIND[component.kind]
+    ]

@@ -1,0 +1,83 @@
+"""A component under check, and small networks that hold it."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..component import option
+from ..contracts.task import Task
+from ..data import Data, TensorSplit
+from ..downloads import PathLike
+from ..errors import Incompatible, UserError
+from ..runs.grid import expand
+from ..runs.runner import prepare
+from ..runs.training import Trainer
+
+_FRAME, _FEATURES, _CLASSES = (2, 32, 32), 6, 3
+
+
+class Noise(Task):
+    """Random inputs, with a random target at every step."""
+
+    name = "noise-for-checks"
+    per_step = True
+
+    steps: int = option(24, "Sequence length", gt=1)
+    samples: int = option(8, "In each split", gt=1)
+    pictures: bool = option(False, "Whether a step is a picture")
+
+    def load(self, data_dir: Path) -> Data:
+        features = torch.Size(_FRAME).numel() if self.pictures else _FEATURES
+        # Strong, so that every layer of an untrained network fires.
+        inputs = 4 * torch.randn(self.samples, self.steps, features)
+        split = TensorSplit(inputs, torch.randint(_CLASSES, (self.samples, self.steps)))
+        frame = _FRAME if self.pictures else None
+        return Data(split, split, split, features, _CLASSES, self.steps, frame)
+
+
+class LabelledNoise(Noise):
+    """Random inputs, with one random label for each sequence."""
+
+    name = "labelled-noise-for-checks"
+    per_step = False
+
+    def load(self, data_dir: Path) -> Data:
+        data = super().load(data_dir)
+        assert isinstance(data.train, TensorSplit)
+        split = TensorSplit(data.train.inputs, data.train.targets[:, 0])
+        return Data(split, split, split, data.features, data.classes, data.steps, data.frame)
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    component: Any
+    settings: Mapping[str, Any]
+    data_dir: PathLike | None
+
+    def trainer(
+        self, task: type[Task] = LabelledNoise, width: int = 16, **settings: Any
+    ) -> Trainer:
+        """A new network with this method, which `Incompatible` may refuse."""
+        depth = len(getattr(self.component, "training_keys", {}).get("hidden", range(2)))
+        values = {"hidden": (width,) * depth, "backend": "torch", "device": "cpu", **settings}
+
+        def build(**more: Any) -> Trainer:
+            grid = expand([task], [self.component], {**values, **more, **self.settings})
+            return prepare(grid.cells[0], self.data_dir)
+
+        try:
+            return build()
+        except UserError as error:
+            if self.component.kind != "architecture" or isinstance(error, Incompatible):
+                raise
+        return build(pictures=True, steps=6, samples=3, hidden=(8,) * depth)
+
+    @functools.cached_property
+    def task_trainer(self) -> Trainer:
+        """This task with its default methods."""
+        grid = expand([self.component], [], {"device": "cpu", **self.settings})
+        return prepare(grid.cells[0], self.data_dir)
