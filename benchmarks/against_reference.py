@@ -1,17 +1,18 @@
 """Times a training step of `ntb run` on the kernels and on the plain loop, method by method."""
 
 import click
-from timing import endless_steps, favour_pytorch, median_milliseconds, trainer_for
+from timing import favour_pytorch, median_milliseconds, trainer_for
 
 import neurobench_temporal as ntb
 from neurobench_temporal.registry import installed
+from neurobench_temporal.runs.timing import training_steps
 
 
 def measure(task: str, plugin: str, recurrent: bool, rounds: int) -> str:
     settings = {"recurrent": recurrent, "train_size": 2_000 if task == "binary-adding" else 2_560}
     try:
         sides = {
-            backend: endless_steps(trainer_for(task, [plugin], backend=backend, **settings))
+            backend: training_steps(trainer_for(task, [plugin], backend=backend, **settings))
             for backend in ("numba", "torch")
         }
     except ntb.UserError as error:

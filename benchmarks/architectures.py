@@ -4,10 +4,11 @@ import copy
 
 import click
 import torch
-from timing import advance, endless_steps, favour_pytorch, median_milliseconds, trainer_for
+from timing import favour_pytorch, median_milliseconds, trainer_for
 from transcriptions import transcribe
 
 from neurobench_temporal import Batch
+from neurobench_temporal.runs.timing import advance, training_steps
 from neurobench_temporal.runs.training import Trainer
 
 MODELS = {
@@ -57,7 +58,7 @@ def main(
         ours = trainer_for(task, [name], **options, **settings)
         peer = Trainer(copy.deepcopy(ours.network), ours.rule, ours.data, ours.keys)
         transcribe(peer.network.body)
-        sides = {"ntb": endless_steps(ours), "plain": endless_steps(peer)}
+        sides = {"ntb": training_steps(ours), "plain": endless_steps(peer)}
         advance(sides["ntb"], trained_steps)
         check_agreement(ours, peer)
         ms = median_milliseconds(sides, rounds, steps_per_round=2)

@@ -11,9 +11,10 @@ from typing import Any
 import click
 import numpy as np
 import torch
-from timing import endless_steps, median_milliseconds, trainer_for
+from timing import median_milliseconds, trainer_for
 
 from neurobench_temporal.agreement import coarsen_weights, difference
+from neurobench_temporal.runs.timing import training_steps
 from neurobench_temporal.runs.training import Trainer
 from ntb_backends.cupy_cuda import CupyCuda
 
@@ -55,7 +56,7 @@ def gradients(trainer: Trainer) -> dict[str, Any]:
 
 
 def ticks(trainer: Trainer) -> Iterator[None]:
-    steps = endless_steps(trainer)
+    steps = training_steps(trainer)
     while True:
         for _ in range(STEPS_PER_TICK):
             next(steps)

@@ -1,7 +1,6 @@
-"""What the benchmarks share: a run's own training loop, and alternating timing."""
+"""What the benchmarks share: a run's own trainer, and alternating timing."""
 
 import ctypes
-import itertools
 import platform
 import statistics
 import time
@@ -12,6 +11,7 @@ import torch
 
 from neurobench_temporal.runs.grid import expand
 from neurobench_temporal.runs.runner import prepare
+from neurobench_temporal.runs.timing import advance
 from neurobench_temporal.runs.training import Trainer
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -28,18 +28,6 @@ def favour_pytorch() -> None:
 def trainer_for(task: str, plugins: list[str], **settings: Any) -> Trainer:
     """The data, network and optimiser that `ntb run` would start with."""
     return prepare(expand([task], plugins, settings).cells[0], None)
-
-
-def endless_steps(trainer: Trainer) -> Iterator[float]:
-    """Each `next` is one step of `ntb run`: batch, forward, backward, checks and update."""
-    order = torch.Generator().manual_seed(0)
-    while True:
-        yield from trainer.train_steps(order)
-
-
-def advance(steps: Iterator[Any], count: int) -> None:
-    for _ in itertools.islice(steps, count):
-        pass
 
 
 def median_milliseconds(

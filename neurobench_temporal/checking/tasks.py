@@ -54,8 +54,9 @@ def batches_are_as_declared(subject: Subject) -> str:
             if not targets.is_floating_point():
                 in_range = targets.min() >= 0 and targets.max() < data.classes
                 require(in_range, f"{where} a class outside 0 to {data.classes - 1}.")
-            in_range = lengths is None or (lengths.min() > 0 and lengths.max() <= steps)
-            require(in_range, f"{where} a length outside 1 to {steps}.")
+            if lengths is not None:
+                in_range = lengths.min() > 0 and lengths.max() <= steps
+                require(in_range, f"{where} a length outside 1 to {steps}.")
     return ""
 
 

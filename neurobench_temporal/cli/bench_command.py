@@ -1,10 +1,8 @@
 """`ntb bench`."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Sequence
-from contextlib import closing
 
 import click
 
@@ -41,8 +39,7 @@ def bench_command(request: Request, backends: Sequence[str], seconds: float, upd
     from ..dispatch import candidates
     from ..registry import installed
     from ..runs.campaign import labels
-    from ..runs.pool import open_slots, spread
-    from ..runs.timing import measure
+    from ..runs.timing import measure_apart
     from .display import print_table, say
 
     cells = request.expand().cells
@@ -51,17 +48,14 @@ def bench_command(request: Request, backends: Sequence[str], seconds: float, upd
     ]
     for name in backends:
         candidates(name)
-    rows, refusals = [], []
+    rows: list[list[str]] = []
+    refusals = []
     for label, cell in zip(labels(cells), cells, strict=True):
         has_layers = "surrogate" in cell.methods
         for name in backends or (usable if has_layers else [cell.keys.backend]):
             click.echo(f"Timing {label} on {name}", err=True)
             own = dataclasses.replace(cell, keys=cell.keys.model_copy(update={"backend": name}))
-            work = functools.partial(measure, own, request.data_dir, seconds, updates)
-            with open_slots([own.keys.device], jobs=1) as slots:
-                ended = spread(lambda _, call, work=work: call(work), 1, slots, lambda *_: None)
-                with closing(ended):
-                    _, found = next(ended)
+            found = measure_apart(own, request.data_dir, seconds, updates)
             if isinstance(found, UserError) and not backends:
                 refusals.append(f"{label} on {name}: {found}")
             elif isinstance(found, Exception):

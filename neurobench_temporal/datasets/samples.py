@@ -51,7 +51,7 @@ class Samples:
     def _inputs(self, value: Any) -> NDArray[np.float32]:
         if isinstance(value, Image.Image):
             picture = value if value.mode == "L" else value.convert("RGB")
-            return (np.atleast_3d(picture).transpose(2, 0, 1) / 255).astype(np.float32)
+            return (np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1) / 255).astype(np.float32)
         array = np.asarray(value)
         if array.dtype.names:
             frames = bin_events(array, _sensor_size(self.dataset), self.steps)

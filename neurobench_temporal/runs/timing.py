@@ -1,5 +1,6 @@
 """The time and memory that a run's steps take."""
 
+import functools
 import itertools
 import statistics
 import sys
@@ -14,6 +15,7 @@ import torch
 from ..downloads import PathLike
 from ..state import detached
 from .assembly import check_fit
+from .pool import open_slots, spread
 from .runner import prepare
 from .settings import Settings
 from .training import Trainer
@@ -48,10 +50,19 @@ def advance(steps: Iterator[Any], count: int) -> float:
     return (time.perf_counter() - started) / max(1, count)
 
 
-def measure(
+def measure_apart(
+    settings: Settings, data_dir: PathLike | None, seconds: float, updates: int
+) -> dict[str, Any] | Exception:
+    """In a new process, whose peak memory is then the run's."""
+    work = functools.partial(_measure, settings, data_dir, seconds, updates)
+    with open_slots([settings.keys.device], jobs=1) as slots:
+        ((_, found),) = spread(lambda _, call: call(work), 1, slots, lambda *_: None)
+    return found
+
+
+def _measure(
     settings: Settings, data_dir: PathLike | None, seconds: float, updates: int
 ) -> dict[str, Any]:
-    """To be called in a new process, whose peak memory is then the run's."""
     started = time.perf_counter()
     trainer = prepare(settings, data_dir)
     check_fit(trainer.network, trainer.data, settings.keys.batch_size)
@@ -70,7 +81,7 @@ def measure(
         "first_step_seconds": first,
         "train_ms": 1000 * train,
         "inference_ms": 1000 * _median(inference, 1, seconds / 2),
-        "peak_mb": _peak_bytes(trainer.device) / 1e6,
+        "peak_mb": peak_bytes(trainer.device) / 1e6,
     }
 
 
@@ -81,7 +92,7 @@ def _median(steps: Iterator[Any], together: int, seconds: float) -> float:
     return statistics.median(times)
 
 
-def _peak_bytes(device: torch.device) -> int:
+def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

@@ -1,0 +1,96 @@
+"""The manual's commands and code run, on shrunken settings, and its generated pages are fresh."""
+
+import re
+import runpy
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import pytest
+from twins import TINY
+
+from neurobench_temporal.runs import grid, pool
+from neurobench_temporal.runs.settings import Source
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(
+    r'^(?P<skip><!-- not run: .+ -->\n\n?)?```(?P<kind>\w*)(?: title="(?P<file>.+)")?\n'
+    r"(?P<text>(?s:.*?))^```$",
+    re.MULTILINE,
+)
+
+
+@pytest.fixture
+def shrunken(monkeypatch):
+    resolve = grid.resolve
+
+    def resolve_small(task, methods, given):
+        depth = len(resolve(task, methods, given).keys.hidden)
+        small = {"epochs": 1, "hidden": (8,) * depth, **({} if task.name == "own-data" else TINY)}
+        return resolve(
+            task, methods, [Source("", {"backend": "torch"}), *given, Source("test", small)]
+        )
+
+    monkeypatch.setattr(grid, "resolve", resolve_small)
+    monkeypatch.setattr(pool._Pool, "on_workers", lambda self, slots: self.here())
+
+
+def write_what_the_pages_assume(folder):
+    (folder / "examples").symlink_to(ROOT / "examples")
+    tutorial = BLOCK.search((ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8"))
+    (folder / "my_neuron.py").write_text(tutorial["text"])
+    rows = [f"{'walk' if n % 2 else 'run'},{n % 2},{n % 3},{n % 5}" for n in range(40)]
+    (folder / "walks.csv").write_text("\n".join(["label,t0,t1,t2", *rows]))
+
+
+def run_line(line, cli):
+    line = re.sub(r"--(seeds|trials) \d+", r"--\1 2", line)
+    command, _, output = line.partition(" > ")
+    words = shlex.split(command, comments=True)[1:]
+    result = cli("", *(str(next(Path().glob(w))) if "*" in w else w for w in words))
+    assert result.exit_code == 0, f"{line}\n{result.stderr}"
+    if output:
+        Path(output).write_text(result.stdout)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if re.search("^```(sh|python)", page.read_text("utf-8"), re.MULTILINE)],
+    ids=lambda page: page.name,
+)
+def test_the_commands_and_code_of_a_page_run(page, cli, shrunken, tmp_path, monkeypatch, request):
+    blocks = [block for block in BLOCK.finditer(page.read_text("utf-8")) if not block["skip"]]
+    if any(re.search(r"mnist|ptb|ntb data", block["text"]) for block in blocks):
+        request.getfixturevalue("real_data")
+    write_what_the_pages_assume(tmp_path)
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    exec("import torch, neurobench_temporal as ntb", vars(module))
+    for block in blocks:
+        if block["file"]:
+            Path(block["file"]).write_text(block["text"], encoding="utf-8")
+        elif block["kind"] == "python":
+            exec(compile(block["text"], page.name, "exec"), vars(module))
+        elif block["kind"] == "sh":
+            for line in re.findall(r"(?:^|/)(ntb .*)", block["text"], re.MULTILINE):
+                run_line(line, cli)
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(
+            r"\]\((?!http)([^)# ]*)#?([\w-]*)\)", page.read_text("utf-8")
+        ):
+            target = page.parent / file if file else page
+            headings = re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
+
+
+def test_the_generated_pages_are_fresh():
+    for path, text in runpy.run_path(ROOT / "docs" / "generate.py")["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run python docs/generate.py"
