@@ -177,6 +177,7 @@ def test_concurrent_runs_fill_the_cache_once(cached):
         (("text", 0), "sample 9: Expected a picture, events or numbers"),
         (np.ones(3), r"sample 9: Expected \(inputs, label\)"),
         ((np.ones((8, 8, 3)), 0), "may be a picture or a sequence"),
+        ((Image.new("I;16", (4, 4)), 0), "8 bits a channel"),
         ((np.zeros(3, EVENT), 0), "sensor_size"),
         (([[1, 2]], 1), "Every sample of mine has the label 1"),
     ],

@@ -50,7 +50,9 @@ class Samples:
 
     def _inputs(self, value: Any) -> NDArray[np.float32]:
         if isinstance(value, Image.Image):
-            picture = value if value.mode == "L" else value.convert("RGB")
+            if value.mode.startswith(("I", "F")):  # Converting would clip these at 255.
+                raise UserError(f"Expected 8 bits a channel, found {value.mode}. Pass a tensor.")
+            picture = np.asarray(value if value.mode == "L" else value.convert("RGB"))
             return (np.atleast_3d(picture).transpose(2, 0, 1) / 255).astype(np.float32)
         array = np.asarray(value)
         if array.dtype.names:
