@@ -58,7 +58,7 @@ def main(
         ours = trainer_for(task, [name], **options, **settings)
         peer = Trainer(copy.deepcopy(ours.network), ours.rule, ours.data, ours.keys)
         transcribe(peer.network.body)
-        sides = {"ntb": training_steps(ours), "plain": endless_steps(peer)}
+        sides = {"ntb": training_steps(ours), "plain": training_steps(peer)}
         advance(sides["ntb"], trained_steps)
         check_agreement(ours, peer)
         ms = median_milliseconds(sides, rounds, steps_per_round=2)

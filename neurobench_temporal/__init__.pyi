@@ -46,6 +46,7 @@ from .downloads import DataFile as DataFile
 from .downloads import cache_directory as cache_directory
 from .energy import Costs as Costs
 from .energy import estimate_energy as estimate_energy
+from .errors import Incompatible as Incompatible
 from .errors import RunError as RunError
 from .errors import UserError as UserError
 from .files import replacing as replacing

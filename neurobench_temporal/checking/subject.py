@@ -12,7 +12,7 @@ from ..component import option
 from ..contracts.task import Task
 from ..data import Data, TensorSplit
 from ..downloads import PathLike
-from ..errors import Incompatible, UserError
+from ..errors import Incompatible
 from ..runs.grid import expand
 from ..runs.runner import prepare
 from ..runs.training import Trainer
@@ -71,8 +71,8 @@ class Subject:
 
         try:
             return build()
-        except UserError as error:
-            if self.component.kind != "architecture" or isinstance(error, Incompatible):
+        except Incompatible:
+            if self.component.kind != "architecture":
                 raise
         return build(pictures=True, steps=6, samples=3, hidden=(8,) * depth)
 

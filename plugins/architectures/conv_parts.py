@@ -114,8 +114,13 @@ class ConvolutionalNetwork(ntb.Architecture):
     """Of the last part's output."""
 
     def build(self, blueprint: ntb.Blueprint) -> None:
-        if reason := self._refusal(blueprint):
-            raise ntb.UserError(f"{self.name} {reason}.")
+        if reason := _without_meaning(blueprint):
+            raise ntb.Incompatible(f"{self.name} {reason}.")
+        if len(blueprint.hidden) != len(widths := self.training_keys["hidden"]):
+            raise ntb.UserError(
+                f"{self.name} takes {len(widths)} widths, as in "
+                f"hidden={','.join(map(str, widths))}, not {blueprint.hidden}."
+            )
         assert blueprint.frame
         self.frame = self.shape = blueprint.frame
         self.parts = nn.ModuleList()
@@ -151,20 +156,15 @@ class ConvolutionalNetwork(ntb.Architecture):
             pictures = part(pictures, sweep)
         return self.head(pictures, sweep), sweep.final
 
-    def _refusal(self, blueprint: ntb.Blueprint) -> str | None:
-        widths = self.training_keys["hidden"]
-        if blueprint.frame is None:
-            return "needs a task whose steps are pictures, such as mnist or dvs-gesture"
-        if len(blueprint.hidden) != len(widths):
-            example = ",".join(map(str, widths))
-            return f"takes {len(widths)} widths, as in hidden={example}, not {blueprint.hidden}"
-        if blueprint.recurrent:
-            return "has no recurrent form"
-        trial = blueprint.spiking_layer(8, in_features=8)
-        if trial.rule.traced_synapses:
-            return f"has convolutions, and {trial.rule.name} traces fully connected synapses only"
-        neuron = trial.neuron
-        neuron.spec.shared.clear()  # What layers share must fit the real ones.
-        if neuron.branch_count or any(isinstance(m, nn.Linear) for m in neuron.modules()):
-            return f"has convolutions, and {neuron.name} is defined for fully connected layers only"
-        return None
+
+def _without_meaning(blueprint: ntb.Blueprint) -> str | None:
+    if blueprint.frame is None:
+        return "needs a task whose steps are pictures, such as mnist or dvs-gesture"
+    trial = blueprint.spiking_layer(8, in_features=8)
+    if trial.rule.traced_synapses:
+        return f"has convolutions, and {trial.rule.name} traces fully connected synapses only"
+    neuron = trial.neuron
+    neuron.spec.shared.clear()  # What layers share must fit the real ones.
+    if any(isinstance(module, nn.Linear) for module in neuron.modules()):
+        return f"has convolutions, and {neuron.name} is defined for fully connected layers only"
+    return None
