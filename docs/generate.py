@@ -84,7 +84,7 @@ def reference() -> Iterator[str]:
         yield inspect.cleandoc(contract.__doc__)
         yield "| Method | Meaning |\n|---|---|" + "".join(
             f"\n| `{name}({', '.join(list(inspect.signature(method).parameters)[1:])})`"
-            f"{' (required)' * (name in contract.__abstractmethods__)} "
+            f"{' (required)' * hasattr(method, '__isabstractmethod__')} "
             f"| {' '.join(method.__doc__.split())} |"
             for name, method in vars(contract).items()
             if inspect.isfunction(method) and method.__doc__ and not name.startswith("_")

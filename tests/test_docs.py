@@ -8,13 +8,13 @@ import types
 from pathlib import Path
 
 import pytest
-from twins import TINY
 
 from neurobench_temporal.runs import grid, pool
 from neurobench_temporal.runs.settings import Source
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SIZES = {"steps": 12, "train_size": 8, "valid_size": 4, "test_size": 4, "batch_size": 4}
 BLOCK = re.compile(
     r'^(?P<skip><!-- not run: .+ -->\n\n?)?```(?P<kind>\w*)(?: title="(?P<file>.+)")?\n'
     r"(?P<text>(?s:.*?))^```$",
@@ -28,7 +28,7 @@ def shrunken(monkeypatch):
 
     def resolve_small(task, methods, given):
         depth = len(resolve(task, methods, given).keys.hidden)
-        small = {"epochs": 1, "hidden": (8,) * depth, **({} if task.name == "own-data" else TINY)}
+        small = {"epochs": 1, "hidden": (8,) * depth, **({} if task.name == "own-data" else SIZES)}
         return resolve(
             task, methods, [Source("", {"backend": "torch"}), *given, Source("test", small)]
         )

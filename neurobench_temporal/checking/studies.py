@@ -1,5 +1,6 @@
 """The checks of a study."""
 
+from ..contracts.study import NO_METHOD
 from ..errors import UserError
 from ..runs.grid import expand
 from .outcomes import CheckFailed, require
@@ -12,7 +13,7 @@ def every_cell_is_a_valid_run(subject: Subject) -> str:
     for cell in cells:
         try:
             settings = {**cell.settings, **cell.quirks, "recurrent": cell.recurrent}
-            expand([cell.task], [cell.method], settings)
+            expand([cell.task], [] if cell.method == NO_METHOD else [cell.method], settings)
         except UserError as error:
             raise CheckFailed(
                 f"Table {cell.table}, {cell.method} on {cell.task}: {error}"
