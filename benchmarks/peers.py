@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -35,12 +34,18 @@ def _spike_function(layer: ntb.SpikingLayer) -> Callable[[Tensor], Tensor]:
     return lambda z: _Rectangle.apply(z, width)
 
 
+class _Variables:
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+
 def plain_step(layer: ntb.SpikingLayer) -> Step:
     neuron = layer.neuron
     vars(neuron)["spike"] = _spike_function(layer)
 
     def step(current: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        spikes, after = neuron.step(current, SimpleNamespace(**state))
+        spikes, after = neuron.step(current, _Variables(state))
         return {"s": spikes, **after}
 
     return step
