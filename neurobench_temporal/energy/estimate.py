@@ -41,7 +41,7 @@ def estimate_energy(
         network.task.per_step or network.readout_decay or network.body.has_readout
     )
     rates = {n: measured.outputs[layer].share for layer, n in measured.layers.items()}
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name, work in sorted(measured.work.items(), key=lambda item: item[0] == READOUT):
         per_step = 1 / measured.steps / (steps if name == READOUT and reads_once else 1)
         rows.append({"name": name, "firing_rate": rates.get(name)} | _row(work, per_step, costs))

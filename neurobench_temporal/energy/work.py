@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..contracts.neuron import Operations
 
-_EXACT_IN_FLOAT32 = 2**24
+_PIECE = 2**18
+"""So many values stay in the cache, and their count is exact in float32."""
 
 
 class Operand(NamedTuple):
@@ -25,10 +26,13 @@ class Operand(NamedTuple):
     @classmethod
     def along(cls, x: Tensor, axis: int, *, real: bool = False) -> "Operand":
         """Count along the axis that is not summed over. `real` spares the test."""
-        active = torch.ne(x, 0, out=torch.empty_like(x, dtype=torch.float32))
-        nonzero = sum(part.sum(axis).double() for part in active.split(_EXACT_IN_FLOAT32, axis))
-        real = real or not (torch.equal(x, active) or torch.equal(x.abs(), active))
-        return cls(torch.as_tensor(nonzero), x.shape[axis], real)
+        size, nonzero = x.shape[axis], torch.zeros((), dtype=torch.float64)
+        for part in x.split(max(1, _PIECE * size // max(1, x.numel())), axis):
+            active = torch.ne(part, 0, out=torch.empty_like(part, dtype=torch.float32))
+            nonzero = nonzero + active.sum(axis).double()
+            if part.numel() and not real:
+                real = any(active.addcmul_(part, part, value=-1).aminmax())
+        return cls(nonzero, size, real)
 
     @classmethod
     def rows(cls, x: Tensor) -> "Operand":

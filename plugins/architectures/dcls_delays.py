@@ -87,7 +87,7 @@ class DelayNetwork(ntb.Architecture):
                 delays.S.data.fill_(widest * (NARROWEST / widest) ** done)
 
     def kept_floats(self, steps: int) -> int:
-        return 2 * steps * sum(layer.spec.size for layer in self.layers)
+        return 2 * steps * sum(len(delays.W) for delays in self.all_delays)
 
     def parameter_groups(self, lr: float) -> list[ntb.ParameterGroup]:
         if self.position_lr is None:

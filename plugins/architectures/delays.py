@@ -57,10 +57,12 @@ class Delays(ntb.CountedModule):
         return first, _Gaussians.apply(weight, lag, spread, lags)
 
     def _lags(self, lowest: Tensor, highest: Tensor) -> tuple[int, Tensor]:
-        ends = torch.stack([lowest.min(), highest.max()]).nan_to_num().clamp(0, self.taps - 1)
-        low, high = ends.tolist()
-        lags = torch.arange(math.floor(low), math.floor(high) + 1).to(ends)
-        return math.floor(low), lags[:, None, None]
+        first, last = 0, self.taps - 1
+        if lowest.is_cpu:  # Elsewhere, reading values would stall the device and defeat its graphs.
+            ends = torch.stack([lowest.min(), highest.max()]).nan_to_num().clamp(first, last)
+            first, last = ends.long().tolist()
+        lags = torch.arange(first, last + 1, dtype=lowest.dtype, device=lowest.device)
+        return first, lags[:, None, None]
 
     def forward(self, x: Tensor) -> Tensor:
         """Unless each step has a target, the output is `centre` steps longer than x."""
@@ -86,7 +88,7 @@ class _Gaussians(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, lag: Tensor, spread: Tensor, lags: Tensor) -> Tensor:
         # Far tails become zeros without passing through denormals, which are slow.
         bell = (lags - lag).square_().mul_(-0.5 / spread**2).clamp_(min=-(REACH**2)).exp_()
-        functional.threshold_(bell, math.exp(-0.5 * REACH**2), 0)
+        functional.threshold(bell, math.exp(-0.5 * REACH**2), 0, inplace=True)
         shares = bell.div_(bell.sum(0) + EPSILON)
         ctx.save_for_backward(weight, lag, spread, lags, shares)
         return weight * shares

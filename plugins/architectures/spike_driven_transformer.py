@@ -52,7 +52,8 @@ class SpikingBlock(Block):
         q, k, v = (fire(layer, s, mask) for layer in (self.q, self.k, self.v))
         if mask is not None:
             k = k * mask[..., None]
-        attention = spike_attention(*map(self.split_heads, (q, k, v)), causal=self.causal)
+        q, k, v = map(self.split_heads, (q, k, v))
+        attention = spike_attention(q, k, v, self.causal)
         attended = fire(self.attended, self.join_heads(attention), mask)
         z = self.first_norm(s + self.dropout(self.output(attended)))
         hidden = self.dropout(fire(self.widen, fire(self.middle, z, mask), mask))

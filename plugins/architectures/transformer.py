@@ -85,15 +85,15 @@ class Transformer(ntb.Architecture):
     def build(self, blueprint: ntb.Blueprint) -> None:
         h = self.feedforward or 4 * max(blueprint.hidden)
         self.maps = width_maps(blueprint)
-        self.blocks: Any = nn.ModuleList(
+        blocks = [
             self.block(blueprint, n, h, self.heads, blueprint.per_step, blueprint.dropout)
             for n in blueprint.hidden
-        )
-        first = self.blocks[0]
-        for block in self.blocks:  # As published, where all blocks are copies of one.
-            for bias, drawn in zip(block.drawn_biases, first.drawn_biases, strict=True):
-                if block.n == first.n:
+        ]
+        for block in blocks[1:]:  # As published, where all blocks start as copies of one.
+            for bias, drawn in zip(block.drawn_biases, blocks[0].drawn_biases, strict=True):
+                if bias.shape == drawn.shape:
                     bias.data.copy_(drawn.data)
+        self.blocks: Any = nn.ModuleList(blocks)
         self.out_features = blueprint.hidden[-1]
         self.norm = nn.LayerNorm(self.out_features)
 
