@@ -195,8 +195,7 @@ def test_a_recording_shows_the_rules_cuts_and_leaves_the_model_as_it_was(train):
     assert [(a.backend, "step" in vars(a)) for a in model.layers.values()] == [("auto", False)] * 2
 
 
-def test_a_body_without_spikes_runs_and_is_recorded(train, monkeypatch):
-    monkeypatch.setattr("neurobench_temporal.runs.outcome.estimate_energy", lambda *a, **k: {})
+def test_a_body_without_spikes_runs_and_is_recorded(train):
     model, x = ntb.load_model(train(Dense).folder, [Dense]), inputs()
     torch.testing.assert_close(step_by_step(model, x)[-1], model(x))
     with pytest.raises(ntb.UserError, match="some of: '', 'map'"):
