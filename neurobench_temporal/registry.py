@@ -10,6 +10,7 @@ import traceback
 import types
 import uuid
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,27 @@ import pluggy
 
 from . import hookspecs
 from .component import Component
+from .contracts.path_task import PathTask
 from .errors import UserError, unknown
 
 DISTRIBUTION = "neurobench-temporal"
 logger = logging.getLogger(hookspecs.PROJECT)
 
 PluginRef = str | os.PathLike[str] | type[Component]
-"""A component's name, the class itself, or the path of a Python file that defines some."""
+"""A component's name, its class, a Python file that defines some, or data that a task claims."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A task with the path that it is to read. It stands in for the task's class."""
+
+    task: type[PathTask]
+    path: Path
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.task, name)
 
 
 class Registry:
@@ -79,17 +94,43 @@ class Registry:
         return {name: found for name, found in self.components.items() if found.kind in kinds}
 
     def find(self, name: str, *kinds: str) -> Any:
-        """The component of that name, which must be of one of these kinds."""
+        """The component of that name, which must be of one of these kinds.
+
+        A task may also be named by the path of its data.
+        """
         found = self.components.get(name) or self.components.get(name.lower())
         what = kinds[0] if len(kinds) == 1 else "plugin"
+        if "task" in kinds and not (found and found.kind == "task"):
+            path = Path(name)
+            if name and (path.suffix or path.name != name or os.access(path, os.F_OK)):
+                return self.claim(path)
         if found is None:
             raise unknown(what, name, self.of_kind(*kinds))
         check_component(found, *kinds)
         return found
 
+    def claim(self, path: Path) -> Claim:
+        """The task that reads this file or folder."""
+        path = existing_path(path)
+        readers = [task for task in self.of_kind("task").values() if issubclass(task, PathTask)]
+        claimants = [task for task in readers if task.claims(path)]
+        claimants = [t for t in claimants if self.packages[t.name] != DISTRIBUTION] or claimants
+        if not claimants:
+            known = "".join(f" {task.name} reads {task.reads}." for task in readers if task.reads)
+            raise UserError(f"No task reads {path}.{known}")
+        if len(claimants) > 1:
+            raise UserError(
+                f"{' and '.join(task.name for task in claimants)} can each read {path}. "
+                "Name one with --task, and pass the path with --set path=..."
+            )
+        return Claim(claimants[0], path)
+
     def resolve(self, reference: PluginRef, *kinds: str) -> list[Any]:
         """The components that a name, a class or a file stands for."""
-        if isinstance(reference, os.PathLike) or str(reference).endswith(".py"):
+        is_python = str(reference).endswith(".py")
+        if isinstance(reference, os.PathLike) and "task" in kinds and not is_python:
+            return [self.claim(Path(reference))]
+        if isinstance(reference, os.PathLike) or is_python:
             found = [c for c in _load_file(Path(str(reference))) if c.kind in kinds]
             if not found:
                 raise UserError(f"{reference} defines no {' or '.join(kinds)} with a `name`.")
@@ -109,6 +150,15 @@ class Registry:
     def _report(self, package: str, problem: str) -> None:
         self.problems.append(f"Plugin package {package}: {problem}")
         logger.warning("%s", self.problems[-1])
+
+
+def existing_path(given: str | Path) -> Path:
+    """As an absolute path. A link keeps its own name, which may say more than its target's."""
+    path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (`~name` may be a file)
+    path = path.resolve() if path.name == ".." else path.parent.resolve() / path.name
+    if not os.access(path, os.R_OK):
+        raise UserError(f"There is no file or folder {path} that you may read.")
+    return path
 
 
 def check_component(component: Any, *kinds: str) -> None:

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..component import Choice
+from ..contracts.path_task import PathTask
 from ..contracts.study import Cell
 from ..contracts.task import Task
 from ..errors import UserError, unknown
 from ..ownership import DEFAULT_METHODS, owners, qualify
-from ..registry import installed
+from ..registry import Claim, existing_path, installed
 from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
 
 _LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "recipe")
@@ -35,6 +37,11 @@ class Settings:
     @property
     def choices(self) -> list[Choice[Any]]:
         return [self.task, *self.methods.values()]
+
+    @property
+    def task_name(self) -> str:
+        """The name of the data set, where one task reads many."""
+        return self.task.options.get("dataset") or self.task.component.name
 
     def flat(self) -> dict[str, Any]:
         """Every value, with options as `component.option`."""
@@ -64,17 +71,25 @@ class Settings:
             if kind == "neuron" or choice.component.name != DEFAULT_METHODS.get(kind)
         ]
         network = ["recurrent"] if self.keys.recurrent else []
-        return " ".join([self.task.component.name, *names, *network, f"seed {self.keys.seed}"])
+        return " ".join([self.task_name, *names, *network, f"seed {self.keys.seed}"])
 
 
-def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source]) -> Settings:
+def resolve(
+    task: type[Task] | Claim, methods: Mapping[str, Any], given: Sequence[Source]
+) -> Settings:
     """`given` are the user's sources, weakest first. Keys of other components are passed over."""
+    if isinstance(task, Claim):
+        task, given = task.task, [*given, Source("--task", {f"{task.name}.path": str(task.path)})]
+    from_data = []
+    if issubclass(task, PathTask):
+        given, sized = _read_path(task, given)
+        from_data.append(sized)
     components = [task, *methods.values()]
     early = {k: v for s in given for k, v in s.values.items() if k in ("recipe", "recurrent")}
     keys = RunKeys.parse(early)
     TrainingKeys.parse(task.training, f"{task.name}.training")
     recipes, lead = _recipes(task.name, methods, keys)
-    defaults = [Source(f"task {task.name}", task.training), *recipes]
+    defaults = [Source(f"task {task.name}", task.training), *from_data, *recipes]
     if "neuron" in methods and "surrogate" in methods:
         neuron, surrogate = methods["neuron"], methods["surrogate"]
         own = {f"{surrogate.name}.{k}": v for k, v in neuron.surrogate_defaults.items()}
@@ -110,6 +125,37 @@ def resolve(task: type[Task], methods: Mapping[str, Any], given: Sequence[Source
         v != as_published[k] for k, v in wanted.flat().items() if k not in _LEAVE_RECIPE_INTACT
     )
     return wanted if differs or len(_chosen(methods)) > 1 else merge([*defaults, *given], lead)
+
+
+def _read_path(task: type[PathTask], given: Sequence[Source]) -> tuple[list[Source], Source]:
+    """`given` with an absolute path and a name for the data, and the keys that they suggest."""
+    options: dict[str, Any] = {}
+    origins = {}
+    for source in given:
+        own = {k.rpartition(".")[2]: v for k, v in source.values.items() if owners(k, [task])}
+        if "path" in own:
+            own["path"] = str(own["path"])
+            if "path" in options and not _same_path(options["path"], own["path"]):
+                options.pop("dataset", None)  # It named other data.
+        options |= own
+        origins |= dict.fromkeys(own, source.origin)
+    if not (named := options.get("path") or task.options.model_fields["path"].default):
+        return list(given), Source("", {})
+    path = existing_path(named)
+    if not options.get("dataset"):
+        options["dataset"], origins["dataset"] = task.name_of(path), "the path"
+    options["path"] = str(path)
+    sized = task(**options).training_for_data()
+    TrainingKeys.parse(sized, f"{task.name}.training_for_data")
+    located = [
+        Source(origins.get(key, "default"), {f"{task.name}.{key}": options[key]})
+        for key in ("path", "dataset")
+    ]
+    return [*given, *located], Source(f"task {task.name}, for these data", sized)
+
+
+def _same_path(first: str, second: str) -> bool:
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
 def _chosen(methods: Mapping[str, Any]) -> list[str]:
