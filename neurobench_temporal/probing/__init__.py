@@ -1,0 +1,1 @@
+"""The Segregated Temporal Probe: whether a task needs temporal processing."""

@@ -1,0 +1,69 @@
+"""The frame of a recording at which each rule's network responds most strongly."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data import Batch, Split, padding_mask
+from ..network import Network
+from .verdict import FULL, TIMELESS
+
+SAMPLES_PER_GROUP = 3
+_MOST_SAMPLES = 1024
+GROUPS = SAME, DIFFERENT, NEEDS_TIME, WRONG = (
+    "The rules choose the same frame",
+    "The rules choose different frames",
+    f"{FULL} is right and {TIMELESS} wrong",
+    f"{FULL} is wrong",
+)
+
+
+class Sample(NamedTuple):
+    frames: Tensor
+    """[T, features], without padding."""
+    target: int
+    predictions: dict[str, int]
+    confident_steps: dict[str, int]
+
+    def group(self) -> str:
+        if self.predictions[FULL] != self.target:
+            return WRONG
+        if self.predictions[TIMELESS] != self.target:
+            return NEEDS_TIME
+        return SAME if len(set(self.confident_steps.values())) == 1 else DIFFERENT
+
+
+@torch.no_grad()
+def respond(network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each sample's predicted class, and the first step that has its largest logit."""
+    batch = batch.to(network.decoder.weight.device)
+    features, _ = network.eval().features(batch.inputs, None, batch.lengths)
+    strength = network.decoder(features).amax(-1)
+    if (mask := padding_mask(batch.lengths, len(strength))) is not None:
+        strength = strength.masked_fill(~mask, -torch.inf)
+    return network.predict(batch)[0].argmax(-1), strength.argmax(0)
+
+
+def examples(
+    networks: Mapping[str, Network], split: Split, batch_size: int
+) -> dict[str, list[Sample]]:
+    """A few samples of each group that occurs, drawn in a fixed random order."""
+    found: dict[str, list[Sample]] = {group: [] for group in GROUPS}
+    seen = 0
+    for batch in split.batches(batch_size, torch.Generator().manual_seed(0)):
+        responses = {rule: respond(network, batch) for rule, network in networks.items()}
+        for n, target in enumerate(batch.targets.tolist()):
+            sample = Sample(
+                batch.inputs[: None if batch.lengths is None else int(batch.lengths[n]), n],
+                target,
+                {rule: int(classes[n]) for rule, (classes, _) in responses.items()},
+                {rule: int(steps[n]) for rule, (_, steps) in responses.items()},
+            )
+            if len(group := found[sample.group()]) < SAMPLES_PER_GROUP:
+                group.append(sample._replace(frames=sample.frames.clone()))
+        seen += len(batch.targets)
+        if seen >= _MOST_SAMPLES or min(map(len, found.values())) == SAMPLES_PER_GROUP:
+            break
+    return {group: samples for group, samples in found.items() if samples}

@@ -1,0 +1,170 @@
+"""A probe from start to end, and what it leaves in its folder."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from ..contracts.task import Task
+from ..data import Data
+from ..downloads import PathLike
+from ..errors import RunError, UserError
+from ..files import replacing
+from ..network import Network
+from ..registry import PluginRef
+from ..runs.assembly import build_network, load_task
+from ..runs.campaign import Outcome, raise_failures, run_cells
+from ..runs.grid import as_list
+from ..runs.outcome import SILENT_BELOW
+from ..runs.pool import open_slots
+from ..runs.progress import Screen
+from ..runs.results import FORMAT, Result
+from ..runs.settings import Settings
+from . import figures
+from .chance import chance_level
+from .frames import examples
+from .plan import plan
+from .verdict import FULL, RULES, default_margin, judge
+
+
+def probe(
+    task: PluginRef | None = None,
+    plugins: Sequence[PluginRef] | PluginRef = (),
+    *,
+    seeds: int | None = None,
+    margin: float | None = None,
+    jobs: int | None = None,
+    ray: str | None = None,
+    config: PathLike | None = None,
+    out: PathLike = "runs",
+    data_dir: PathLike | None = None,
+    match_params: bool = False,
+    progress: bool = True,
+    settings: Mapping[str, Any] | None = None,
+    **keys: Any,
+) -> Result:
+    """Find out whether a task needs temporal processing, as `ntb probe` does.
+
+    Returns the content of `probe.json`. The arguments but `margin` are those of `run_grid`.
+    """
+    check_margin(margin)
+    cells = plan(
+        [task] if task else [],
+        as_list(plugins),
+        {**(settings or {}), **keys},
+        Path(config) if config else None,
+        seeds,
+        match_params=match_params,
+        data_dir=data_dir,
+    )
+    with open_slots([cell.keys.device for cell in cells], jobs, ray) as slots:
+        outcomes = run_cells(cells, Path(out), data_dir, slots, Screen(quiet=not progress))
+    return conclude(cells, outcomes, margin, data_dir)
+
+
+def check_margin(margin: float | None) -> None:
+    if margin is not None and not 0 <= margin < math.inf:
+        raise UserError(f"margin = {margin}: expected 0 or more, in the unit of the task's metric.")
+
+
+def conclude(
+    cells: Sequence[Settings],
+    outcomes: Sequence[Outcome],
+    margin: float | None,
+    data_dir: PathLike | None,
+) -> Result:
+    """Judge the results of `plan`'s cells, and save the report and its figures beside the runs."""
+    first, results = cells[0], _results(cells, outcomes)
+    runs = {rule: [r for r in results if r.methods["rule"] == rule] for rule in RULES}
+    scores = {rule: [run.test for run in own] for rule, own in runs.items()}
+    with torch.random.fork_rng(devices=[]):
+        task, data = load_task(first, data_dir)
+        chance, targets = chance_level(task, data, first.keys.batch_size)
+        if margin is None:
+            margin = default_margin(task.metric, scores[FULL], targets)
+        verdict = judge(
+            scores,
+            margin=margin,
+            chance=chance,
+            higher_is_better=task.higher_is_better,
+            silent=[rule for rule, own in runs.items() if any(map(_has_silent_layer, own))],
+        )
+        report = {
+            "format": FORMAT,
+            "task": first.task_name,
+            "config": first.config(),
+            "metric": task.metric,
+            "higher_is_better": task.higher_is_better,
+            "seeds": [run.config["seed"] for run in runs[FULL]],
+            "scores": scores,
+            "chance": chance,
+            "margin": margin,
+            "comparisons": [comparison._asdict() for comparison in verdict.comparisons],
+            "criteria": verdict.criteria,
+            "verdict": verdict.finding,
+            "reason": verdict.reason,
+            "caveat": data.caveat,
+            "runs": {rule: [run.folder.name for run in own] for rule, own in runs.items()},
+        }
+        drawn = {"scores.png": figures.score_bars(report)}
+        if data.frame and not task.per_step:
+            networks = {
+                rule: _trained(cell, runs[rule][0], task, data)
+                for rule, cell in zip(RULES, cells, strict=False)
+            }
+            drawn["frames.png"] = figures.confident_frames(
+                examples(networks, data.test, first.keys.batch_size),
+                data.frame,
+                data.class_names or [str(number) for number in range(data.classes)],
+            )
+    return _save(Result(report | {"figures": list(drawn)}, _folder(results, margin)), drawn)
+
+
+def _results(cells: Sequence[Settings], outcomes: Sequence[Outcome]) -> list[Result]:
+    """A verdict needs every run."""
+    for outcome in outcomes:
+        if isinstance(outcome, UserError):
+            raise outcome
+    raise_failures(cells, outcomes)
+    return [outcome for outcome in outcomes if isinstance(outcome, Result)]
+
+
+def _has_silent_layer(result: Result) -> bool:
+    rates = (layer["firing_rate"] for layer in result.energy["layers"])
+    return any(rate is not None and rate < SILENT_BELOW for rate in rates)
+
+
+def _trained(cell: Settings, result: Result, task: Task, data: Data) -> Network:
+    network = build_network(cell, task, data)
+    path = result.folder / "checkpoint.pt"
+    try:
+        network.load_state_dict(torch.load(path, map_location="cpu", weights_only=True)["model"])
+    except Exception as error:
+        raise RunError(f"Cannot load {path}. Delete its folder to train that run again.") from error
+    return network
+
+
+def _folder(results: Sequence[Result], margin: float) -> Path:
+    names = [result.folder.name for result in results]
+    digest = hashlib.sha256(json.dumps([names, margin]).encode()).hexdigest()
+    readable = names[0].rpartition("-")[0].rpartition("-seed-")[0]
+    return results[0].folder.with_name(f"probe-{readable}-{digest[:12]}".replace("--", "-"))
+
+
+def _save(report: Result, drawn: Mapping[str, figures.Figure]) -> Result:
+    try:
+        report.folder.mkdir(exist_ok=True)
+        with filelock.FileLock(report.folder / ".lock"):
+            for name, figure in drawn.items():
+                with replacing(report.folder / name) as draft:
+                    figure.savefig(draft, format="png", dpi=150)
+            with replacing(report.folder / "probe.json") as draft:
+                draft.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"Cannot write to {report.folder}: {error.strerror}.") from None
+    return report
