@@ -1,5 +1,6 @@
 """From labels as people write them to class numbers, and to stratified splits."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ _WORDS_THAT_NAME_CLASSES = {"none", "null", "na"}
 
 def class_key(label: str) -> int | float | str:
     """What spellings of one class share: 1 and 1.0, Walk and walk, but not the letters a and A."""
-    text = " ".join(label.split())
+    text = " ".join(unicodedata.normalize("NFKC", label).split())
     if text.isdecimal() and len(text) < 100:
         return int(text)
     value = number(text.replace(",", "."))

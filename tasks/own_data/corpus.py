@@ -14,7 +14,7 @@ from ..spike_files import Extent, SpikeFile
 from .classes import Indices, number_classes
 from .layout import TRAIN
 from .npz_files import read_npz
-from .samples import Floats, Samples
+from .samples import Samples
 from .tables import read_samples
 from .ts_files import read_ts
 
@@ -53,8 +53,11 @@ class SeriesCorpus(Corpus):
             if len(files) > 1 and len(found) > 1:
                 raise ntb.UserError(f"{path} is the {part} part, and has parts of its own.")
             by_part |= found if len(found) > 1 else {part: next(iter(found.values()))}
-        first = by_part[TRAIN]
-        self.series = [one for own in by_part.values() for one in _channels_as(first, own)]
+        if TRAIN not in by_part:
+            raise ntb.UserError(f"{files[TRAIN]} names its parts, and none is {TRAIN}.")
+        for own in by_part.values():
+            _check_channels(by_part[TRAIN], own)
+        self.series = [one for own in by_part.values() for one in own.series]
         super().__init__(
             [part for part, own in by_part.items() for _ in own.labels],
             [label for own in by_part.values() for label in own.labels],
@@ -115,28 +118,23 @@ def _read(path: Path, label_column: str, axes: str) -> dict[str, Samples]:
 def _read_version(path: Path, _: object, label_column: str, axes: str) -> dict[str, Samples]:
     if path.suffix.lower() == ".npz":
         return read_npz(path, axes)
-    return {
-        TRAIN: read_ts(path) if path.suffix.lower() == ".ts" else read_samples(path, label_column)
-    }
+    if path.suffix.lower() == ".ts":
+        return {TRAIN: read_ts(path)}
+    return read_samples(path, label_column)
 
 
-def _channels_as(first: Samples, own: Samples) -> Sequence[Floats]:
-    """The series of `own`, with their channels in the order of `first`."""
+def _check_channels(first: Samples, own: Samples) -> None:
     count = first.series[0].shape[1]
     for one, place in zip(own.series, own.places, strict=True):
         if one.shape[1] != count:
             raise ntb.UserError(
                 f"{place} has {one.shape[1]} channels, and {first.places[0]} has {count}."
             )
-    if own.channels == first.channels or not (own.channels and first.channels):
-        return own.series
-    if sorted(own.channels) != sorted(first.channels):
+    if own.channels and first.channels and own.channels != first.channels:
         raise ntb.UserError(
             f"{own.places[0]} has the channels {', '.join(own.channels)}, "
             f"and {first.places[0]} has {', '.join(first.channels)}."
         )
-    order = [own.channels.index(name) for name in first.channels]
-    return [one[:, order] for one in own.series]
 
 
 def _class_keys(path: Path) -> dict[str, str]:

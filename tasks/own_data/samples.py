@@ -61,6 +61,6 @@ def without_padding(series: Floats, place: str) -> Floats:
     if len(bad := np.argwhere(~(np.abs(series) <= np.finfo(np.float32).max))):
         step, channel = bad[0]
         which = f"value {step + 1}" + (f" of channel {channel + 1}" if series.shape[1] > 1 else "")
-        state = "missing" if np.isnan(series[step, channel]) else "too large for a 32-bit float"
+        state = "missing" if np.isnan(series[step, channel]) else "infinite or too large"
         raise ntb.UserError(f"{place}: {which} is {state}. Fill it in, or remove the sample.")
     return series

@@ -15,7 +15,7 @@ from .samples import number, read_text
 
 _SEPARATORS = "\t;|, "
 _LINES_TO_JUDGE_BY = 50
-_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 class Row(NamedTuple):
@@ -39,43 +39,51 @@ def read_table(path: Path, column_names: Sequence[str]) -> Table:
     text = read_text(path)
     separator = _separator(text)
     rows = list(_rows(text, separator, path))
-    # A title has words alone, and fewer than the table has columns.
-    width = Counter(len(row.cells) for row in rows if _has_values(row)).most_common(1)
-    if not width:
+    widths = Counter(_filled(row) for row in rows if _has_values(row))
+    if not widths:
         raise ntb.UserError(f"{path} has no rows of a label and numbers.")
-    start = next(n for n, row in enumerate(rows) if _has_values(row) or _names(row, column_names))
+    width = widths.most_common(1)[0][0]
+    openings = Counter(row.cells[0] for row in rows)
+
+    def is_title(row: Row) -> bool:  # Such as "Sampling rate;100", but not a sample cut short.
+        is_word = not is_number(row.cells[0]) and openings[row.cells[0]] == 1
+        return is_word and bool(row.cells[0]) and _filled(row) <= min(3, width - 2)
+
+    start = next(n for n, row in enumerate(rows) if _has_values(row) and not is_title(row))
     start += _names(rows[start], column_names) or _numbers_the_columns(rows[start])
     above, rows = rows[:start], rows[start:]
-    if not rows:
-        raise ntb.UserError(f"{path} has a header, but no samples.")
-    headers = [row for row in above if _filled(row) > 1 and len(row.cells) >= _filled(rows[0]) - 1]
-    header = max(reversed(headers), key=_filled, default=None)
+    headers = [row for row in above if _filled(row) >= max(2, width - 1)]
+    # Of several, the upper one names the columns, and the lower gives their units.
+    header = next((row for row in headers if _names(row, column_names)), None)
+    header = header or next(iter(headers), None)
     if header:  # Joined files repeat it.
         rows = [row for row in rows if row.cells != header.cells]
+    if not rows:
+        raise ntb.UserError(f"{path} has a header, but no samples.")
     return _squared(Table(path, None, rows, separator), header)
 
 
-def with_decimal_points(table: Table, columns: Sequence[int]) -> Iterator[list[str]]:
-    """Each row's cells in these columns. A comma in them must be the decimal mark throughout."""
+def with_decimal_points(table: Table, columns: Sequence[int]) -> list[list[str]]:
+    """Each row's cells in these columns. They must all have the same decimal mark."""
     values = [[row.cells[n] for n in columns] for row in table.rows]
-    marks = {
-        mark: next((n for n, cells in enumerate(values) if mark in "".join(cells)), None)
-        for mark in ",."
-    }
-    if (first := marks[","]) is None:
-        return iter(values)
-    could_group = table.separator != ";" and all(
-        _GROUPED.fullmatch(cell) for cells in values for cell in cells if "," in cell
-    )
-    if marks["."] is not None or could_group:
-        cell = next(cell for cell in values[first] if "," in cell)
-        point = marks["."]
-        other = "" if point is None else f", and line {table.rows[point].line} has a point"
+
+    def having(mark: str) -> Iterator[tuple[Row, str]]:
+        rows = (pair for pair in zip(table.rows, values, strict=True) if mark in "".join(pair[1]))
+        return ((row, cell) for row, cells in rows for cell in cells if mark in cell)
+
+    comma, point = next(having(","), None), next(having("."), None)
+    unexpected = "." if table.separator == ";" else ","
+    doubtful = comma if comma and point else None
+    if all(_GROUPED.fullmatch(cell) for _, cell in having(unexpected)):
+        doubtful = doubtful or next(having(unexpected), None)
+    if doubtful:
+        row, cell = doubtful
+        other = f", and line {point[0].line} has a point" if comma and point else ""
         raise ntb.UserError(
-            f"{table.place(table.rows[first])}: the comma in {cell[:40]!r} could mark decimals or "
+            f"{table.place(row)}: the mark in {cell[:40]!r} could be for decimals or "
             f"thousands{other}. Save all numbers with one decimal mark and no grouping."
         )
-    return ([cell.replace(",", ".") for cell in cells] for cells in values)
+    return [[cell.replace(",", ".") for cell in cells] for cells in values] if comma else values
 
 
 def is_number(cell: str) -> bool:
@@ -115,7 +123,7 @@ def _has_values(row: Row) -> bool:
     """Whether a row has the numbers of a sample or a step, unlike a title or most headers."""
     cells = [cell for cell in row.cells[:8] + row.cells[8:][-8:] if cell]
     count = sum(map(is_number, cells))
-    return len(cells) > 1 and count >= max(1, len(cells) - 4) and not cells[0].startswith("#")
+    return len(cells) > 1 and count >= max(1, len(cells) - 4)
 
 
 def _names(row: Row, column_names: Sequence[str]) -> bool:
@@ -130,7 +138,7 @@ def _numbers_the_columns(row: Row) -> bool:
 
 
 def _squared(table: Table, header: Row | None) -> Table:
-    """Refuse ragged rows, and drop the columns that are empty from top to bottom."""
+    """Refuse ragged rows, and drop the empty columns that are mere margins."""
     rows = table.rows
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     for row in rows:
@@ -139,7 +147,7 @@ def _squared(table: Table, header: Row | None) -> Table:
                 f"{table.place(row)} has {len(row.cells)} cells, and most rows have {width}. "
                 "Complete or remove it. A shorter sequence is filled up with NaN."
             )
-    names = header.cells if header else []
+    names = [header.cells[0].removeprefix("# "), *header.cells[1:]] if header else []
     if header and any(names[width:]):
         raise ntb.UserError(
             f"{table.place(header)} names {len(names)} columns, and the rows have {width}."
@@ -147,7 +155,9 @@ def _squared(table: Table, header: Row | None) -> Table:
     if header and len(names) < width and any(row.cells[-1] for row in rows):
         names = ["", *names]  # R leaves out the name of the row numbers.
     names = (names + [""] * width)[:width]
-    used = [n for n in range(width) if any(row.cells[n] for row in rows)]
+    used = [n for n in range(width) if names[n] or any(row.cells[n] for row in rows)]
+    if not header:  # Without names, an empty column between others is a missing value.
+        used = list(range(used[0], used[-1] + 1))
     return table._replace(
         header=[names[n] for n in used] if header else None,
         rows=[Row(row.line, [row.cells[n] for n in used]) for row in rows],
