@@ -4,8 +4,9 @@ import textwrap
 import pytest
 
 import neurobench_temporal as ntb
-from neurobench_temporal.registry import Registry
+from neurobench_temporal.registry import DISTRIBUTION, Registry, installed
 from ntb_plugins.neurons.lif import LIF
+from ntb_tasks import own_data
 
 NEURON = """
     import neurobench_temporal as ntb
@@ -65,3 +66,40 @@ def test_an_incomplete_class_is_refused():
 
     with pytest.raises(ntb.UserError, match="does not define initial_state, step"):
         ntb.spiking_layer(Half, 2)
+
+
+def test_a_package_claims_a_path_before_the_built_in_task(tmp_path):
+    def package(name):
+        class Reader(ntb.PathTask):
+            @classmethod
+            def claims(cls, path):
+                return path.name.endswith(".edf.csv")
+
+            def load(self, data_dir):
+                raise NotImplementedError
+
+        class Plugin:
+            @ntb.hookimpl
+            def register_tasks(self, register):
+                register(type(name, (Reader,), {"name": name}))
+
+        return Plugin()
+
+    registry = Registry()
+    registry.add_plugin(own_data, DISTRIBUTION)
+    registry.add_plugin(package("eeg"), "stranger")
+    for name, task in (("a.csv", "own-data"), ("a.edf.csv", "eeg")):
+        (tmp_path / name).touch()
+        assert registry.find(str(tmp_path / name), "task").name == task
+    registry.add_plugin(package("ecg"), "rival")
+    with pytest.raises(ntb.UserError, match="eeg and ecg can each read"):
+        registry.resolve(tmp_path / "a.edf.csv", "task")
+
+
+def test_a_tasks_name_goes_before_a_folder_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("ptb", "lif"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.csv").touch()
+    found = [installed().find(name, "task").name for name in ("ptb", "./ptb", "lif")]
+    assert found == ["ptb", "own-data", "own-data"]

@@ -81,3 +81,15 @@ def test_an_ambiguous_option_is_refused():
 
     with pytest.raises(ntb.UserError, match=r"wide\.surrogate_width or rectangle\.surrogate_width"):
         settings(Wide, surrogate_width=2)
+
+
+def test_a_path_on_the_command_line_replaces_the_config_files_data_and_their_name(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text("x,1.5,2\ny,2,1.5\n" * 5)
+    config = tmp_path / "run.toml"
+    config.write_text(
+        f"task = 'own-data'\n[options.own-data]\npath = '{tmp_path / 'a.csv'}'\ndataset = 'Mine'"
+    )
+    same, other = expand([tmp_path / "a.csv", tmp_path / "b.csv"], [], {}, config).cells
+    assert (same.task_name, other.task_name) == ("Mine", f"{tmp_path.name}/b.csv")
+    assert other.config()["options"]["own-data"]["path"] == str(tmp_path / "b.csv")

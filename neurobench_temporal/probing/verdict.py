@@ -52,7 +52,7 @@ def judge(
     higher_is_better: bool = True,
     silent: Collection[str] = (),
 ) -> Verdict:
-    """`scores` has each rule's seeds, and `silent` the rules under which a layer never fired."""
+    """`scores` has the same seeds for each rule. Under the `silent` rules a layer never fired."""
     sign = 1 if higher_is_better else -1
     merits = {rule: [sign * score for score in scores[rule]] for rule in RULES}
     pairs = (FULL, FORWARD_ONLY), (FORWARD_ONLY, TIMELESS), (FULL, TIMELESS)
@@ -78,11 +78,12 @@ def judge(
 def _compare(
     merits: Mapping[str, Sequence[float]], rule: str, against: str, margin: float
 ) -> Comparison:
-    sides = merits[rule], merits[against]
-    gain = statistics.fmean(sides[0]) - statistics.fmean(sides[1])
-    if min(map(len, sides)) < 2:
+    # Seed by seed: the runs of one seed share their first weights and their order of samples.
+    gains = [a - b for a, b in zip(merits[rule], merits[against], strict=True)]
+    gain = statistics.fmean(gains)
+    if len(gains) < 2:
         return Comparison(rule, against, gain, None, "unclear")
-    uncertainty = STANDARD_ERRORS * math.sqrt(sum(statistics.variance(s) / len(s) for s in sides))
+    uncertainty = STANDARD_ERRORS * statistics.stdev(gains) / math.sqrt(len(gains))
     # Rounded, so that a gain of exactly the margin does not fall either way by float error.
     least, most = (round(gain + end - margin, 9) for end in (-uncertainty, uncertainty))
     outcome: Outcome = "better" if least > 0 else "no better" if most <= 0 else "unclear"

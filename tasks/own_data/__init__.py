@@ -21,7 +21,7 @@ from .layout import (
 )
 from .splits import SequenceSplit, assign
 
-UPDATES = 1_000
+UPDATES = 600
 FEWEST_EPOCHS, MOST_EPOCHS = 20, 500
 BATCHES_PER_EPOCH = 32
 SMALLEST_BATCH, LARGEST_BATCH = 16, 256

@@ -43,14 +43,20 @@ def read_table(path: Path, column_names: Sequence[str]) -> Table:
     if not widths:
         raise ntb.UserError(f"{path} has no rows of a label and numbers.")
     width = widths.most_common(1)[0][0]
-    openings = Counter(row.cells[0] for row in rows)
+    openings = Counter(row.cells[0] for row in rows if _has_values(row))
 
     def is_title(row: Row) -> bool:  # Such as "Sampling rate;100", but not a sample cut short.
         is_word = not is_number(row.cells[0]) and openings[row.cells[0]] == 1
         return is_word and bool(row.cells[0]) and _filled(row) <= min(3, width - 2)
 
-    start = next(n for n, row in enumerate(rows) if _has_values(row) and not is_title(row))
-    start += _names(rows[start], column_names) or _numbers_the_columns(rows[start])
+    def is_sample(row: Row) -> bool:
+        has_label = bool(row.cells[0]) and openings[row.cells[0]] > 1
+        return has_label or (_has_values(row) and not is_title(row))
+
+    start = next(n for n, row in enumerate(rows) if is_sample(row))
+    first = rows[start]
+    if _names(first, column_names) or _numbers_the_columns(first):
+        start += not _shares_a_word(first, rows)  # A class may be called "target".
     above, rows = rows[:start], rows[start:]
     headers = [row for row in above if _filled(row) >= max(2, width - 1)]
     # Of several, the upper one names the columns, and the lower gives their units.
@@ -128,6 +134,12 @@ def _has_values(row: Row) -> bool:
 
 def _names(row: Row, column_names: Sequence[str]) -> bool:
     return _filled(row) > 1 and any(cell.casefold() in column_names for cell in row.cells)
+
+
+def _shares_a_word(row: Row, rows: Sequence[Row]) -> bool:
+    words = [(n, cell) for n, cell in enumerate(row.cells) if cell and not is_number(cell)]
+    others = (other.cells for other in rows if other.cells != row.cells)
+    return any(cells[n : n + 1] == [word] for cells in others for n, word in words)
 
 
 def _numbers_the_columns(row: Row) -> bool:
