@@ -130,7 +130,7 @@ def resolve(
 def _read_path(task: type[PathTask], given: Sequence[Source]) -> tuple[list[Source], Source]:
     """`given` with an absolute path and a name for the data, and the keys that they suggest."""
     options: dict[str, Any] = {}
-    origins = {}
+    origins: dict[str, str] = {}
     for source in given:
         own = {k.rpartition(".")[2]: v for k, v in source.values.items() if owners(k, [task])}
         if "path" in own:

@@ -45,9 +45,10 @@ def _load(path: Path) -> dict[str, Array]:
     """The arrays that we have a use for, and an empty one for each other name."""
     arrays = {}
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            size = sum(entry.file_size for entry in archive.zip.infolist())
-            ntb.require_memory(size, f"Unpacking {path}", "Save fewer samples.")
+        with zipfile.ZipFile(path) as packed:
+            size = sum(entry.file_size for entry in packed.infolist())
+        ntb.require_memory(size, f"Unpacking {path}", "Save fewer samples.")
+        with np.load(path, allow_pickle=False) as archive:
             for name in archive.files:
                 is_used = split_name(name)[0].lower() in (*_SERIES, *_LABELS, *_LENGTHS)
                 arrays[name] = np.asarray(archive[name]) if is_used else np.empty(0)

@@ -72,8 +72,9 @@ def _row_per_step(table: Table, columns: Columns, sample: int) -> Samples:
     channels = sorted(columns.values, key=lambda n: natural(header[n]))
     values, times = _values(table, channels), _times(table, columns.time)
     members = defaultdict(list)
-    for n, (row, is_whole) in enumerate(zip(rows, np.isfinite(values).all(1), strict=True)):
-        if not (is_whole and row.cells[sample] and np.isfinite(times[n])):
+    broken = set(np.flatnonzero(~np.isfinite(values.sum(1) + times)).tolist())
+    for n, row in enumerate(rows):
+        if n in broken or not row.cells[sample]:
             raise ntb.UserError(f"{table.place(row)}: a value is missing or infinite.")
         members[row.cells[sample]].append(n)
     series, labels, places = [], [], []
