@@ -87,8 +87,10 @@ def _has_row_numbers(table: Table) -> bool:
 
 
 def _is_words(table: Table, column: int) -> bool:
-    cells = (row.cells[column] for row in table.rows)
-    return not any(map(is_number, cells)) and any(row.cells[column] for row in table.rows)
+    if is_number(table.rows[0].cells[column]):
+        return False
+    cells = {row.cells[column] for row in table.rows}
+    return any(cells) and not any(map(is_number, cells))
 
 
 def _named_label(table: Table, asked: str) -> int:

@@ -10,7 +10,7 @@ import neurobench_temporal as ntb
 
 Floats = np.typing.NDArray[np.float64]
 MISSING = frozenset({"", "?", "nan", "na", "n/a", "#n/a", "null", "none"})
-_BYTES_PER_CHARACTER = 16
+_BYTES_PER_CHARACTER = 30
 
 
 @dataclass(frozen=True)

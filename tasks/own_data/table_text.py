@@ -15,6 +15,7 @@ from .samples import number, read_text
 
 _SEPARATORS = "\t;|, "
 _LINES_TO_JUDGE_BY = 50
+_ROWS_TO_JUDGE_BY = 1_000
 _GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[,.]\d{3}")
 
 
@@ -39,11 +40,12 @@ def read_table(path: Path, column_names: Sequence[str]) -> Table:
     text = read_text(path)
     separator = _separator(text)
     rows = list(_rows(text, separator, path))
-    widths = Counter(_filled(row) for row in rows if _has_values(row))
+    opening_rows = [row for row in rows[:_ROWS_TO_JUDGE_BY] if _has_values(row)]
+    widths = Counter(map(_filled, opening_rows))
     if not widths:
         raise ntb.UserError(f"{path} has no rows of a label and numbers.")
     width = widths.most_common(1)[0][0]
-    openings = Counter(row.cells[0] for row in rows if _has_values(row))
+    openings = Counter(row.cells[0] for row in opening_rows)
 
     def is_title(row: Row) -> bool:  # Such as "Sampling rate;100", but not a sample cut short.
         is_word = not is_number(row.cells[0]) and openings[row.cells[0]] == 1

@@ -47,8 +47,12 @@ def _samples(table: Table, columns: Columns) -> Samples:
 
 
 def _values(table: Table, columns: Sequence[int]) -> Floats:
-    cells = zip(with_decimal_points(table, columns), table.rows, strict=True)
-    return np.stack([numbers(own, table.place(row)) for own, row in cells])
+    cells = with_decimal_points(table, columns)
+    try:
+        return np.array(cells, np.float64)
+    except ValueError:  # Row by row, for the missing values and to name the line of a mistake.
+        rows = zip(cells, table.rows, strict=True)
+        return np.stack([numbers(own, table.place(row)) for own, row in rows])
 
 
 def _row_per_sample(table: Table, columns: Columns) -> Samples:
