@@ -5,20 +5,20 @@ from collections.abc import Sequence
 
 from ..probing.verdict import CRITERIA, STANDARD_ERRORS, TIMELESS
 from ..runs.results import Result
-from .display import _say, _table
+from .display import print_table, say
 
 
 def show_probe(report: Result) -> None:
     unit = " in %" if report.metric == "accuracy" else ""
     direction = "higher" if report.higher_is_better else "lower"
-    _say("", f"{report.task}: test {report.metric}{unit}, {direction} is better", "")
-    _table(
+    say("", f"{report.task}: test {report.metric}{unit}, {direction} is better", "")
+    print_table(
         ["rule", *(f"seed {seed}" for seed in report.seeds), "mean", "sd"],
         [[rule, *_with_summary(scores)] for rule, scores in report.scores.items()],
         numbers_from=1,
     )
-    _say("")
-    _table(
+    say("")
+    print_table(
         ["comparison", "gain", f"± {STANDARD_ERRORS} SE", "outcome"],
         [
             (
@@ -31,7 +31,7 @@ def show_probe(report: Result) -> None:
         ],
         numbers_from=1,
     )
-    _say(
+    say(
         "",
         f"Chance is {report.chance:.2f}. A gain of up to {report.margin:.2f} counts as comparable.",
         *([f"{TIMELESS} ran without recurrence."] if report.config["recurrent"] else []),

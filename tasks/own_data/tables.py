@@ -24,9 +24,11 @@ def read_samples(path: Path, label_column: str) -> dict[str, Samples]:
     is_name = asked not in ("", "first", "last") and not asked.isdecimal()
     table = read_table(path, (asked,) if is_name else LABEL_NAMES)
     columns = find_columns(table, asked)
+    if columns.part is None:
+        return {TRAIN: _samples(table, columns)}
     parts: dict[str, list[Row]] = defaultdict(list)
     for row in table.rows:
-        word = TRAIN if columns.part is None else row.cells[columns.part]
+        word = row.cells[columns.part]
         if not (part := split_name(word)[1]):
             raise ntb.UserError(f"{table.place(row)}: expected train, valid or test, not {word!r}.")
         parts[part].append(row)
