@@ -27,6 +27,7 @@ from .contracts.neuron import Neuron as Neuron
 from .contracts.neuron import Operations as Operations
 from .contracts.neuron import ResettingNeuron as ResettingNeuron
 from .contracts.normalization import Normalization as Normalization
+from .contracts.path_task import PathTask as PathTask
 from .contracts.rule import LearningRule as LearningRule
 from .contracts.study import Cell as Cell
 from .contracts.study import Study as Study
@@ -57,6 +58,7 @@ from .layer_factory import spiking_layer as spiking_layer
 from .memory import require_memory as require_memory
 from .network import Network as Network
 from .online import OnlineRule as OnlineRule
+from .probing.report import probe as probe
 from .reports.report import Report as Report
 from .reports.report import report as report
 from .runs.campaign import run_grid as run_grid

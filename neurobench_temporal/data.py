@@ -118,6 +118,8 @@ class Data:
     """Channels, height and width, if the features of a step are a flattened picture."""
     caveat: str = ""
     """Why a score on these data cannot be compared with a published one, if it cannot."""
+    class_names: tuple[str, ...] = ()
+    """In the order of the logits, if the classes have names."""
     scaling: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """What was subtracted from each feature of a user's files, and what it was then divided by."""
 
@@ -137,5 +139,6 @@ class Data:
             "scaling": self.scaling,
             "steps": self.steps,
             "caveat": self.caveat,
+            "class_names": list(self.class_names),
             "hash": hashlib.sha256(digests.encode()).hexdigest(),
         }

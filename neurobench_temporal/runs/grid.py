@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..combinations import check_combination, check_trace_decay, whole_sequence_method
+from ..contracts.path_task import PathTask
 from ..downloads import PathLike
 from ..errors import Incompatible, UserError, unknown
 from ..hookspecs import HOOK_OF_KIND
@@ -126,7 +127,8 @@ def components_of(reference: PluginRef, kinds: tuple[str, ...]) -> list[Any]:
         return installed().resolve(reference, *kinds)
     wholes = {HOOK_OF_KIND[kind].replace("register_", "all-"): kind for kind in kinds}
     if reference.lower() in wholes:
-        return list(installed().of_kind(wholes[reference.lower()]).values())
+        whole = installed().of_kind(wholes[reference.lower()]).values()
+        return [component for component in whole if not issubclass(component, PathTask)]
     if reference.startswith("all-") and not Path(reference.partition(":")[0]).exists():
         raise unknown("kind", reference, wholes)
     stem, is_picked, name = reference.partition(".py:")
@@ -200,7 +202,8 @@ def _choose(
     """What was asked for directly, and from the file the kinds that were not."""
     chosen = [found for reference in asked for found in components_of(reference, kinds)]
     names, taken_kinds = {c.name for c in chosen}, {c.kind for c in chosen}
-    if len(names) < len(set(chosen)):
+    classes: set[Any] = {c for c in chosen if isinstance(c, type)}  # Paths may share a task.
+    if len({c.name for c in classes}) < len(classes):
         raise UserError(f"Two of these share a name: {', '.join(map(str, asked))}.")
     named = [c for name in in_file if name not in names for c in components_of(name, kinds)]
     return list(dict.fromkeys(chosen + [c for c in named if c.kind not in taken_kinds]))

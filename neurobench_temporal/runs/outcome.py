@@ -13,7 +13,7 @@ from ..registry import DISTRIBUTION, installed
 from .settings import Settings
 from .training import Trainer, seed_everything
 
-_SILENT_BELOW = 1e-4
+SILENT_BELOW = 1e-4
 _SATURATED_ABOVE = 0.95
 
 
@@ -59,7 +59,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
 
 
 def rate_warning(layer: str, rate: float) -> str | None:
-    if rate < _SILENT_BELOW:
+    if rate < SILENT_BELOW:
         return f"{layer} is silent (firing rate {rate:.2g}). Try a lower threshold."
     if rate > _SATURATED_ABOVE:
         return (

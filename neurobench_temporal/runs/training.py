@@ -74,8 +74,9 @@ class Trainer:
 
     @property
     def best(self) -> Row:
-        """The first epoch with the best validation score."""
-        return self.best_by("valid")
+        """The epoch with the best validation score. Of several, that with the lowest loss."""
+        score = self.best_by("valid")["valid"]
+        return min((r for r in self.history if r["valid"] == score), key=lambda r: r["valid_loss"])
 
     def best_by(self, column: str) -> Row:
         choose = max if self.network.task.higher_is_better else min
