@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .layer import SpikingLayer
 
 TOLERANCE = 1e-4
+_CANCELLED = 0.01
 _TRIAL_SEEDS = (0, 1)
 
 
@@ -77,11 +78,14 @@ def difference(
     """The first tensor that differs by more than `tolerance` times its size, and by how much."""
     if found.keys() != expected.keys():
         return f"it has {sorted(found)}, not {sorted(expected)}"
+    sizes = {name: float(value.detach().abs().max()) for name, value in expected.items()}
+    # Where large gradients cancel, as for a bias before a batch norm, only their rounding is left.
+    floor = _CANCELLED * max((s for k, s in sizes.items() if k.startswith("grad.")), default=0)
     for name, value in expected.items():
         if found[name].shape != value.shape:
             return f"{name} has shape {list(found[name].shape)}, not {list(value.shape)}"
-        size, error = (float(t.detach().abs().max()) for t in (value, found[name] - value))
-        if not error <= tolerance * max(1.0, size):
+        size, error = sizes[name], float((found[name] - value).detach().abs().max())
+        if not error <= tolerance * max(1.0, size, floor if name.startswith("grad.") else 0):
             return f"{name} differs by {error:.3g}, where its largest value is {size:.3g}"
     return None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import signal
 import subprocess
 import sys
 import time
@@ -50,6 +51,8 @@ def write_rule(folder, meddling):
 def started(line, folder, **more):
     command = [sys.executable, "-m", "neurobench_temporal", *line.split()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    more["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, cwd=folder, **pipes, **more) as process:
         try:
             yield process

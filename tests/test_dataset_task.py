@@ -45,7 +45,7 @@ class Counting(list):
 
 def test_the_example_in_the_docs_learns(cli, tmp_path):
     page = (Path(__file__).parent.parent / "docs/datasets.md").read_text(encoding="utf-8")
-    (tmp_path / "drift.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "drift.py").write_text(re.search('"drift.py"\n(.*?)```', page, re.DOTALL)[1])
     result = json.loads(cli("run --task drift.py --epochs 5 --json").stdout)
     assert result["data"]["sizes"] == {"train": 720, "valid": 80, "test": 200}
     assert result["test"] > 90 and not result["data"]["caveat"]
