@@ -28,11 +28,13 @@ _padded = helper(padded)
 
 @helper
 def _copy(target: Any, target_step: int, source: Any, source_step: int, width: int) -> None:
-    done = width - width % LANES if target_step == source_step == 1 else 0
-    for n in range(0, done, LANES):
-        store(target, n, load(source, n, LANES))
-    for n in range(done, width):
-        target[n * target_step] = source[n * source_step]
+    if target_step == source_step == 1 and width >= LANES:
+        for n in range(0, width, LANES):
+            start = min(n, width - LANES)  # The last vector overlaps the one before.
+            store(target, start, load(source, start, LANES))
+    else:
+        for n in range(width):
+            target[n * target_step] = source[n * source_step]
 
 
 @helper

@@ -14,6 +14,7 @@ from .plan import Allocator, Command, Offset, Section, execute, share_count
 from .products import DENSE_ROWS, DEPTH, padded
 
 _CACHED_WEIGHTS = 1 << 16
+_COPIED_AT_ONCE = 1 << 17
 
 
 class Sweep:
@@ -54,6 +55,11 @@ class Sweep:
             if isinstance(step, Product)
         )
         wanted = max(1, DEPTH // self.window)
+        passes = (step for layer in layers for step in layer.program.forward.passes)
+        if not any(isinstance(step, Product) for step in passes):
+            # Copying is then the cost, and neighbouring samples lie together in memory.
+            widest = max(layer.program.widest for layer in layers)
+            wanted = max(wanted, _COPIED_AT_ONCE // (self.window * padded(widest)))
         if recurrent_weights:
             wanted = max(wanted, DENSE_ROWS * (4 if recurrent_weights > 2 * _CACHED_WEIGHTS else 1))
         return min(wanted, -(-self.batch // share_count(self.batch)))

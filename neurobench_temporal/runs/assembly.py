@@ -95,6 +95,7 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
         needed + FLOAT_BYTES * data.steps * batch * data.features,
         f"Training on batches of {batch:,} samples and {data.steps:,} steps",
         "Lower batch_size, steps or hidden.",
+        network.decoder.weight.device,
     )
 
 
