@@ -6,7 +6,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -16,7 +15,6 @@ from peers import FOR_ANY_NEURON, FOR_LIF
 from timing import favour_pytorch, median_milliseconds, trainer_for
 
 import neurobench_temporal as ntb
-from neurobench_temporal.runs.evaluation import evaluate
 from neurobench_temporal.runs.timing import advance, peak_bytes, training_steps
 from neurobench_temporal.runs.training import Trainer
 
@@ -47,29 +45,6 @@ def require_agreement(ours: Trainer, peer: Any) -> None:
     for network in (ours.network, peer.network):
         network.load_state_dict(weights)
         network.zero_grad()
-
-
-@functools.cache
-def macs_per_second() -> float:
-    """Of PyTorch's matrix product here, at its best."""
-    x, times = torch.rand(1024, 1024), []
-    for _ in range(20):
-        started = time.perf_counter()
-        x @ x
-        times.append(time.perf_counter() - started)
-    return 1024**3 / min(times)
-
-
-def floor_milliseconds(trainer: Trainer) -> float:
-    """The products alone: forward and weight gradient for each spike, the rest dense."""
-    layers = list(trainer.network.spiking_layers().values())
-    activities = evaluate(trainer.network, trainer.data.valid, trainer.keys.batch_size).activities
-    macs = 0.0
-    for layer, activity in zip(layers, activities, strict=True):
-        macs += layer.input.weight.numel() * (2 * activity.input.rate + (layer is not layers[0]))
-        if layer.recurrent:
-            macs += layer.recurrent.weight.numel() * (2 * activity.output.rate + 1)
-    return 1000 * macs * trainer.data.steps * trainer.keys.batch_size / macs_per_second()
 
 
 def peak_megabytes(task: str, neuron: str, recurrent: bool, side: str) -> float:
@@ -113,13 +88,11 @@ def main(
             with torch.compiler.set_stance("force_eager"):
                 for peer in peers.values():
                     require_agreement(ours, peer)
-            floor = floor_milliseconds(ours)
-            ours.network.train()
             sides = {"ntb": steps} | {name: peer.training_steps() for name, peer in peers.items()}
             ms = median_milliseconds(sides, rounds, 3 if ours.data.steps <= 100 else 1)
             row = {"task": task, "neuron": neuron, "recurrent": recurrent, "updates": count}
             ratio = min(ms[name] for name in peers) / ms["ntb"]
-            click.echo(json.dumps(row | {"ms": ms, "floor_ms": floor, "ratio": ratio}))
+            click.echo(json.dumps(row | {"ms": ms, "ratio": ratio}))
 
 
 if __name__ == "__main__":

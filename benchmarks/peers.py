@@ -57,10 +57,12 @@ def compiled_step(layer: ntb.SpikingLayer) -> Step:
 
 def spikingjelly_step(layer: ntb.SpikingLayer) -> Step:
     """Single steps: on the CPU its multi-step mode has a backward pass quadratic in T."""
-    from spikingjelly.activation_based.neuron import LIFNode
+    from spikingjelly.activation_based.neuron import IFNode, LIFNode
 
     lif = layer.neuron
-    node = LIFNode(1 / (1 - lif.decay), decay_input=False, v_threshold=lif.threshold)
+    node = IFNode(lif.threshold)
+    if lif.decay < 1:
+        node = LIFNode(1 / (1 - lif.decay), decay_input=False, v_threshold=lif.threshold)
     del node.surrogate_function
     node.surrogate_function = _spike_function(layer)
 
