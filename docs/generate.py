@@ -71,7 +71,9 @@ def reference() -> Iterator[str]:
     yield "Commands, settings and hooks. The files of a run are in [Run format](run-format.md)."
     yield "## Commands"
     for name, command in sorted(main.commands.items()):
-        context = click.Context(command, info_name=f"ntb {name}", terminal_width=98)
+        context = click.Context(
+            command, info_name=f"ntb {name}", terminal_width=98, **main.context_settings
+        )
         yield f"### `ntb {name}`\n\n```text\n{command.get_help(context)}\n```"
     yield "## Settings of a run"
     yield "Give them with `--set`. Tasks and recipes replace some of these defaults."
