@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -146,3 +147,13 @@ def test_bench_times_each_backend_and_saves_nothing(cli, tmp_path):
     assert [row["backends"]["layers.0"] for row in rows] == ["numba", "torch"]
     assert all({"train_ms", "inference_ms", "peak_mb"} <= row.keys() for row in rows)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_listed_command_keeps_a_value_that_the_data_would_change(cli, tmp_path):
+    rows = [f"{'ab'[n % 2]},{n},{n % 3}" for n in range(30)]
+    (tmp_path / "set.csv").write_text("\n".join(["label,t0,t1", *rows]))
+    asked = "run --task set.csv --epochs 50"
+    listed = shlex.split(cli(f"{asked} --commands").stdout)[1:]
+    shown = cli(f"{asked} --dry-run --json"), cli("", *listed, "--dry-run", "--json")
+    first, second = (json.loads(result.stdout)["config"] for result in shown)
+    assert first == second

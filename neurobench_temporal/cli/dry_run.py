@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..contracts.path_task import PathTask
 from ..errors import UserError
 from ..options import as_typed
 from ..registry import installed
@@ -37,11 +38,13 @@ def show_cells(cells: Sequence[Settings], request: Request) -> None:
 def command_of(cell: Settings, request: Request) -> str:
     """One line for a POSIX shell that trains this cell, from any working directory."""
     methods = {kind: choice.component for kind, choice in cell.methods.items()}
-    # These two choose the recipe. Of the rest, only what differs from it is worth saying.
-    values = {key: cell.flat()[key] for key in ("recipe", "recurrent")}
-    recipe = resolve(cell.task.component, methods, [Source("", values)]).flat()
+    # These choose the defaults. Of the rest, only what differs from those is worth saying.
+    task = cell.task.component
+    choosing = ["recipe", "recurrent", *([f"{task.name}.path"] * issubclass(task, PathTask))]
+    values = {key: cell.flat()[key] for key in choosing}
+    recipe = resolve(task, methods, [Source("", values)]).flat()
     values |= {key: value for key, value in cell.flat().items() if value != recipe[key]}
-    words = ["ntb", "run", "--task", reference_to(cell.task.component)]
+    words = ["ntb", "run", "--task", reference_to(task)]
     words += [word for method in methods.values() for word in ("--plugin", reference_to(method))]
     words += [word for key, v in values.items() for word in ("--set", f"{key}={as_typed(v)}")]
     for flag, folder in (("--data-dir", request.data_dir), ("--out", request.out)):
