@@ -66,10 +66,12 @@ def layer_outcome(
         if name not in TRACES
     ]
     sources = {"x": x, **state, **dict(layer.named_parameters())}
-    found = torch.autograd.grad(
-        torch.stack(terms).sum(), list(sources.values()), materialize_grads=True
-    )
-    return outputs | {f"grad.{name}": grad for name, grad in zip(sources, found, strict=True)}
+    return outputs | gradients(torch.stack(terms).sum(), sources)
+
+
+def gradients(loss: Tensor, sources: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    found = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
+    return {f"grad.{name}": gradient for name, gradient in zip(sources, found, strict=True)}
 
 
 def difference(
@@ -79,15 +81,19 @@ def difference(
     if found.keys() != expected.keys():
         return f"it has {sorted(found)}, not {sorted(expected)}"
     sizes = {name: float(value.detach().abs().max()) for name, value in expected.items()}
-    # Where large gradients cancel, as for a bias before a batch norm, only their rounding is left.
+    # A batch norm cancels the input bias, whose gradient is then only the rounding of large terms.
     floor = _CANCELLED * max((s for k, s in sizes.items() if k.startswith("grad.")), default=0)
     for name, value in expected.items():
         if found[name].shape != value.shape:
             return f"{name} has shape {list(found[name].shape)}, not {list(value.shape)}"
         size, error = sizes[name], float((found[name] - value).detach().abs().max())
-        if not error <= tolerance * max(1.0, size, floor if name.startswith("grad.") else 0):
+        if not error <= tolerance * max(1.0, size, floor if _is_bias_gradient(name) else 0):
             return f"{name} differs by {error:.3g}, where its largest value is {size:.3g}"
     return None
+
+
+def _is_bias_gradient(name: str) -> bool:
+    return name.startswith("grad.") and name.endswith("input.bias")
 
 
 def disagreement(

@@ -6,6 +6,7 @@ import neurobench_temporal as ntb
 from neurobench_temporal import agreement
 from neurobench_temporal.agreement import coarse as coarse
 from neurobench_temporal.agreement import coarsen_weights, layer_outcome, random_call
+from neurobench_temporal.agreement import gradients as gradients
 from neurobench_temporal.runs.grid import expand
 from neurobench_temporal.runs.runner import prepare
 
@@ -16,11 +17,6 @@ TINY_FLAGS = "--task binary-adding " + " ".join(f"--set {k}={v}" for k, v in TIN
 def assert_same(found, expected, tolerance=agreement.TOLERANCE):
     problem = agreement.difference(found, expected, tolerance)
     assert problem is None, problem
-
-
-def gradients(loss, tensors):
-    found = torch.autograd.grad(loss, list(tensors.values()), materialize_grads=True)
-    return {f"grad.{name}": gradient for name, gradient in zip(tensors, found, strict=True)}
 
 
 def assert_layer_twins(layer, steps=19, batch=7, backend="numba", device="cpu"):
