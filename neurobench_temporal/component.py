@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from .errors import UserError
 from .options import Options
-from .sources import module_digest
+from .sources import module_digest, package_digest
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,13 @@ class Component:
 
     def start_epoch(self, epoch: int, epochs: int) -> None:
         """Follow a schedule. `epoch` counts from 0; a resumed run skips the earlier calls."""
+
+
+def code_digests(components: Sequence[type[Component]]) -> tuple[list[str], list[str]]:
+    """The digests of these classes' modules, and of the packages that hold them."""
+    classes = [c for component in components for c in component.__mro__ if issubclass(c, Component)]
+    packages = sorted({c.__module__.partition(".")[0] for c in classes})
+    return [c.source_digest for c in classes], sorted(map(package_digest, packages))
 
 
 C = TypeVar("C", bound=Component)

@@ -12,11 +12,10 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from ..component import Component, option
+from ..component import code_digests, option
 from ..contracts.task import Task
 from ..data import Data
 from ..errors import UserError
-from ..sources import package_digest
 from .cache import CachedSamples, Entry, Survey, survey
 from .samples import PICTURE_AXES, Samples
 from .split import StreamedSplit, seeded
@@ -149,9 +148,7 @@ def _frames_digest(task: DatasetTask, sources: Collection[Path]) -> str:
         files.append((str(path), status.st_size, status.st_mtime_ns))
     names = task.options.model_fields.keys() - Task.options.model_fields
     options = {name: getattr(task, name) for name in sorted(names)}
-    classes = [c for c in type(task).__mro__ if issubclass(c, Component)]
-    packages = sorted({c.__module__.partition(".")[0] for c in classes})
-    code = [c.source_digest for c in classes], sorted(map(package_digest, packages))
+    code = code_digests([type(task)])
     return hashlib.sha256(repr((task.name, files, options, code)).encode()).hexdigest()
 
 

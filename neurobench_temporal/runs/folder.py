@@ -15,28 +15,20 @@ import filelock
 import tomli_w
 import torch
 
-from ..component import Component
+from ..component import code_digests
 from ..dispatch import candidates
 from ..errors import RunError, UserError
 from ..files import replacing
-from ..sources import package_digest
 from .results import FORMAT, RESULT_FILE, Result, check_format, read_result
 from .settings import Settings
 
 _LOCK_FILE = ".lock"
 
 
-def _sources(components: Sequence[type[Component]]) -> tuple[list[str], list[str]]:
-    """The digests of these classes' modules, and of the packages that hold them."""
-    classes = [c for component in components for c in component.__mro__ if issubclass(c, Component)]
-    packages = sorted({c.__module__.partition(".")[0] for c in classes})
-    return [c.source_digest for c in classes], sorted(map(package_digest, packages))
-
-
 def source_digest(settings: Settings) -> str:
     """A digest of a run's code that is the same on any backend, and on tasks of one package."""
     methods = [choice.component for choice in settings.methods.values()]
-    sources = _sources(methods), _sources([settings.task.component])[1]
+    sources = code_digests(methods), code_digests([settings.task.component])[1]
     return hashlib.sha256(json.dumps(sources).encode()).hexdigest()
 
 
@@ -44,7 +36,7 @@ def identity(settings: Settings, data_hash: str) -> str:
     """A digest of all that decides a run's numbers: settings, data and source code."""
     components = [choice.component for choice in settings.choices]
     components += [type(backend) for backend in candidates(settings.keys.backend)]
-    text = json.dumps([settings.config(), data_hash, _sources(components)], sort_keys=True)
+    text = json.dumps([settings.config(), data_hash, code_digests(components)], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -60,11 +60,12 @@ class Trainer:
         self.parameters = [p for p in network.parameters() if p.requires_grad]
         self.device = network.decoder.weight.device
         rule.to(self.device)
-        self.on_cuda = self.device.type == "cuda"
-        self.steps_ahead = _STEPS_AHEAD_ON_CUDA if self.on_cuda else 1
+        self.steps_ahead = 1
         """How many steps are queued before their losses are read, which waits for the device."""
-        self.recorder = CudaRecorder(self.device) if self.on_cuda and self._is_fixed() else None
-        if self.on_cuda:
+        self.recorder: CudaRecorder | None = None
+        if self.device.type == "cuda":
+            self.steps_ahead = _STEPS_AHEAD_ON_CUDA
+            self.recorder = CudaRecorder(self.device) if self._is_fixed() else None
             self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
         self._norms: list[Tensor] = []
         self.groups = network.body.parameter_groups(keys.lr)

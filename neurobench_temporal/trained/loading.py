@@ -1,6 +1,5 @@
 """Rebuilds a run's network from its folder."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from ..ownership import METHOD_KINDS
 from ..registry import DISTRIBUTION, PluginRef, installed, logger
 from ..runs.assembly import build_network, load_task
 from ..runs.folder import DamagedCheckpoint, parse_checkpoint
+from ..runs.grid import as_list
 from ..runs.keys import RunKeys
 from ..runs.results import CHECKPOINT_FILE, RESULT_FILE, read_result
 from ..runs.settings import Settings
@@ -42,9 +42,8 @@ def load_model(
     result: Mapping[str, Any] = read_result(folder) if (folder / RESULT_FILE).exists() else {}
     if not result:
         logger.warning("%s has not finished. These are its best weights so far.", folder)
-    listed = [plugins] if isinstance(plugins, str | os.PathLike | type) else plugins
     config = checkpoint["config"] | {"device": str(device), "backend": backend}
-    settings = _stored_settings(config, listed)
+    settings = _stored_settings(config, as_list(plugins))
     _warn_of_edits(settings, result.get("plugin_sources", {}))
     with torch.random.fork_rng(devices=[]):
         network, data = _build(settings, result.get("data", {}), data_dir)
