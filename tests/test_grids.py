@@ -4,7 +4,9 @@ import json
 import os
 import shlex
 import signal
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import psutil
@@ -18,7 +20,8 @@ from neurobench_temporal.registry import installed
 from neurobench_temporal.runs.campaign import labels
 from neurobench_temporal.runs.folder import Busy
 from neurobench_temporal.runs.grid import expand
-from neurobench_temporal.runs.pool import open_slots
+from neurobench_temporal.runs.pool import open_slots, spread
+from neurobench_temporal.runs.worker import WorkerLost
 
 TWO_RULES = """
 import neurobench_temporal as ntb
@@ -112,6 +115,23 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
     assert shares(["cuda:1"] * 2, 4) == [("4", None)] * 2
     assert shares(["cpu"] * 9, None) == [("8", None)]
     assert shares(["cpu"], None) == []
+
+
+def test_no_thread_is_left_waiting_for_a_worker_that_never_gets_ready():
+    """Ray crashes if it is shut down while a thread waits in it."""
+    waits, stopped = threading.Event(), threading.Event()
+
+    def wait_until_stopped():
+        waits.set()
+        stopped.wait()
+        raise WorkerLost("Its worker was stopped")
+
+    ready = SimpleNamespace(wait_until_ready=waits.wait, stop=lambda: None)
+    pending = SimpleNamespace(wait_until_ready=wait_until_stopped, stop=stopped.set)
+    before = set(threading.enumerate())
+    ended = spread(lambda number, call: -number, 2, [lambda: ready, lambda: pending], print)
+    assert list(ended) == [(0, 0), (1, -1)]
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_killed_worker_is_replaced_and_its_cell_resumes(tmp_path, capfd):

@@ -21,6 +21,7 @@ except ImportError:
     raise UserError('--ray needs Ray. From a clone of ntb: pip install ".[ray]"') from None
 
 _CONNECT_SECONDS = 10
+_POLL_SECONDS = 0.2
 
 
 @contextlib.contextmanager
@@ -78,16 +79,24 @@ class _Actor:
             num_gpus=min(gpus, 1),  # Ray hands it over as CUDA_VISIBLE_DEVICES.
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
         ).remote(thread_limits(int(cpus)))
-        # No cell is taken until others have left this share of the machine free.
+        self.stopped = False
+
+    def wait_until_ready(self) -> None:
+        """No cell is taken until others have left this share of the machine free."""
         self._wait_for(self.actor.__ray_ready__.remote())
 
     def exchange(self, message: bytes) -> bytes:
         return self._wait_for(self.actor.exchange.remote(message))
 
     def stop(self) -> None:
+        self.stopped = True
         ray.kill(self.actor)
 
     def _wait_for(self, answer: Any) -> Any:
+        # A machine that has just died answers nothing, not even to being killed.
+        while not ray.wait([answer], timeout=_POLL_SECONDS)[0]:
+            if self.stopped:
+                raise WorkerLost(f"Its worker was stopped on {self.machine}")
         try:
             return ray.get(answer)
         except ray.exceptions.RayError as error:

@@ -27,12 +27,13 @@ T = TypeVar("T")
 
 
 class Worker(Protocol):
+    def wait_until_ready(self) -> None: ...
     def exchange(self, message: bytes) -> bytes: ...
     def stop(self) -> None: ...
 
 
 Slot = Callable[[], Worker]
-"""A share of a machine. Calling it starts a worker there."""
+"""A share of a machine. Calling it starts a worker there, and does not wait for it."""
 Call = Callable[..., Any]
 """`call(work, *hosts)` gives `work(*hosts)`. `work` runs in a worker, and the hosts stay here."""
 
@@ -98,6 +99,7 @@ class _Pool:
         self.losses: collections.Counter[int] = collections.Counter()
         self.busy: dict[int, Busy] = {}
         self.stopping = threading.Event()
+        self.threads: list[threading.Thread] = []
         self.workers: dict[threading.Thread, Worker] = {}
         for number in range(count):
             self.waiting.put(number)
@@ -111,7 +113,9 @@ class _Pool:
 
     def on_workers(self, slots: Sequence[Slot]) -> Iterator[tuple[int, Any]]:
         for slot in slots:
-            threading.Thread(target=self._serve, args=[slot], daemon=True).start()
+            thread = threading.Thread(target=self._serve, args=[slot], daemon=True)
+            thread.start()
+            self.threads.append(thread)
         left, alive = self.count, len(slots)
         while left:
             number, outcome = self.ended.get()
@@ -123,27 +127,33 @@ class _Pool:
 
     def stop(self) -> None:
         self.stopping.set()
-        working = list(self.workers.items())
-        for _, worker in working:
+        for _ in self.threads:
             self.waiting.put(None)
+        for worker in list(self.workers.values()):
             worker.stop()
-        for thread, _ in working:
-            thread.join()  # It may be writing a file, and holds a lock.
+        # A thread may be writing a file, or be in a call of Ray, which crashes if it is shut down.
+        for thread in self.threads:
+            thread.join()
 
     def _serve(self, slot: Slot) -> None:
-        thread = threading.current_thread()
         try:
             while not self.stopping.is_set():
-                worker = self.workers[thread] = slot()
-                try:
-                    while not self.stopping.is_set():
-                        self._attempt_next(functools.partial(_call, worker))
-                except WorkerLost:
-                    del self.workers[thread]
-                finally:
-                    worker.stop()
+                self._use(slot())
         except Exception as error:
             self.ended.put((None, error))
+
+    def _use(self, worker: Worker) -> None:
+        """Give the worker work until it is lost. One that never gets ready ends its slot."""
+        self.workers[threading.current_thread()] = worker
+        try:
+            if not self.stopping.is_set():
+                worker.wait_until_ready()
+            with contextlib.suppress(WorkerLost):
+                while not self.stopping.is_set():
+                    self._attempt_next(functools.partial(_call, worker))
+        finally:
+            del self.workers[threading.current_thread()]
+            worker.stop()
 
     def _attempt_next(self, call: Call) -> None:
         number = self.waiting.get()

@@ -38,6 +38,9 @@ class WorkerProcess:
             start_new_session=True,  # Ctrl-C is for the command, which then stops its workers.
         )
 
+    def wait_until_ready(self) -> None:
+        """Its pipe takes a message at once."""
+
     def exchange(self, message: bytes) -> bytes:
         """Send a message, and wait for the worker's next."""
         assert self.process.stdin and self.process.stdout
