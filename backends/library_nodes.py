@@ -97,7 +97,6 @@ class LibraryBackend(ntb.Backend):
         self, node: Any, declared: ntb.LibraryNode, current: Tensor, state: ntb.State, t: Tensor
     ) -> tuple[Tensor, ntb.State]:
         assign(node, declared.enter(state, t))
-        current = current.float()  # Under autocast, a node would round its state to the current's.
         fed = current[..., None, None] if declared.images else current
         if declared.leaves_early:
             head = [self.advance(node, fed[:-1])] if len(fed) > 1 else []

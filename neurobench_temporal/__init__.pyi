@@ -70,6 +70,7 @@ from .sequence_parts import SequenceBatchNorm as SequenceBatchNorm
 from .sequence_parts import once_per_sequence as once_per_sequence
 from .sequence_parts import rows_at as rows_at
 from .state import State as State
+from .synapses import Synapses as Synapses
 from .synapses import make_synapses as make_synapses
 from .trained.loading import load_model as load_model
 from .trained.model import TrainedModel as TrainedModel

@@ -47,6 +47,12 @@ def plain_loop() -> Backend:
     return candidates(AUTO)[-1]
 
 
+def product_backend(name: str | type[Backend], x: Tensor) -> Backend:
+    """The fastest allowed backend for the device of `x`."""
+    fitting = (b for b in candidates(name) if b.device_type in (None, x.device.type))
+    return next(fitting, None) or plain_loop()
+
+
 def choose_backend(layer: SpikingLayer, x: Tensor) -> Backend:
     """The fastest allowed backend that takes the layer, which then records it."""
     allowed: dict[Backend, str | None] = dict.fromkeys(candidates(layer.backend))

@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .activity import Activity
 from .blame import blaming
@@ -25,7 +27,7 @@ from .errors import UserError, unknown
 from .sequence_parts import step_numbers
 from .state import TRACES, State
 from .step_results import as_complex, as_pairs, declared_value, next_state
-from .synapses import advance_trace, make_synapses, require_synapses, transmit
+from .synapses import Linear, advance_trace, make_synapses, require_synapses, transmit
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,18 @@ class SpikingLayer(nn.Module):
     def forward(
         self, x: Tensor, state: Mapping[str, Tensor] | None = None, lengths: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        call = self.begin(x, state)
+        device = x.device.type
+        mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        if mixed and x.dtype == torch.get_autocast_dtype(device):
+            x = x.float()
+        call, backend = self.begin(x, state), choose_backend(self, x)
         mask = padding_mask(lengths, len(x))
         loop_input = x
         if not self.fuses_input:
-            loop_input, fed_state = self.feed(x, call.state, call.start, mask)
+            loop_input, fed_state = self.feed(x, call.state, call.start, mask, backend.linear)
             call = LayerCall(self, fed_state, call.signals, call.start)
-        spikes, final = choose_backend(self, loop_input).run_layer(call, loop_input)
+        with torch.autocast(device, enabled=False) if mixed else nullcontext():
+            spikes, final = backend.run_layer(call, loop_input.to(x.dtype))
         if self.activity is not None:
             self.activity.input.count(x, mask)
             self.activity.output.count(spikes, mask)
@@ -151,7 +158,12 @@ class SpikingLayer(nn.Module):
         return state
 
     def feed(
-        self, x: Tensor, state: State, start: int = 0, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        state: State,
+        start: int = 0,
+        mask: Tensor | None = None,
+        linear: Linear = functional.linear,
     ) -> tuple[Tensor, State]:
         """The feed-forward current of a whole sequence, and the state that the loop starts from."""
         current = x
@@ -163,7 +175,7 @@ class SpikingLayer(nn.Module):
                     history.append(advance_trace(history[-1], row, decay))
                 traces, state = torch.stack(history[1:]), State(state, input_trace=history[-1])
             weight = self.neuron.input_weight(self.input.weight)
-            current = transmit(x, weight, self.input.bias, traces)
+            current = transmit(x, weight, self.input.bias, traces, linear).to(x.dtype)
         if self.norm is not None:
             current = self.norm(current, step_numbers(start, len(x), x.device), mask)
         return self.neuron.prepare(current.unflatten(-1, self.current_shape), state, mask)

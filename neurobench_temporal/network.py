@@ -14,8 +14,10 @@ from .contracts.task import Task
 from .data import Batch, padding_mask
 from .dispatch import choose_backend
 from .layer import SpikingLayer
+from .precision import Precision, dense_products
 from .readout import Readout, integrate, pool, time_weights
 from .sequence_parts import one_sequence
+from .step_loss import IGNORED, loss_and_gradient
 
 PIECE_STEPS = 80
 """The steps that run at once where a sequence need not be held whole."""
@@ -52,10 +54,12 @@ class Network(nn.Module):
         readout: Readout,
         readout_decay: float,
         rate_penalty: float,
+        precision: Precision = "float32",
     ) -> None:
         super().__init__()
         self.task, self.encoder, self.body, self.decoder = task, encoder, body, decoder
         self.readout, self.readout_decay, self.rate_penalty = readout, readout_decay, rate_penalty
+        self.precision = precision
 
     def spiking_layers(self) -> dict[str, SpikingLayer]:
         return {n: m for n, m in self.body.named_modules() if isinstance(m, SpikingLayer)}
@@ -76,14 +80,17 @@ class Network(nn.Module):
         if not self.task.per_step:
             weights = self.time_weights(features, lengths)
             return self.decode(pool(features, weights), weights), NetworkState(body_state)
-        logits = self.decoder(features)
+        logits = self._decode_steps(features).to(features.dtype)
         if not self.readout_decay:
             return logits, NetworkState(body_state)
         logits = integrate(logits, self.readout_decay, state.readout if state else None)
         return logits, NetworkState(body_state, logits[-1])
 
     def features(self, inputs: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, Any]:
-        return self.body(self._encode(inputs), state, lengths)
+        x = self._encode(inputs)
+        with dense_products(self.precision, x.device):
+            features, state = self.body(x, state, lengths)
+        return features.to(self.decoder.weight.dtype), state
 
     def time_weights(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         return time_weights(self.readout, self.readout_decay, x, lengths)
@@ -127,6 +134,8 @@ class Network(nn.Module):
         """Add the gradient of the loss and the rate penalty to `.grad`. Return it and the state."""
         if backend := self.stack_backend():
             loss = self._stack_loss(backend, batch)
+        elif self._has_plain_step_loss(batch):
+            return self._step_backward(batch, state)
         else:
             with self.penalties(self.rate_weights(batch)) as penalties:
                 logits, targets, state = self.predict(batch, state)
@@ -168,6 +177,30 @@ class Network(nn.Module):
 
     def _encode(self, inputs: Tensor) -> Tensor:
         return inputs if self.encoder is None else self.encoder(inputs)
+
+    def _decode_steps(self, features: Tensor) -> Tensor:
+        with dense_products(self.precision, features.device):
+            return self.decoder(features)
+
+    def _has_plain_step_loss(self, batch: Batch) -> bool:
+        plain = type(self.task).loss is Task.loss and not batch.targets.is_floating_point()
+        return self.task.per_step and plain and not (self.readout_decay or self.body.has_readout)
+
+    def _step_backward(
+        self, batch: Batch, state: NetworkState | None
+    ) -> tuple[Tensor, NetworkState]:
+        with self.penalties(self.rate_weights(batch)) as penalties:
+            features, final = self.features(batch.inputs, state and state.body, batch.lengths)
+        targets = batch.targets
+        if (mask := padding_mask(batch.lengths, len(targets))) is not None:
+            targets = targets.where(mask, IGNORED)
+        classes, smoothing = self.decoder.out_features, self.task.label_smoothing
+        loss, gradient = loss_and_gradient(
+            self._decode_steps, features, targets, classes, smoothing
+        )
+        if features.requires_grad:  # The body may be frozen.
+            sum(penalties, (features * gradient).sum()).backward()
+        return sum(penalties, loss).detach(), NetworkState(final)
 
     def _bias(self, weights: Tensor) -> Tensor:
         bias = self.decoder.bias

@@ -25,7 +25,8 @@ def once_per_sequence(owner: object, draw: Callable[[], Tensor]) -> Tensor:
 
 def one_sequence() -> AbstractContextManager[None]:
     """All calls in the block are pieces of one sequence."""
-    return _holding({})
+    held = _draws.get()
+    return _holding({} if held is None else held)
 
 
 def separate_sequences() -> AbstractContextManager[None]:

@@ -1,12 +1,26 @@
 """Linear synapses, with a weight gradient that a learning rule may take from a trace."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .contracts.backend import Backend
+from .dispatch import AUTO, product_backend
 from .memory import FLOAT_BYTES, require_memory
+
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+class Synapses(nn.Linear):
+    """An `nn.Linear` whose product the backend computes, which may skip silent inputs."""
+
+    backend: str | type[Backend] = AUTO
+
+    def forward(self, input: Tensor) -> Tensor:
+        return product_backend(self.backend, input).linear(input, self.weight, self.bias)
 
 
 def require_synapses(sources: int, targets: int) -> None:
@@ -19,13 +33,19 @@ def require_synapses(sources: int, targets: int) -> None:
 
 def make_synapses(sources: int, targets: int, *, bias: bool = True) -> nn.Linear:
     require_synapses(sources, targets)
-    return nn.Linear(sources, targets, bias=bias)
+    return Synapses(sources, targets, bias=bias)
 
 
-def transmit(x: Tensor, weight: Tensor, bias: Tensor | None, trace: Tensor | None) -> Tensor:
+def transmit(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    trace: Tensor | None,
+    linear: Linear = functional.linear,
+) -> Tensor:
     """x · weightᵀ + bias. With a `trace`, the weight's gradient sees that in place of x."""
     if trace is None:
-        return functional.linear(x, weight, bias)
+        return linear(x, weight, bias)
     current = _TracedProduct.apply(x, weight, trace)
     return current if bias is None else current + bias
 

@@ -76,7 +76,7 @@ class WordEmbedding(nn.Module):
         return self.dropout(vectors)
 
 
-class TiedDecoder(nn.Linear):
+class TiedDecoder(ntb.Synapses):
     def __init__(self, weight: nn.Parameter, dropout: float) -> None:
         super().__init__(weight.shape[1], weight.shape[0])
         self.weight = weight

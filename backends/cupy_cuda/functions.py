@@ -20,10 +20,9 @@ _CARRIED = ("state", "state_gradient")
 def run_layer(
     program: Program, compiled: Compiled, call: ntb.LayerCall, x: Tensor
 ) -> tuple[Tensor, ntb.State]:
-    with torch.autocast(x.device.type, enabled=False):
-        bound = _Bound(program, compiled, call, x)
-        inputs = [*bound.tensors.values(), *call.state.values(), *call.signals.values()]
-        spikes, *final = _Layer.apply(bound, x, *inputs)
+    bound = _Bound(program, compiled, call, x)
+    inputs = [*bound.tensors.values(), *call.state.values(), *call.signals.values()]
+    spikes, *final = _Layer.apply(bound, x, *inputs)
     return spikes, ntb.State(zip(call.state, final, strict=True))
 
 

@@ -4,9 +4,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import neurobench_temporal as ntb
 from neurobench_temporal import compiler
+
+# Elsewhere, the library may have matrix units that these kernels lack.
+_BEATS_BLAS = torch.backends.mkl.is_available()
+_FEWEST_ROWS, _FEWEST_PRODUCTS = 64, 1 << 23
+_SPARSE_SHARE = 0.25
 
 
 class NumbaCpu(ntb.StackBackend):
@@ -40,6 +46,18 @@ class NumbaCpu(ntb.StackBackend):
 
         return functions.run_layer(call, x)
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not _suits_kernel(x, weight, bias):
+            return super().linear(x, weight, bias)
+        from .linear import Linear
+
+        dense = torch.float32
+        if torch.is_autocast_enabled("cpu"):
+            dense = torch.get_autocast_dtype("cpu")
+            if x.count_nonzero() > _SPARSE_SHARE * x.numel():
+                return super().linear(x, weight, bias)
+        return Linear.apply(x.flatten(0, -2), weight, bias, dense).unflatten(0, x.shape[:-1])
+
     def pool_stack(self, stack: ntb.Stack) -> Sequence[Tensor]:
         from . import functions
 
@@ -49,6 +67,23 @@ class NumbaCpu(ntb.StackBackend):
         from . import functions
 
         return functions.train_stack(stack, head)
+
+
+def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Large products of plain tensors, unless PyTorch's operators are traced or transformed."""
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    return (
+        _BEATS_BLAS
+        and not (torch.compiler.is_compiling() or is_in_torch_dispatch_mode())
+        and not torch._C._are_functorch_transforms_active()
+        and all(
+            (t.is_cpu, t.dtype, t.layout) == (True, torch.float32, torch.strided) for t in tensors
+        )
+        and x.shape[-1:] == weight.shape[1:]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and x.shape[:-1].numel() >= _FEWEST_ROWS
+        and x.numel() * len(weight) >= _FEWEST_PRODUCTS
+    )
 
 
 @ntb.hookimpl

@@ -27,7 +27,7 @@ _padded = helper(padded)
 
 
 @helper
-def _copy(target: Any, target_step: int, source: Any, source_step: int, width: int) -> None:
+def copy(target: Any, target_step: int, source: Any, source_step: int, width: int) -> None:
     if target_step == source_step == 1 and width >= LANES:
         for n in range(0, width, LANES):
             start = min(n, width - LANES)  # The last vector overlaps the one before.
@@ -45,9 +45,9 @@ def _exchange(args: Any, tile: Any, buffer_step: int, tensor_step: int, inward: 
         row = at(floats(args[0]), (buffer_step * tile[1] + b) * _padded(width))
         outside = at(floats(args[2]), tensor_step * per_step + (tile[0] + b) * per_sample)
         if inward:
-            _copy(row, 1, outside, per_column, width)
+            copy(row, 1, outside, per_column, width)
         else:
-            _copy(outside, per_column, row, 1, width)
+            copy(outside, per_column, row, 1, width)
 
 
 @command
@@ -70,7 +70,7 @@ def read_state(args: Any, tile: Any) -> None:
         _exchange(args, tile, 0, 0, True)
     else:
         size = tile[1] * _padded(args[1])
-        _copy(floats(args[0]), 1, at(floats(args[0]), args[6] * size), 1, size)
+        copy(floats(args[0]), 1, at(floats(args[0]), args[6] * size), 1, size)
 
 
 @command

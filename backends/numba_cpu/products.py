@@ -90,7 +90,7 @@ def _dense_kernel(
 
 
 @helper
-def _multiply_block(
+def multiply_block(
     out: Any,
     out_row: int,
     left: Any,
@@ -140,11 +140,11 @@ def multiply(out: Any, left: Any, panels: Any, rows: int, inner: int, columns: i
             for c in range(0, out_row, PANEL):
                 target, block = at(out, first * out_row + c), at(panels, c * inner + k * PANEL)
                 shape = (count, depth, min(PANEL, out_row - c))
-                _multiply_block(target, out_row, source, left_row, 1, block, masks, shape, k == 0)
+                multiply_block(target, out_row, source, left_row, 1, block, masks, shape, k == 0)
 
 
 @helper
-def _transpose_bits(words: Any) -> None:
+def transpose_bits(words: Any) -> None:
     """Transpose a 64 × 64 bit matrix by swapping ever smaller off-diagonal squares."""
     size, low = 32, 0xFFFFFFFF
     while size:
@@ -172,10 +172,10 @@ def add_outer(total: Any, left: Any, right: Any, rows: int, height: int, columns
                 for r in range(DEPTH):
                     bits = nonzero_bits(load(source, r * left_row + i, DEPTH)) if r < depth else 0
                     masks[i + r] = bits
-                _transpose_bits(at(masks, i))
+                transpose_bits(at(masks, i))
             for c in range(0, out_row, PANEL):
                 for r in range(depth):
                     store(block, r * PANEL, load(right, (k + r) * out_row + c, PANEL))
                 target = at(total, first * out_row + c)
                 shape = (count, depth, min(PANEL, out_row - c))
-                _multiply_block(target, out_row, source, 1, left_row, block, masks, shape, False)
+                multiply_block(target, out_row, source, 1, left_row, block, masks, shape, False)

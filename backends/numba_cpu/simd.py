@@ -47,6 +47,12 @@ def _filled(like: Any, value: float) -> Any:
     return ir.Constant(like.type, [value] * like.type.count)
 
 
+def _broadcast(builder: Any, value: Any, vector: Any) -> Any:
+    empty = ir.Constant(vector, ir.Undefined)
+    lane_zero = ir.Constant(ir.VectorType(_INT32, vector.count), None)
+    return builder.shuffle_vector(builder.insert_element(empty, value, _INT32(0)), empty, lane_zero)
+
+
 def _pointer_cast(pointer: Any) -> Any:
     def cast(_: Any, address: Any) -> Typed:
         return pointer(types.int64), lambda context, builder, _, args: builder.inttoptr(
@@ -103,6 +109,21 @@ def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
     return Vector(lanes.literal_value)(pointer, types.int64, lanes), generate
 
 
+@intrinsic(prefer_literal=True)
+def load_first(_: Any, pointer: Any, offset: Any, count: Any, lanes: Any) -> Typed:
+    """`count` values and then zeros. It touches no memory beyond those values."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        numbers = ir.Constant(ir.VectorType(_INT32, vector.count), list(range(vector.count)))
+        end = _broadcast(builder, builder.trunc(args[2], _INT32), numbers.type)
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
+        operands = [address, _INT32(4), builder.icmp_signed("<", numbers, end), vector(None)]
+        return _call(builder, f"llvm.masked.load.v{vector.count}f32.p0", vector, operands)
+
+    return Vector(lanes.literal_value)(pointer, types.int64, types.int64, lanes), generate
+
+
 @intrinsic
 def store(_: Any, pointer: Any, offset: Any, value: Any) -> Typed:
     def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
@@ -117,10 +138,7 @@ def splat(_: Any, value: Any, lanes: Any) -> Typed:
     """A vector with `value` in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        empty = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
-        first = builder.insert_element(empty, args[0], _INT32(0))
-        lane_zero = ir.Constant(ir.VectorType(_INT32, lanes.literal_value), None)
-        return builder.shuffle_vector(first, empty, lane_zero)
+        return _broadcast(builder, args[0], context.get_value_type(signature.return_type))
 
     return Vector(lanes.literal_value)(types.float32, lanes), generate
 

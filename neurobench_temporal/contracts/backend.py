@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
+from torch.nn import functional
 
 from ..component import Component
 from ..memory import FLOAT_BYTES
@@ -84,6 +85,10 @@ class Backend(Component, ABC):
 
         If `call.layer.fuses_input`, `x` has yet to pass the input synapses; else it is the current.
         """
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x · weightᵀ + bias, for synapses outside the time loop. `x` often holds spikes."""
+        return functional.linear(x, weight, bias)
 
     def source(self, layer: SpikingLayer) -> str | None:
         """The code that it generates for this layer, if it generates any."""

@@ -49,7 +49,9 @@ class Task(Component, ABC):
 
     def decoder(self, data: Data, features: int, encoder: nn.Module | None) -> nn.Linear:
         """The map from the body's output to logits."""
-        return nn.Linear(features, data.classes)
+        from ..synapses import Synapses  # It needs the registry, which needs this contract.
+
+        return Synapses(features, data.classes)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The mean loss of logits [n, classes] against n targets."""

@@ -13,10 +13,13 @@ from ..data import Data
 from ..devices import usable_device
 from ..dispatch import candidates, choose_backend
 from ..downloads import PathLike, data_directory
+from ..errors import UserError
 from ..layer import Methods, SpikingLayer
 from ..memory import FLOAT_BYTES, require_memory
 from ..network import PIECE_STEPS, Network, NoDecoder
 from ..online import OnlineRule
+from ..precision import has_bf16
+from ..synapses import Synapses
 from .settings import Settings
 
 
@@ -71,14 +74,21 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         readout=keys.readout,
         readout_decay=keys.readout_decay,
         rate_penalty=keys.rate_penalty,
+        precision=keys.precision,
     )
+    for module in network.modules():
+        if isinstance(module, Synapses):
+            module.backend = keys.backend
     if not blueprint.embedded:
         body.init_decoder(network.decoder)
     return network.to(usable_device(keys.device))
 
 
 def check_fit(network: Network, data: Data, batch_size: int) -> None:
-    """Refuse a batch that cannot fit in memory."""
+    """Refuse a batch that cannot fit in memory, and a precision that the device lacks."""
+    device = network.decoder.weight.device
+    if network.precision == "bf16" and not has_bf16(device):
+        raise UserError(f"precision=bf16: this {device.type} has no such products. Use float32.")
     batch = min(batch_size, len(data.train))
     layers = list(network.spiking_layers().values())
     in_pieces = network.streams and all(isinstance(layer.rule, OnlineRule) for layer in layers)
@@ -89,13 +99,13 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
         like = network.decoder.weight
         needed = sum(choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers)
     needed += FLOAT_BYTES * batch * network.body.kept_floats(steps)
-    if network.task.per_step:  # Logits, their softmax and their gradient.
-        needed += 3 * FLOAT_BYTES * steps * batch * data.classes
+    if network.task.per_step:  # Evaluation holds the logits and their softmax.
+        needed += 2 * FLOAT_BYTES * steps * batch * data.classes
     require_memory(
         needed + FLOAT_BYTES * data.steps * batch * data.features,
         f"Training on batches of {batch:,} samples and {data.steps:,} steps",
         "Lower batch_size, steps or hidden.",
-        network.decoder.weight.device,
+        device,
     )
 
 

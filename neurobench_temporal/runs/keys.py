@@ -10,6 +10,7 @@ from ..devices import AUTO_DEVICE
 from ..dispatch import AUTO
 from ..energy import Costs
 from ..options import Options
+from ..precision import Precision
 from ..readout import Readout
 
 COMMON_RECIPE = "common"
@@ -47,5 +48,6 @@ class RunKeys(Costs, TrainingKeys):
     seed: int = option(0, "Seed of the weights and of the order of samples", ge=0, lt=2**63)
     backend: str = option(AUTO, "What runs the spiking layers")
     device: str = option(AUTO_DEVICE, "A PyTorch device; auto is an NVIDIA GPU if there is one")
+    precision: Precision = option("float32", "Of dense products outside the neurons' kernels")
     cuda_graph: bool = option(True, "On a GPU, replay a small training step as a CUDA graph")
     recipe: str = option("paper", f"The study whose settings apply, or {COMMON_RECIPE}")

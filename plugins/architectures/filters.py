@@ -63,6 +63,7 @@ class _FourierFilter(torch.autograd.Function):
 
 
 def _spectrum(ctx: Any, sequence: Tensor) -> Tensor:
+    sequence = sequence.to(torch.promote_types(sequence.dtype, torch.float32))
     spectrum = torch.fft.rfft(sequence.movedim(0, -1), ctx.size).movedim(-1, 0)
     return spectrum.contiguous() if ctx.mixes else spectrum
 

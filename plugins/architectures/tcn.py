@@ -32,7 +32,7 @@ class Block(nn.Module):
             weight_norm(CausalConv(sources, n, kernel_size, dilation=dilation))
             for sources in (m, n)
         )
-        self.skip = None if m == n else nn.Linear(m, n)
+        self.skip = None if m == n else ntb.Synapses(m, n)
         if self.skip is not None:
             nn.init.normal_(self.skip.weight, std=SMALL_WEIGHTS)
         self.dropout = nn.Dropout(dropout)

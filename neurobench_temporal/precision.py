@@ -1,0 +1,23 @@
+"""The number format of dense products. Neurons and their kernels never go below float32."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import torch
+
+Precision = Literal["float32", "bf16"]
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    on_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    return on_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def dense_products(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
+    """Float32 stands in where the device lacks the format, so that a stored model runs anywhere."""
+    if precision == "bf16" and has_bf16(device):
+        # A CUDA graph must convert the weights afresh at each replay.
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+    return nullcontext()

@@ -1,0 +1,134 @@
+"""Products outside the time loop, the loss at every step, and bf16."""
+
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+from twins import TINY_FLAGS, assert_same, coarse, gradients, network_outcome, tiny_trainer
+
+import neurobench_temporal as ntb
+from neurobench_temporal import step_loss
+from neurobench_temporal.precision import has_bf16
+from neurobench_temporal.runs import assembly
+from neurobench_temporal.runs.grid import expand
+from neurobench_temporal.runs.runner import prepare
+from ntb_backends.numba_cpu.linear import product
+
+needs_bf16 = pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="this CPU has no bf16")
+
+
+def laid_out(rows, columns, layout):
+    if layout == "expanded":
+        return coarse(torch.randn(1, 1)).expand(rows, columns)
+    values = coarse(torch.randn(rows, columns)) * (torch.rand(rows, columns) < random.random())
+    if layout == "transposed":
+        return values.T.contiguous().T
+    if layout == "spaced":
+        return torch.stack([values, torch.full_like(values, torch.nan)], -1)[..., 0]
+    return values
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_product_is_exact_for_any_size_layout_and_thread_count(seed):
+    random.seed(seed)
+    torch.manual_seed(seed)
+    rows, inner, columns = random.choices([1, 3, 37, 64, 65, 129, 513, 1100], k=3)
+    layouts = random.choices(["plain", "transposed", "spaced", "expanded"], [3, 3, 1, 1], k=2)
+    left, right = laid_out(rows, inner, layouts[0]), laid_out(inner, columns, layouts[1])
+    bias = coarse(torch.randn(columns)) if seed % 3 else None
+    expected, threads = functional.linear(left, right.T, bias), torch.get_num_threads()
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            assert torch.equal(product(left, right, bias), expected)
+            assert torch.equal(product(left, right, bias, transposed=True), expected.T)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="PyTorch's product runs here")
+@pytest.mark.parametrize("second_order", [False, True])
+def test_synapses_equal_a_plain_linear(second_order):
+    synapses = ntb.Synapses(131, 257)
+    x = (torch.rand(70, 5, 131) < 0.2).float().requires_grad_()
+    weights, outcomes = torch.randn(70, 5, 257), []
+    for synapses.backend in ("numba", "torch"):
+        y = synapses(x)
+        is_kernel = y.grad_fn.next_functions[0][0].name() == "LinearBackward"
+        assert is_kernel == (synapses.backend == "numba")
+        loss = (y.mul_(2) * weights).sin().sum()
+        if second_order:
+            slopes = torch.autograd.grad(loss, [x, synapses.weight], create_graph=True)
+            loss = sum(slope.square().sum() for slope in slopes)
+        outcomes.append({"y": y} | gradients(loss, {"x": x, **dict(synapses.named_parameters())}))
+    assert_same(*outcomes)
+
+
+def test_synapses_work_under_function_transforms():
+    synapses, x = ntb.Synapses(256, 256), torch.randn(2, 200, 256)
+    torch.testing.assert_close(torch.vmap(synapses)(x), synapses(x))
+
+
+class Tagging(ntb.Task):
+    name = "tagging"
+    per_step = True
+
+    def load(self, data_dir):
+        x, lengths = torch.rand(9, 11, 3), torch.randint(1, 12, (9,))
+        split = ntb.TensorSplit(x, torch.randint(5, (9, 11)), lengths)
+        return ntb.Data(split, split, split, features=3, classes=5, steps=11)
+
+    def decoder(self, data, features, encoder):
+        decoder = super().decoder(data, features, encoder)
+        decoder.dropout = ntb.LockedDropout(0.3)
+        decoder.register_forward_pre_hook(lambda module, inputs: module.dropout(*inputs))
+        return decoder
+
+
+class WholeLogits(ntb.LearningRule):
+    def train_step(self, network, batch, state, update):
+        with network.penalties(network.rate_weights(batch)) as penalties:
+            logits, targets, state = network.predict(batch, state)
+        loss = sum(penalties, network.task.loss(logits, targets))
+        loss.backward()
+        return loss.detach(), state
+
+
+@pytest.mark.parametrize("most_logits", [1, 100, 10_000])
+def test_the_loss_in_pieces_equals_that_of_all_logits(monkeypatch, most_logits):
+    monkeypatch.setattr(step_loss, "MOST_LOGITS", most_logits)
+    monkeypatch.setattr(step_loss, "_CACHED_LOGITS", 35)
+    settings = {"hidden": [7, 6], "backend": "torch", "rate_penalty": 0.3, "label_smoothing": 0.1}
+    trainer = prepare(expand([Tagging], [], settings).cells[0], None)
+    network, batch = trainer.network, next(trainer.data.train.batches(9))
+    expected = network_outcome(network, batch, "torch", WholeLogits())
+    assert_same(network_outcome(network, batch, "torch"), expected)
+
+
+@needs_bf16
+@pytest.mark.parametrize("architecture", ["lstm", "tcn", "transformer", "ssm", "spiking-tcn"])
+def test_bf16_rounds_the_loss_and_gradient_a_little(architecture):
+    found = []
+    for precision in ("float32", "bf16"):
+        trainer = tiny_trainer([architecture], hidden=[16, 16], precision=precision)
+        outcome = network_outcome(trainer.network, next(trainer.data.train.batches(20)), "auto")
+        found.append(torch.cat([value.flatten() for value in outcome.values()]))
+    assert 0 < (found[0] - found[1]).norm() < 0.2 * found[0].norm()
+
+
+@needs_bf16
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_layer_stays_in_float32_under_autocast(backend):
+    layer = ntb.spiking_layer("lif", 9, in_features=4, recurrent=True, backend=backend)
+    x = torch.randn(20, 3, 4).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        _, state = layer(x)
+    assert torch.equal(state.v, layer(x.float())[1].v)
+
+
+def test_bf16_is_refused_where_the_device_lacks_it(monkeypatch, cli):
+    monkeypatch.setattr(assembly, "has_bf16", lambda device: False)
+    result = cli(f"run {TINY_FLAGS} --set precision=bf16")
+    assert result.exit_code == 2
+    assert "precision=bf16" in result.stderr
