@@ -56,6 +56,8 @@ from .hookspecs import hookimpl as hookimpl
 from .layer import SpikingLayer as SpikingLayer
 from .layer_factory import spiking_layer as spiking_layer
 from .memory import require_memory as require_memory
+from .moments import Moments as Moments
+from .moments import SequenceBatchNorm as SequenceBatchNorm
 from .network import Network as Network
 from .online import OnlineRule as OnlineRule
 from .probing.report import probe as probe
@@ -66,7 +68,6 @@ from .runs.results import Result as Result
 from .runs.results import load_results as load_results
 from .runs.runner import run as run
 from .sequence_parts import LockedDropout as LockedDropout
-from .sequence_parts import SequenceBatchNorm as SequenceBatchNorm
 from .sequence_parts import once_per_sequence as once_per_sequence
 from .sequence_parts import rows_at as rows_at
 from .state import State as State

@@ -29,6 +29,8 @@ from .state import TRACES, State
 from .step_results import as_complex, as_pairs, declared_value, next_state
 from .synapses import Linear, advance_trace, make_synapses, require_synapses, transmit
 
+SCALE, SHIFT = "folded.scale", "folded.shift"
+
 
 @dataclass(frozen=True)
 class Methods:
@@ -43,6 +45,9 @@ class Methods:
 
 class SpikingLayer(nn.Module):
     """`spikes, state = layer(x)` for x [T, B, features]; `layer(x, state)` carries on."""
+
+    is_folded = False
+    """True if signals stand in for its batch norm."""
 
     def __init__(self, spec: LayerSpec, methods: Methods) -> None:
         super().__init__()
@@ -96,7 +101,8 @@ class SpikingLayer(nn.Module):
     @property
     def fuses_input(self) -> bool:
         """Whether the input synapses can run inside the time loop."""
-        return self.input is not None and self.norm is None and not has_stage(type(self.neuron))
+        is_direct = self.norm is None and not has_stage(type(self.neuron))
+        return self.input is not None and (is_direct or self.is_folded)
 
     @property
     def streams(self) -> bool:
@@ -135,6 +141,8 @@ class SpikingLayer(nn.Module):
                 **self.neuron.signals(t, batch),
                 **self.surrogate.signals(t, batch, self.spec.size),
             }
+        if self.is_folded:
+            signals |= dict.fromkeys((SCALE, SHIFT), like.new_ones(1, 1, *self.current_shape))
         if not self.rule.keeps_state:
             signals |= {f"initial.{name}": value[None] for name, value in initial.items()}
         signals = {
@@ -176,6 +184,8 @@ class SpikingLayer(nn.Module):
                 traces, state = torch.stack(history[1:]), State(state, input_trace=history[-1])
             weight = self.neuron.input_weight(self.input.weight)
             current = transmit(x, weight, self.input.bias, traces, linear).to(x.dtype)
+        if self.is_folded:
+            return current.unflatten(-1, self.current_shape), state
         if self.norm is not None:
             current = self.norm(current, step_numbers(start, len(x), x.device), mask)
         return self.neuron.prepare(current.unflatten(-1, self.current_shape), state, mask)
@@ -193,6 +203,8 @@ class SpikingLayer(nn.Module):
             {name: self._carry(name, state, signals) for name in state if name not in traces}
         )
         current = self._transmit("input", x, traces) if through_input else x
+        if self.is_folded:
+            current = current * signals[SCALE] + signals[SHIFT]
         if self.recurrent is not None:
             current = current + self._transmit("recurrent", seen.s, traces)
         vars(self.neuron)["spike"] = functools.partial(self.surrogate, signals=signals)

@@ -1,6 +1,6 @@
 """A task's encoder, an architecture's body and a readout, as one model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from .contracts.backend import CrossEntropyHead, Pool, Stack, StackBackend
 from .contracts.task import Task
 from .data import Batch, padding_mask
 from .dispatch import choose_backend
+from .folding import folded, with_scales
 from .layer import SpikingLayer
 from .precision import Precision, dense_products
 from .readout import Readout, integrate, pool, time_weights
@@ -26,6 +27,11 @@ PIECE_STEPS = 80
 class NetworkState(NamedTuple):
     body: Any
     readout: Tensor | None = None
+
+
+class _Stacked(NamedTuple):
+    backend: StackBackend
+    layers: Sequence[SpikingLayer]
 
 
 class NoDecoder(nn.Linear):
@@ -111,8 +117,8 @@ class Network(nn.Module):
                 return logits[mask], batch.targets[mask], state
             return logits.flatten(0, 1), batch.targets.flatten(0, 1), state
         weights = self.time_weights(batch.inputs, batch.lengths)
-        if backend := self.stack_backend():
-            (pooled,) = backend.pool_stack(self._stack(batch, weights))
+        if stacked := self._stacked(batch):
+            (pooled,) = stacked.backend.pool_stack(self._stack(stacked, batch, weights))
         else:
             pooled = self.pool_in_pieces(batch, weights)
         return self.decode(pooled, weights), batch.targets, None
@@ -132,8 +138,8 @@ class Network(nn.Module):
         self, batch: Batch, state: NetworkState | None = None
     ) -> tuple[Tensor, NetworkState | None]:
         """Add the gradient of the loss and the rate penalty to `.grad`. Return it and the state."""
-        if backend := self.stack_backend():
-            loss = self._stack_loss(backend, batch)
+        if stacked := self._stacked(batch):
+            loss = self._stack_loss(stacked, batch)
         elif self._has_plain_step_loss(batch):
             return self._step_backward(batch, state)
         else:
@@ -166,14 +172,25 @@ class Network(nn.Module):
             yield found
 
     def stack_backend(self) -> StackBackend | None:
-        """The backend that takes the whole body at once, if there is one."""
-        layers = self.body.chain()
-        if self.task.per_step or not layers or not all(layer.fuses_input for layer in layers):
+        """The backend that takes the whole body at once, whatever the batch, if there is one."""
+        layers = self.body.chain() or ()
+        return self._common_backend(layers) if all(a.fuses_input for a in layers) else None
+
+    def _common_backend(self, layers: Sequence[SpikingLayer]) -> StackBackend | None:
+        if self.task.per_step or not layers:
             return None
         first, *others = (choose_backend(layer, self.decoder.weight) for layer in layers)
         if isinstance(first, StackBackend) and all(other is first for other in others):
             return first
         return None
+
+    def _stacked(self, batch: Batch) -> _Stacked | None:
+        chain = self.body.chain() or ()
+        if (layers := folded(chain, batch)) is None or not (backend := self._common_backend(chain)):
+            return None
+        if any(a.is_folded and backend.refusal(a, self.decoder.weight) for a in layers):
+            return None
+        return _Stacked(backend, layers)
 
     def _encode(self, inputs: Tensor) -> Tensor:
         return inputs if self.encoder is None else self.encoder(inputs)
@@ -208,22 +225,26 @@ class Network(nn.Module):
             bias = self.decoder.weight.new_zeros(self.decoder.out_features)
         return weights.sum(0)[:, None] * bias
 
-    def _stack(self, batch: Batch, weights: Tensor, rate_weights: Tensor | None = None) -> Stack:
+    def _stack(
+        self, stacked: _Stacked, batch: Batch, weights: Tensor, rate_weights: Tensor | None = None
+    ) -> Stack:
         x = self._encode(batch.inputs)
-        first, *others = self.body.chain() or ()
+        first, *others = stacked.layers
         calls = [first.begin(x), *(layer.plan(len(x), x.shape[1], None, x) for layer in others)]
+        calls = with_scales(calls, x, stacked.backend)
         rates = [] if rate_weights is None else [Pool(n, rate_weights) for n in range(len(calls))]
         return Stack(calls, x, batch.lengths, [Pool(len(calls) - 1, weights), *rates])
 
-    def _stack_loss(self, backend: StackBackend, batch: Batch) -> Tensor:
+    def _stack_loss(self, stacked: _Stacked, batch: Batch) -> Tensor:
+        backend = stacked.backend
         weights = self.time_weights(batch.inputs, batch.lengths)
         rates: list[Tensor] = []
         if self.rate_penalty or type(self.task).loss is not Task.loss:
             rate_weights = self.rate_weights(batch) if self.rate_penalty else None
-            pooled, *rates = backend.pool_stack(self._stack(batch, weights, rate_weights))
+            pooled, *rates = backend.pool_stack(self._stack(stacked, batch, weights, rate_weights))
         else:
             bias, smoothing = self._bias(weights).detach(), self.task.label_smoothing
             head = CrossEntropyHead(self.decoder.weight, bias, batch.targets, smoothing)
-            pooled = backend.train_stack(self._stack(batch, weights), head)
+            pooled = backend.train_stack(self._stack(stacked, batch, weights), head)
         loss = self.task.loss(self.decode(pooled, weights), batch.targets)
         return sum((rate.mean(-1).sum() for rate in rates), loss)

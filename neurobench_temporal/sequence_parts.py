@@ -74,12 +74,3 @@ class LockedDropout(nn.Module):
         return x * once_per_sequence(
             self, lambda: functional.dropout(x.new_ones(x.shape[1:]), self.share)
         )
-
-
-class SequenceBatchNorm(nn.BatchNorm1d):
-    """Batch norm over steps and samples together, which leaves padding out."""
-
-    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
-        if mask is None:
-            return super().forward(input.flatten(0, 1)).view(input.shape)
-        return input.new_zeros(input.shape).index_put((mask,), super().forward(input[mask]))

@@ -63,6 +63,11 @@ class NumbaCpu(ntb.StackBackend):
 
         return functions.pool_stack(stack)
 
+    def stack_covariance(self, calls: Sequence[ntb.LayerCall], x: Tensor) -> tuple[Tensor, Tensor]:
+        from . import functions
+
+        return functions.stack_covariance(calls, x) or super().stack_covariance(calls, x)
+
     def train_stack(self, stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
         from . import functions
 

@@ -13,6 +13,7 @@ from .simd import (
     LANES,
     absolute,
     at,
+    call,
     count_bits,
     floats,
     integers,
@@ -130,6 +131,20 @@ def spread(args: Any, tile: Any) -> None:
             for n in range(0, width, LANES):
                 before = load(row, n, LANES) if adds else splat(0.0, LANES)
                 store(row, n, multiply_add(factor, load(gradient, n, LANES), before))
+
+
+@command
+def add_gram(args: Any, tile: Any) -> None:
+    """Σ sᵀ s. Arguments: state buffer, width, the total, and the address of `add_outer`."""
+    spikes = at(floats(args[0]), tile[1] * _padded(args[1]))
+    call(args[3], (floats(args[2]), spikes, spikes, tile[3] * tile[1], args[1], args[1]))
+
+
+@command
+def gram_gradient(args: Any, tile: Any) -> None:
+    """Arguments: state buffer, width, its gradient, a matrix, and the address of `multiply`."""
+    spikes, rows = at(floats(args[0]), tile[1] * _padded(args[1])), tile[3] * tile[1]
+    call(args[4], (floats(args[2]), spikes, floats(args[3]), rows, args[1], args[1]))
 
 
 @command

@@ -41,7 +41,7 @@ def pad_rows(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
-def _panels(matrix: Tensor) -> Tensor:
+def panels(matrix: Tensor) -> Tensor:
     if spare := -matrix.shape[1] % PANEL:
         matrix = functional.pad(matrix, (0, spare))
     return matrix.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()
@@ -71,7 +71,7 @@ class BoundLayer:
 
     def matrix(self, number: int) -> Tensor:
         if number not in self._packed:
-            self._packed[number] = _panels(self.binding.matrices[number])
+            self._packed[number] = panels(self.binding.matrices[number])
         return self._packed[number]
 
 

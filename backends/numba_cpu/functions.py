@@ -16,9 +16,12 @@ from torch.nn import functional
 import neurobench_temporal as ntb
 
 from . import commands
-from .frames import BoundLayer, exchange, pad_rows
-from .plan import Command, Section
+from .frames import BoundLayer, exchange, pad_rows, panels
+from .plan import Command, Offset, Section
+from .products import add_outer, multiply, padded
 from .sweep import Sweep
+
+_EXACT_SUMS = 1 << 22
 
 
 def _inputs(x: Tensor, layers: Sequence[BoundLayer]) -> list[Tensor]:
@@ -88,6 +91,46 @@ class _Pools(torch.autograd.Function):
             sources[pool.layer].append(sweep.spread(pool, gradient, adds=adds))
         both_ways = [*sweep.forward(), *sweep.backward(sources, {})]
         return None, None, *sweep.run(sweep.over_time(both_ways))
+
+
+def stack_covariance(calls: Sequence[ntb.LayerCall], x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """None unless the sums are exact, as those of spikes are: the subtraction would cancel."""
+    layers = [BoundLayer(call) for call in calls]
+    sums, gram = _Gram.apply(layers, *_inputs(x, layers))
+    if not (torch.equal(gram, gram.round()) and gram.max() < _EXACT_SUMS):
+        return None
+    rows = x.shape[:2].numel()
+    mean = sums.double() / rows
+    return mean.float(), (gram.double() / rows - mean.outer(mean)).float()
+
+
+class _Gram(torch.autograd.Function):
+    """Σ s and Σ sᵀ s of the last layer's output, over steps and samples."""
+
+    @staticmethod
+    def forward(ctx: Any, layers: list[BoundLayer], *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x, size = inputs[0], layers[-1].call.layer.spec.size
+        ctx.layers, ctx.pool = layers, ntb.Pool(len(layers) - 1, x.new_ones(1).expand(x.shape[:2]))
+        ctx.save_for_backward(x, *(tensor for tensor in inputs if tensor.requires_grad))
+        sweep = Sweep(layers, x, trains=False, own_totals=size * padded(size))
+        pooled = sweep.pooled(ctx.pool)
+        gram = (commands.add_gram, [sweep.output(-1), size, Offset(0), add_outer.address])
+        sweep.run(sweep.over_time([*sweep.forward(), sweep.pool(ctx.pool, pooled), gram]))
+        total = sweep.totals[: size * padded(size)].view(size, -1)
+        return pooled[:, :size].sum(0), total[:, :size].clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_sums: Tensor, of_gram: Tensor) -> Any:
+        sweep = Sweep(ctx.layers, ctx.saved_tensors[0], trains=True)
+        matrix, rows = panels(of_gram + of_gram.T), pad_rows(of_sums.expand(sweep.batch, -1))
+        places = [sweep.output(-1), len(of_sums), sweep.output_gradient(-1)]
+        sources = [
+            (commands.gram_gradient, [*places, matrix.data_ptr(), multiply.address]),
+            sweep.spread(ctx.pool, rows, adds=True),
+        ]
+        both_ways = [*sweep.forward(), *sweep.backward({ctx.pool.layer: sources}, {})]
+        return None, *sweep.run(sweep.over_time(both_ways))
 
 
 def train_stack(stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:

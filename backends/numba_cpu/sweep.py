@@ -20,7 +20,10 @@ _COPIED_AT_ONCE = 1 << 17
 class Sweep:
     """The workspace and the commands for one run over x [T, B, features]."""
 
-    def __init__(self, layers: Sequence[BoundLayer], x: Tensor, *, trains: bool) -> None:
+    def __init__(
+        self, layers: Sequence[BoundLayer], x: Tensor, *, trains: bool, own_totals: int = 0
+    ) -> None:
+        """The first `own_totals` floats of each workspace are the caller's to add to."""
         self.x = x
         self.steps, self.batch = x.shape[:2]
         # Unless a gradient runs back through time, a window of steps is all that needs keeping.
@@ -30,6 +33,7 @@ class Sweep:
         self.x_gradient = x.new_empty(x.shape) if trains and x.requires_grad else None
 
         memory = Allocator()
+        memory.take(own_totals)
         self.frames = [
             Frame(layer, memory if trains else None, n > 0 or self.x_gradient is not None)
             for n, layer in enumerate(layers)
@@ -116,7 +120,7 @@ class Sweep:
     def run(self, *sections: Section) -> list[Tensor | None]:
         """Execute. After training, return the gradients of x and of each layer's inputs."""
         with execute(sections, self.batch, self.samples, self.floats, self.total_floats) as shares:
-            totals = shares.sum(0)
+            self.totals = totals = shares.sum(0)
         if not self.frames[0].trains:
             return []
         return [self.x_gradient, *(g for frame in self.frames for g in frame.gradients(totals))]

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ..component import Component
 from ..memory import FLOAT_BYTES
+from ..moments import mean_and_covariance
 from ..state import State
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ class Backend(Component, ABC):
 class StackBackend(Backend):
     """A backend that can also take each sample through all layers, storing nothing per batch.
 
-    Both methods add to the `activity` of each layer that has one.
+    `pool_stack` and `train_stack` add to the `activity` of each layer that has one.
     """
 
     @abstractmethod
@@ -115,6 +116,12 @@ class StackBackend(Backend):
 
         The gradient of the head's own weight and bias is left to the caller.
         """
+
+    def stack_covariance(self, calls: Sequence[LayerCall], x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and covariance of the last layer's output over steps and samples."""
+        for call in calls:
+            x, _ = self.run_layer(call, x)
+        return mean_and_covariance(x)
 
     def stack_bytes(self, layers: Sequence[SpikingLayer], steps: int, batch: int) -> int:
         """A lower bound on the memory that `train_stack` takes."""

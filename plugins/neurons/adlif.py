@@ -1,4 +1,5 @@
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +56,11 @@ class AdLIF(ntb.ResettingNeuron):
         self, current: Tensor, state: ntb.State, mask: Tensor | None
     ) -> tuple[Tensor, ntb.State]:
         return self.norm(current, mask), state
+
+    def scale_and_shift(
+        self, moments: Callable[[], ntb.Moments], t: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.norm.scale_and_shift(moments)
 
     def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
         alpha, beta, p, q = (getattr(self, n).clamp(*ends) for n, ends in self.intervals.items())

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -56,6 +56,11 @@ class PMSN(ntb.Neuron):
         current = torch.cat([current[:1] + state.carry, current[1:]])
         restarted = ntb.State({name: torch.zeros_like(value) for name, value in state.items()})
         return self.norm(current, mask), restarted
+
+    def scale_and_shift(
+        self, moments: Callable[[], ntb.Moments], t: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.norm.scale_and_shift(moments)
 
     def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
         a = torch.complex(-self.log_damping.exp(), self.frequency)

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 import neurobench_temporal as ntb
@@ -15,6 +17,11 @@ class TDBN(ntb.Normalization):
 
     def forward(self, current: Tensor, t: Tensor, mask: Tensor | None) -> Tensor:
         return self.norm(current, mask)
+
+    def scale_and_shift(
+        self, moments: Callable[[], ntb.Moments], t: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.norm.scale_and_shift(moments)
 
 
 @ntb.hookimpl

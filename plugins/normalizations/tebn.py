@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +18,13 @@ class TEBN(ntb.Normalization):
 
     def forward(self, current: Tensor, t: Tensor, mask: Tensor | None) -> Tensor:
         return ntb.rows_at(self.scale, t, self.name)[:, None, None] * self.norm(current, mask)
+
+    def scale_and_shift(
+        self, moments: Callable[[], ntb.Moments], t: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        scale, shift = self.norm.scale_and_shift(moments)
+        per_step = ntb.rows_at(self.scale, t, self.name)[:, None]
+        return per_step * scale, per_step * shift
 
 
 @ntb.hookimpl
