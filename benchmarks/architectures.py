@@ -1,13 +1,14 @@
 """Times a training step of each architecture beside its equations in plain PyTorch."""
 
 import copy
+from typing import Any
 
 import click
 import torch
 from timing import favour_pytorch, median_milliseconds, trainer_for
 from transcriptions import transcribe
 
-from neurobench_temporal import Batch
+from neurobench_temporal import Batch, LearningRule, Synapses
 from neurobench_temporal.runs.timing import advance, training_steps
 from neurobench_temporal.runs.training import Trainer
 
@@ -17,6 +18,23 @@ MODELS = {
     "spike-driven-transformer-1": ("spike-driven-transformer", {"t_in": 1}),
 }
 CHECKED_SAMPLES, CHECKED_STEPS = 2, 40
+
+
+class _WholeLogits(LearningRule):
+    def train_step(self, network: Any, batch: Batch, state: Any, update: Any) -> Any:
+        logits, targets, state = network.predict(batch, state)
+        (loss := network.task.loss(logits, targets)).backward()
+        update()
+        return loss, state
+
+
+def plain_twin(ours: Trainer) -> Trainer:
+    network = copy.deepcopy(ours.network)
+    transcribe(network.body)
+    for module in network.modules():
+        if isinstance(module, Synapses):
+            module.backend = "torch"
+    return Trainer(network, _WholeLogits(), ours.data, ours.keys)
 
 
 def check_agreement(ours: Trainer, peer: Trainer) -> None:
@@ -29,8 +47,8 @@ def check_agreement(ours: Trainer, peer: Trainer) -> None:
     per_step = ours.network.task.per_step
     batch = Batch(inputs[:CHECKED_STEPS], targets[:CHECKED_STEPS] if per_step else targets)
     outcomes = []
-    for network in (ours.network.eval(), peer.network.eval()):
-        network.backward(batch)
+    for side in (ours, peer):
+        side.rule.train_step(network := side.network.eval(), batch, None, lambda: None)
         gradient = torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None])
         outcomes.append((network(batch.inputs)[0].detach(), gradient))
         network.zero_grad()
@@ -45,7 +63,7 @@ def check_agreement(ours: Trainer, peer: Trainer) -> None:
 @click.option("--task", default="binary-adding", show_default=True)
 @click.option("--set", "assignments", multiple=True, help="KEY=VALUE, such as steps=100.")
 @click.option("--trained-steps", default=0, help="Updates before the measurement.")
-@click.option("--rounds", default=4, help="Turns of two steps that each side takes.")
+@click.option("--rounds", default=4, help="Turns that each side takes.")
 def main(
     models: tuple[str, ...], task: str, assignments: list[str], trained_steps: int, rounds: int
 ) -> None:
@@ -56,12 +74,11 @@ def main(
     for model in models or MODELS:
         name, options = MODELS[model]
         ours = trainer_for(task, [name], **options, **settings)
-        peer = Trainer(copy.deepcopy(ours.network), ours.rule, ours.data, ours.keys)
-        transcribe(peer.network.body)
+        peer = plain_twin(ours)
         sides = {"ntb": training_steps(ours), "plain": training_steps(peer)}
         advance(sides["ntb"], trained_steps)
         check_agreement(ours, peer)
-        ms = median_milliseconds(sides, rounds, steps_per_round=2)
+        ms = median_milliseconds(sides, rounds)
         click.echo(
             f"| `{model}` | {ours.data.steps:,} | {ours.keys.batch_size} | "
             f"{ms['ntb']:,.0f} | {ms['plain']:,.0f} | {ms['plain'] / ms['ntb']:.1f}× |"

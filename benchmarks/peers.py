@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import neurobench_temporal as ntb
 from neurobench_temporal.runs.training import Trainer
+from neurobench_temporal.synapses import advance_trace, transmit
 
 Step = Callable[[Tensor, dict[str, Tensor]], dict[str, Tensor]]
 
@@ -29,7 +29,8 @@ class _Rectangle(torch.autograd.Function):
 
 
 def _spike_function(layer: ntb.SpikingLayer) -> Callable[[Tensor], Tensor]:
-    assert layer.surrogate.name == "rectangle"
+    if layer.surrogate.name != "rectangle":
+        return functools.partial(layer.surrogate, signals=vars(layer).setdefault("row", {}))
     width = layer.surrogate.surrogate_width
     return lambda z: _Rectangle.apply(z, width)
 
@@ -83,6 +84,37 @@ def snntorch_step(layer: ntb.SpikingLayer) -> Step:
     return lambda current, state: dict(zip("sv", node(current, state["v"]), strict=True))
 
 
+def _scan(layer: ntb.SpikingLayer, step: Step, x: Tensor) -> Iterator[Tensor]:
+    call, rule = layer.begin(x), layer.rule
+    currents, first = layer.feed(x, call.state)
+    state = first = {k: v.contiguous().requires_grad_() for k, v in first.items()}
+    trace, _ = (first.pop(f"{name}_trace", None) for name in ("recurrent", "input"))
+    signals = {k: v.expand(len(x), -1, -1).unbind() for k, v in call.signals.items()}
+    if recurrent := layer.recurrent:
+        weight = layer.neuron.recurrent_weight(recurrent.weight)
+    for t, (current, is_cut) in enumerate(zip(currents.unbind(), _cuts(rule, len(x)), strict=True)):
+        if not rule.keeps_state:
+            state = first
+        elif is_cut:
+            state = {name: value.detach() for name, value in state.items()}
+        if recurrent:
+            if trace is not None:
+                trace = advance_trace(trace, state["s"], layer.neuron.trace_decay())
+            fed_back = transmit(state["s"], weight, recurrent.bias, trace)
+            current = current + fed_back.view(current.shape)
+        row = {name: rows[t] for name, rows in signals.items()}
+        vars(layer).get("row", {}).update(row)
+        state = step(current, state | row)
+        yield state["s"]
+
+
+def _cuts(rule: ntb.LearningRule, steps: int) -> list[bool]:
+    """The steps that no gradient passes back from."""
+    probe = torch.ones(steps, requires_grad=True)
+    (rule.carry(probe, torch.arange(float(steps))) + 0 * probe).sum().backward()
+    return (probe.grad == 0).tolist()
+
+
 class Loop:
     """Layer by layer, with the input synapses as one product over all steps."""
 
@@ -91,26 +123,17 @@ class Loop:
         self.layers = list(self.network.spiking_layers().values())
         self.steps = [make_step(layer) for layer in self.layers]
 
-    def _outputs(self, x: Tensor) -> list[Tensor]:
+    def _outputs(self, x: Tensor) -> Any:
         outputs: list[Tensor] = []
         for layer, step in zip(self.layers, self.steps, strict=True):
-            x = torch.stack(outputs) if outputs else x.contiguous()
-            call, outputs = layer.begin(x), []
-            currents, first = layer.feed(x, call.state)
-            state = {k: v.contiguous().requires_grad_() for k, v in first.items()}
-            signals = {k: v.expand(len(x), -1, -1).unbind() for k, v in call.signals.items()}
-            if recurrent := layer.recurrent:
-                weight = layer.neuron.recurrent_weight(recurrent.weight)
-            for t, current in enumerate(currents.unbind()):
-                if recurrent:
-                    fed_back = functional.linear(state["s"], weight, recurrent.bias)
-                    current = current + fed_back.view(current.shape)
-                state = step(current, state | {k: rows[t] for k, rows in signals.items()})
-                outputs.append(state["s"])
+            outputs = list(_scan(layer, step, torch.stack(outputs) if outputs else x.contiguous()))
         return outputs
 
+    def _mean(self, outputs: Any) -> Tensor:
+        return sum(outputs) / len(outputs)
+
     def _loss(self, batch: ntb.Batch, outputs: list[Tensor]) -> Tensor:
-        pooled = outputs[-1] if self.network.readout == "last" else sum(outputs) / len(outputs)
+        pooled = outputs[-1] if self.network.readout == "last" else self._mean(outputs)
         return self.network.task.loss(self.network.decoder(pooled), batch.targets)
 
     def outcome(self, batch: ntb.Batch) -> dict[str, Tensor]:
@@ -126,6 +149,21 @@ class Loop:
             self.trainer.optimizer.step()
             self.trainer.optimizer.zero_grad()
             yield
+
+
+class OwnLoop(Loop):
+    """The same training loop around our layers."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer, lambda layer: layer)
+
+    def _outputs(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x, _ = layer(x)
+        return x
+
+    def _mean(self, outputs: Any) -> Tensor:
+        return outputs.sum(0) / len(outputs)
 
 
 class Jax:
@@ -202,13 +240,13 @@ def _batches(trainer: Trainer) -> Iterator[ntb.Batch]:
         yield from trainer.data.train.batches(trainer.keys.batch_size, order)
 
 
-FOR_ANY_NEURON = {
+_LOOPS = {
     "plain loop": functools.partial(Loop, make_step=plain_step),
     "compiled step": functools.partial(Loop, make_step=compiled_step),
 }
-FOR_LIF = {
-    **FOR_ANY_NEURON,
+_LIBRARIES = {
     "SpikingJelly": functools.partial(Loop, make_step=spikingjelly_step),
     "snnTorch": functools.partial(Loop, make_step=snntorch_step),
     "JAX": Jax,
 }
+PEERS: dict[str, dict[str, Any]] = {"none": {}, "loops": _LOOPS, "all": _LOOPS | _LIBRARIES}

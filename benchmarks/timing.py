@@ -9,38 +9,40 @@ from typing import Any
 
 import torch
 
+from neurobench_temporal.registry import PluginRef
 from neurobench_temporal.runs.grid import expand
 from neurobench_temporal.runs.runner import prepare
 from neurobench_temporal.runs.timing import advance
 from neurobench_temporal.runs.training import Trainer
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# glibc's M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX: all threads reuse freed memory.
+_KEEP_MEMORY = {-1: -1, -4: 0, -8: 1}
+_TURN_SECONDS = 0.25
 
 
 def favour_pytorch() -> None:
-    """Spare a PyTorch loop the two costs that settings can remove: denormals and page faults."""
+    """Spare the peers the two costs that settings can remove: denormals and page faults."""
     torch.set_flush_denormal(True)
     if platform.libc_ver()[0] == "glibc":
-        for parameter in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(parameter, 2**31 - 1)
+        for parameter, value in _KEEP_MEMORY.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
-def trainer_for(task: str, plugins: list[str], **settings: Any) -> Trainer:
+def trainer_for(task: PluginRef, plugins: list[str], **settings: Any) -> Trainer:
     """The data, network and optimiser that `ntb run` would start with."""
     return prepare(expand([task], plugins, settings).cells[0], None)
 
 
 def median_milliseconds(
-    sides: Mapping[str, Iterator[Any]], rounds: int, steps_per_round: int
+    sides: Mapping[str, Iterator[Any]], rounds: int, together: int = 1
 ) -> dict[str, float]:
-    """Warm each side up, then let them take turns."""
+    """Warm each side up, then let them take turns. A turn times `together` steps at least once."""
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for steps in sides.values():
-        advance(steps, steps_per_round)
+        advance(steps, together)
     for _ in range(rounds):
         for name, steps in sides.items():
-            for _ in range(steps_per_round):
-                started = time.perf_counter()
-                next(steps)
-                seconds[name].append(time.perf_counter() - started)
+            end = time.perf_counter() + _TURN_SECONDS
+            while time.perf_counter() < end:
+                seconds[name].append(advance(steps, together))
     return {name: 1000 * statistics.median(values) for name, values in seconds.items()}

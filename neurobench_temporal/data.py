@@ -86,7 +86,8 @@ class TensorSplit(Split):
         count = len(self)
         order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
         for index in order.to(self.inputs.device).split(size):
-            inputs = self.inputs.index_select(0, index).float().div_(self.divisor)
+            inputs = self.inputs.index_select(0, index).float()
+            inputs = inputs if self.divisor == 1 else inputs.div_(self.divisor)
             lengths = None if self.lengths is None else self.lengths[index]
             yield Batch(inputs.transpose(0, 1), self.targets[index].transpose(0, -1), lengths)
 
