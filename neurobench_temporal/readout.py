@@ -3,6 +3,7 @@
 With a decay κ the logits z first pass a leaky integrator: y[t] = κ y[t−1] + (1 − κ) z[t].
 """
 
+import functools
 from typing import Literal
 
 import torch
@@ -14,13 +15,23 @@ Readout = Literal["last", "mean", "sum"]
 def time_weights(readout: Readout, decay: float, x: Tensor, lengths: Tensor | None) -> Tensor:
     """What each step's logits count [T, B] in a sequence's one prediction; zero on padding."""
     steps, batch = x.shape[:2]
+    if lengths is None and x.is_cpu:
+        return _without_padding(readout, decay, steps).expand(steps, batch)
     ends = torch.full((1,), steps, device=x.device) if lengths is None else lengths
-    remaining = ends - 1 - torch.arange(steps, device=x.device)[:, None]
+    return _until(ends, readout, decay, steps).expand(steps, batch)
+
+
+@functools.lru_cache(8)
+def _without_padding(readout: Readout, decay: float, steps: int) -> Tensor:
+    with torch.inference_mode(False):
+        return _until(torch.full((1,), steps, device="cpu"), readout, decay, steps)
+
+
+def _until(ends: Tensor, readout: Readout, decay: float, steps: int) -> Tensor:
+    remaining = ends - 1 - torch.arange(steps, device=ends.device)[:, None]
     fading = decay ** remaining.clamp(min=0).float()
     weights = ((1 - decay) * fading if readout == "last" else 1 - decay * fading) * (remaining >= 0)
-    if readout == "mean":
-        weights = weights / ends
-    return weights.expand(steps, batch)
+    return weights / ends if readout == "mean" else weights
 
 
 def pool(sequence: Tensor, weights: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Matrix products that skip zeros, so that a spike costs one row of weights and silence nothing.
 
 Both products are cut into blocks of DEPTH rows by PANEL columns of the right operand, which stay
-in the first-level cache. One 64-bit mask says which of those rows an output needs. A block whose
-masks are mostly full takes a dense kernel instead. Both add in the same order, so the choice never
+in the first-level cache. One 64-bit mask says which of those rows an output needs. Outputs that
+need much the same rows take them together. Both ways add in the same order, so the choice never
 changes a result.
 """
 
@@ -32,7 +32,8 @@ DENSE_ROWS = 4
 _HALF_PANEL = PANEL // 2
 _BLOCK_FLOATS = DEPTH * PANEL
 _MASK_COUNT = 256
-_DENSE_PERCENT = 60
+_SHARED_PERCENT = 65
+_WIDE = _HALF_PANEL if LANES == 16 else ROW_ALIGNMENT  # Half of the registers hold sums.
 
 
 def padded(width: int) -> int:
@@ -66,27 +67,35 @@ _sparse_half = _sparse_kernel(_HALF_PANEL)
 _sparse_quarter = _sparse_kernel(ROW_ALIGNMENT)
 
 
-@helper
-def _dense_kernel(
-    out: Any, out_row: int, left: Any, row: int, step: int, block: Any, depth: int, fresh: bool
-) -> None:
-    if fresh:
-        a = b = c = d = splat(0.0, ROW_ALIGNMENT)
-    else:
-        a = load(out, 0, ROW_ALIGNMENT)
-        b = load(out, out_row, ROW_ALIGNMENT)
-        c = load(out, 2 * out_row, ROW_ALIGNMENT)
-        d = load(out, 3 * out_row, ROW_ALIGNMENT)
-    for k in range(depth):
-        right = load(block, k * PANEL, ROW_ALIGNMENT)
-        a = multiply_add(splat(left[k * step], ROW_ALIGNMENT), right, a)
-        b = multiply_add(splat(left[k * step + row], ROW_ALIGNMENT), right, b)
-        c = multiply_add(splat(left[k * step + 2 * row], ROW_ALIGNMENT), right, c)
-        d = multiply_add(splat(left[k * step + 3 * row], ROW_ALIGNMENT), right, d)
-    store(out, 0, a)
-    store(out, out_row, b)
-    store(out, 2 * out_row, c)
-    store(out, 3 * out_row, d)
+def _shared_kernel(lanes: int) -> Any:
+    """Four rows at once, which read the rows of the block that any of them needs."""
+
+    @helper
+    def kernel(
+        out: Any, out_row: int, left: Any, row: int, step: int, block: Any, mask: int, fresh: bool
+    ) -> None:
+        if fresh:
+            a = b = c = d = splat(0.0, lanes)
+        else:
+            a, b = load(out, 0, lanes), load(out, out_row, lanes)
+            c, d = load(out, 2 * out_row, lanes), load(out, 3 * out_row, lanes)
+        while mask:
+            k = lowest_bit(mask)
+            mask &= mask - 1
+            right = load(block, k * PANEL, lanes)
+            a = multiply_add(splat(left[k * step], lanes), right, a)
+            b = multiply_add(splat(left[k * step + row], lanes), right, b)
+            c = multiply_add(splat(left[k * step + 2 * row], lanes), right, c)
+            d = multiply_add(splat(left[k * step + 3 * row], lanes), right, d)
+        store(out, 0, a)
+        store(out, out_row, b)
+        store(out, 2 * out_row, c)
+        store(out, 3 * out_row, d)
+
+    return kernel
+
+
+_shared_wide, _shared_narrow = _shared_kernel(_WIDE), _shared_kernel(ROW_ALIGNMENT)
 
 
 @helper
@@ -105,13 +114,21 @@ def multiply_block(
     rows, depth, columns = shape
     for first in range(0, rows, DENSE_ROWS):
         last = min(first + DENSE_ROWS, rows)
-        filled = 0
+        filled = union = 0
         for r in range(first, last):
             filled += count_bits(masks[r])
-        if last - first == DENSE_ROWS and 100 * filled > _DENSE_PERCENT * DENSE_ROWS * depth:
-            for c in range(0, columns, ROW_ALIGNMENT):
-                target, source = at(out, first * out_row + c), at(left, first * row)
-                _dense_kernel(target, out_row, source, row, step, at(block, c), depth, fresh)
+            union |= masks[r]
+        if last - first == DENSE_ROWS and 100 * filled > _SHARED_PERCENT * DENSE_ROWS * count_bits(
+            union
+        ):
+            target, source = at(out, first * out_row), at(left, first * row)
+            wide = columns - columns % _WIDE
+            for c in range(0, wide, _WIDE):
+                _shared_wide(at(target, c), out_row, source, row, step, at(block, c), union, fresh)
+            if wide < columns:
+                _shared_narrow(
+                    at(target, wide), out_row, source, row, step, at(block, wide), union, fresh
+                )
         elif filled or fresh:
             for r in range(first, last):
                 target, source = at(out, r * out_row), at(left, r * row)

@@ -22,6 +22,7 @@ from neurobench_temporal.compiler import (
 )
 
 _IMPORTS = {"compilation": "command", "simd": "*", "vector_math": "exp"}
+_STEPS_PREFETCHED = 3
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _ADDRESSES = {
@@ -61,12 +62,17 @@ class _Renderer:
         self.program = program
         self.names: dict[Slot, str] = {}
         self.preamble: dict[str, None] = {}
+        self.prefetched = 0
+        """The step, counted from the present one, whose rows are fetched ahead; 0 for none."""
         self.pass_numbers = {
             id(step): n for n, step in enumerate(program.forward.passes + program.backward.passes)
         }
 
     def function(self, name: str, loop: Loop) -> list[str]:
         self.preamble = {}
+        # The processor loses track of the rows while it works on a product between two steps.
+        is_recurrent = any(isinstance(step, Product) for step in loop.inside)
+        self.prefetched = is_recurrent * _STEPS_PREFETCHED * (1 if name == "forward" else -1)
         steps = "range(steps)" if name == "forward" else "range(steps - 1, -1, -1)"
         inside = [line for step in loop.inside for line in self.guarded(step, whole=False)]
         body = [
@@ -164,6 +170,11 @@ class _Renderer:
             else:
                 total = f"{self.slot('sum', target)}, n"
             body.append(f"store({total}, load({total}, LANES) + {values[node]})")
+        if self.prefetched:
+            used = [*step.loads.values(), *(place for _, place in step.stores)]
+            kept = {place.buffer: place for place in used if place.buffer.kept}.values()
+            ahead = f"{self.prefetched} * samples * {row}"
+            body += [f"prefetch({address(place)} + {ahead})" for place in kept]
         lines = [f"{name} = {expression}" for expression, name in offsets.items()]
         lines += [f"for n in range(0, {row}, LANES):", *_indented(body)]
         return ["for b in range(samples):", *_indented(lines)]

@@ -133,6 +133,17 @@ def store(_: Any, pointer: Any, offset: Any, value: Any) -> Typed:
     return types.void(pointer, types.int64, value), generate
 
 
+@intrinsic
+def prefetch(_: Any, pointer: Any, offset: Any) -> Typed:
+    """Start bringing a line into the second-level cache. Any address is allowed."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(_INT32, (0, 2, 1))])
+
+    return types.void(pointer, types.int64), generate
+
+
 @intrinsic(prefer_literal=True)
 def splat(_: Any, value: Any, lanes: Any) -> Typed:
     """A vector with `value` in every lane."""
