@@ -4,10 +4,8 @@ The current is linear in the spikes of the layer below, so its mean and variance
 mean and covariance. A pass over the layers below finds those without storing any spikes.
 """
 
-import copy
 import dataclasses
 import functools
-import weakref
 from collections.abc import Sequence
 
 import torch
@@ -22,7 +20,6 @@ from .sequence_parts import step_numbers
 
 # Each layer repeats those below it, and a covariance costs as much as that many rows per neuron.
 _MOST_LAYERS, _FEWEST_ROWS_PER_NEURON = 4, 8
-_views: weakref.WeakKeyDictionary[SpikingLayer, SpikingLayer] = weakref.WeakKeyDictionary()
 
 
 def folded(layers: Sequence[SpikingLayer], batch: Batch) -> list[SpikingLayer] | None:
@@ -33,7 +30,7 @@ def folded(layers: Sequence[SpikingLayer], batch: Batch) -> list[SpikingLayer] |
     pays = len(layers) <= _MOST_LAYERS and rows >= _FEWEST_ROWS_PER_NEURON * widest
     if not pays or batch.lengths is not None or not all(map(_can_fuse, layers)):
         return None
-    return [layer if layer.fuses_input else _view(layer) for layer in layers]
+    return [layer if layer.fuses_input else layer.with_input("folded") for layer in layers]
 
 
 def _can_fuse(layer: SpikingLayer) -> bool:
@@ -51,14 +48,6 @@ def _describes(method: type, stage: str) -> bool:
     """Whether `scale_and_shift` is defined, and no subclass has changed the stage since."""
     definer = next(c for c in method.__mro__ if {"scale_and_shift", stage} & vars(c).keys())
     return "scale_and_shift" in vars(definer)
-
-
-def _view(layer: SpikingLayer) -> SpikingLayer:
-    """Shares all with the layer. It is kept, since programs are kept by layer."""
-    if layer not in _views:
-        _views[layer] = copy.copy(layer)
-    vars(_views[layer]).update(vars(layer), is_folded=True)
-    return _views[layer]
 
 
 def with_scales(calls: Sequence[LayerCall], x: Tensor, backend: StackBackend) -> list[LayerCall]:

@@ -1,11 +1,13 @@
 """A layer of spiking neurons: the one definition of a step, which every backend runs."""
 
+import copy
 import functools
 import math
+import weakref
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +32,8 @@ from .step_results import as_complex, as_pairs, declared_value, next_state
 from .synapses import Linear, advance_trace, make_synapses, require_synapses, transmit
 
 SCALE, SHIFT = "folded.scale", "folded.shift"
+InputPlace = Literal["folded", "outside"]
+_views: weakref.WeakKeyDictionary[nn.Module, dict[InputPlace, Any]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,7 @@ class Methods:
 class SpikingLayer(nn.Module):
     """`spikes, state = layer(x)` for x [T, B, features]; `layer(x, state)` carries on."""
 
-    is_folded = False
-    """True if signals stand in for its batch norm."""
+    _input_place: InputPlace | None = None
 
     def __init__(self, spec: LayerSpec, methods: Methods) -> None:
         super().__init__()
@@ -87,10 +90,12 @@ class SpikingLayer(nn.Module):
             x = x.float()
         call, backend = self.begin(x, state), choose_backend(self, x)
         mask = padding_mask(lengths, len(x))
-        loop_input = x
-        if not self.fuses_input:
+        looped, loop_input = self, x
+        if self.fuses_input and backend.prefers_current(self, x.shape[:2]):
+            looped = self.with_input("outside")
+        if not looped.fuses_input:
             loop_input, fed_state = self.feed(x, call.state, call.start, mask, backend.linear)
-            call = LayerCall(self, fed_state, call.signals, call.start)
+            call = LayerCall(looped, fed_state, call.signals, call.start)
         with torch.autocast(device, enabled=False) if mixed else nullcontext():
             spikes, final = backend.run_layer(call, loop_input.to(x.dtype))
         if self.activity is not None:
@@ -101,8 +106,22 @@ class SpikingLayer(nn.Module):
     @property
     def fuses_input(self) -> bool:
         """Whether the input synapses can run inside the time loop."""
-        is_direct = self.norm is None and not has_stage(type(self.neuron))
-        return self.input is not None and (is_direct or self.is_folded)
+        if self._input_place is not None:
+            return self.is_folded
+        return self.input is not None and self.norm is None and not has_stage(type(self.neuron))
+
+    @property
+    def is_folded(self) -> bool:
+        """Whether signals stand in for its batch norm."""
+        return self._input_place == "folded"
+
+    def with_input(self, place: InputPlace) -> Self:
+        """A view that shares all with this layer. It is kept, since programs are kept by layer."""
+        views = _views.setdefault(self, {})
+        if place not in views:
+            views[place] = copy.copy(self)
+        vars(views[place]).update(vars(self), _input_place=place)
+        return views[place]
 
     @property
     def streams(self) -> bool:

@@ -188,6 +188,8 @@ class Network(nn.Module):
         chain = self.body.chain() or ()
         if (layers := folded(chain, batch)) is None or not (backend := self._common_backend(chain)):
             return None
+        if any(a.fuses_input and backend.prefers_current(a, batch.inputs.shape[:2]) for a in chain):
+            return None
         if any(a.is_folded and backend.refusal(a, self.decoder.weight) for a in layers):
             return None
         return _Stacked(backend, layers)

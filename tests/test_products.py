@@ -5,7 +5,15 @@ import random
 import pytest
 import torch
 from torch.nn import functional
-from twins import TINY_FLAGS, assert_same, coarse, gradients, network_outcome, tiny_trainer
+from twins import (
+    TINY_FLAGS,
+    assert_layer_twins,
+    assert_same,
+    coarse,
+    gradients,
+    network_outcome,
+    tiny_trainer,
+)
 
 import neurobench_temporal as ntb
 from neurobench_temporal import step_loss
@@ -13,6 +21,7 @@ from neurobench_temporal.precision import has_bf16
 from neurobench_temporal.runs import assembly
 from neurobench_temporal.runs.grid import expand
 from neurobench_temporal.runs.runner import prepare
+from ntb_backends.numba_cpu import NumbaCpu
 from ntb_backends.numba_cpu.linear import product
 
 needs_bf16 = pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="this CPU has no bf16")
@@ -68,6 +77,15 @@ def test_synapses_equal_a_plain_linear(second_order):
 def test_synapses_work_under_function_transforms():
     synapses, x = ntb.Synapses(256, 256), torch.randn(2, 200, 256)
     torch.testing.assert_close(torch.vmap(synapses)(x), synapses(x))
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="PyTorch's product runs here")
+def test_idle_threads_take_the_synapses_of_a_small_batch(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    layer = ntb.spiking_layer("lif", 301, in_features=257, recurrent=True)
+    assert NumbaCpu().prefers_current(layer, (41, 3))
+    assert not NumbaCpu().prefers_current(layer, (41, 9))
+    assert_layer_twins(layer, steps=41, batch=3)
 
 
 class Tagging(ntb.Task):

@@ -13,6 +13,7 @@ from neurobench_temporal import compiler
 _BEATS_BLAS = torch.backends.mkl.is_available()
 _FEWEST_ROWS, _FEWEST_PRODUCTS = 64, 1 << 23
 _SPARSE_SHARE = 0.25
+_FEWEST_SHARED_WEIGHTS = 1 << 16
 
 
 class NumbaCpu(ntb.StackBackend):
@@ -57,6 +58,17 @@ class NumbaCpu(ntb.StackBackend):
             if x.count_nonzero() > _SPARSE_SHARE * x.numel():
                 return super().linear(x, weight, bias)
         return Linear.apply(x.flatten(0, -2), weight, bias, dense).unflatten(0, x.shape[:-1])
+
+    def prefers_current(self, layer: ntb.SpikingLayer, shape: Sequence[int]) -> bool:
+        """A time loop has one thread for each sample, and `linear` has them all."""
+        (steps, batch), weights = shape, (layer.spec.in_features or 0) * layer.width
+        return (
+            2 * batch <= torch.get_num_threads()
+            and _BEATS_BLAS
+            and weights >= _FEWEST_SHARED_WEIGHTS
+            and steps * batch >= max(_FEWEST_ROWS, _FEWEST_PRODUCTS // weights)
+            and not layer.rule.alters_time()
+        )
 
     def pool_stack(self, stack: ntb.Stack) -> Sequence[Tensor]:
         from . import functions

@@ -51,7 +51,7 @@ def _multiply_tile(args: Any, tile: Any) -> None:
             source = at(floats(args[6]), (k + n) * args[7] + edge * args[8])
             copy(at(block, n * PANEL), 1, source, args[8], width)
         for first in range(0, height, DEPTH):
-            shape = (min(DEPTH, height - first), depth, _padded(width))
+            shape = (min(DEPTH, height - first), _padded(width))
             left = at(floats(args[3]), (top + first) * args[4] + k * args[5])
             _find_masks(masks, left, args[4], args[5], shape[0], depth)
             target = at(sums, first * PANEL)

@@ -107,11 +107,11 @@ def multiply_block(
     step: int,
     block: Any,
     masks: Any,
-    shape: tuple[int, int, int],
+    shape: tuple[int, int],
     fresh: bool,
 ) -> None:
     """out[r] += Σ_k left[r·row + k·step] · block[k]; `fresh` starts from zero instead."""
-    rows, depth, columns = shape
+    rows, columns = shape
     for first in range(0, rows, DENSE_ROWS):
         last = min(first + DENSE_ROWS, rows)
         filled = union = 0
@@ -156,7 +156,7 @@ def multiply(out: Any, left: Any, panels: Any, rows: int, inner: int, columns: i
                 masks[r] = nonzero_bits(load(source, r * left_row, DEPTH)) & low_bits(depth)
             for c in range(0, out_row, PANEL):
                 target, block = at(out, first * out_row + c), at(panels, c * inner + k * PANEL)
-                shape = (count, depth, min(PANEL, out_row - c))
+                shape = (count, min(PANEL, out_row - c))
                 multiply_block(target, out_row, source, left_row, 1, block, masks, shape, k == 0)
 
 
@@ -194,5 +194,5 @@ def add_outer(total: Any, left: Any, right: Any, rows: int, height: int, columns
                 for r in range(depth):
                     store(block, r * PANEL, load(right, (k + r) * out_row + c, PANEL))
                 target = at(total, first * out_row + c)
-                shape = (count, depth, min(PANEL, out_row - c))
+                shape = (count, min(PANEL, out_row - c))
                 multiply_block(target, out_row, source, 1, left_row, block, masks, shape, False)

@@ -91,6 +91,10 @@ class Backend(Component, ABC):
         """x · weightᵀ + bias, for synapses outside the time loop. `x` often holds spikes."""
         return functional.linear(x, weight, bias)
 
+    def prefers_current(self, layer: SpikingLayer, shape: Sequence[int]) -> bool:
+        """Whether, for [steps, batch], the input synapses should run in `linear`, not the loop."""
+        return False
+
     def source(self, layer: SpikingLayer) -> str | None:
         """The code that it generates for this layer, if it generates any."""
         return None
