@@ -8,7 +8,7 @@ import torch
 from timing import favour_pytorch, median_milliseconds, trainer_for
 from transcriptions import transcribe
 
-from neurobench_temporal import Batch, LearningRule, Synapses
+from neurobench_temporal import Batch, Dropout, LearningRule, Synapses
 from neurobench_temporal.runs.timing import advance, training_steps
 from neurobench_temporal.runs.training import Trainer
 
@@ -34,6 +34,8 @@ def plain_twin(ours: Trainer) -> Trainer:
     for module in network.modules():
         if isinstance(module, Synapses):
             module.backend = "torch"
+        if isinstance(module, Dropout):
+            module.__class__ = torch.nn.Dropout
     return Trainer(network, _WholeLogits(), ours.data, ours.keys)
 
 

@@ -67,6 +67,7 @@ from .runs.campaign import run_grid as run_grid
 from .runs.results import Result as Result
 from .runs.results import load_results as load_results
 from .runs.runner import run as run
+from .sequence_parts import Dropout as Dropout
 from .sequence_parts import LockedDropout as LockedDropout
 from .sequence_parts import once_per_sequence as once_per_sequence
 from .sequence_parts import rows_at as rows_at

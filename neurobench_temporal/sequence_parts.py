@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -59,6 +60,17 @@ def rows_at(table: Tensor, t: Tensor, method: str) -> Tensor:
             f"{end}. Raise max_steps, or restart the count with state.next_window()."
         )
     return table[end - len(t) : end] if "end" in vars(t) else table[t]
+
+
+class Dropout(nn.Dropout):
+    """On the CPU, NumPy draws the mask, several times faster. PyTorch's seed still decides it."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and 0 < self.p < 1 and input.is_cpu):
+            return super().forward(input)
+        generator = np.random.default_rng(int(torch.randint(2**62, ())))
+        draws = torch.from_numpy(generator.random(input.shape, np.float32))
+        return input * draws.ge_(self.p).div_(1 - self.p)
 
 
 class LockedDropout(nn.Module):

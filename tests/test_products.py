@@ -88,6 +88,17 @@ def test_idle_threads_take_the_synapses_of_a_small_batch(monkeypatch):
     assert_layer_twins(layer, steps=41, batch=3)
 
 
+def test_dropout_keeps_its_share_and_follows_the_seed():
+    dropout, x = ntb.Dropout(0.25), torch.ones(300, 400)
+    torch.manual_seed(3)
+    first, second = dropout(x), dropout(x)
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert float(first.mean()) == pytest.approx(1, abs=0.01)
+    torch.manual_seed(3)
+    assert torch.equal(dropout(x), first) and not torch.equal(first, second)
+    assert dropout.eval()(x) is x
+
+
 class Tagging(ntb.Task):
     name = "tagging"
     per_step = True

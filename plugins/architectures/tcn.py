@@ -35,7 +35,7 @@ class Block(nn.Module):
         self.skip = None if m == n else ntb.Synapses(m, n)
         if self.skip is not None:
             nn.init.normal_(self.skip.weight, std=SMALL_WEIGHTS)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = ntb.Dropout(dropout)
         self.relu = nn.ReLU(inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:

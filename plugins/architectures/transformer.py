@@ -30,7 +30,7 @@ class Block(nn.Module):
         self.output = ntb.make_synapses(self.attention_width, n)
         self.narrow = ntb.make_synapses(h, n)
         self.first_norm, self.second_norm = nn.LayerNorm(n), nn.LayerNorm(n)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = ntb.Dropout(dropout)
 
     def initialize(self, projections: list[Any], widen: Any) -> None:
         bound = math.sqrt(6 / (4 * self.n))  # Xavier's, for Q, K and V as one matrix.
