@@ -1,43 +1,64 @@
 """The least time that a LIF network's training step could take on this machine."""
 
+import ctypes
 import timeit
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from neurobench_temporal.runs.evaluation import evaluate
+import neurobench_temporal as ntb
+from neurobench_temporal.dispatch import plain_loop
+from neurobench_temporal.readout import pool
 from neurobench_temporal.runs.training import Trainer
-from ntb_backends.numba_cpu.linear import product
+from ntb_backends.numba_cpu.frames import panels
+from ntb_backends.numba_cpu.products import multiply
 
-_STATE_BYTES = 8  # A potential and a spike.
+_SAMPLES, _SIDE = 16, 256
+_STATE_FLOATS = 2  # A potential and a spike.
 
 
 def _best_seconds(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, number=1, repeat=30))
+    return min(timeit.repeat(work, number=1, repeat=500))
+
+
+def _share(values: Tensor) -> float:
+    return float(values.count_nonzero() / values.numel())
+
+
+def _products_per_step(trainer: Trainer) -> float:
+    """Those of a spike or a gradient that is not zero with a weight, for one sample and step."""
+    network, seen = trainer.network, []
+    x, targets, _ = next(trainer.data.train.batches(_SAMPLES))
+    for layer in network.body.chain():
+        current, state = layer.feed(x, layer.begin(x).state)
+        call = ntb.LayerCall(layer.with_input("outside"), state, {}, 0)
+        spikes, _ = plain_loop().run_layer(call, current)
+        seen.append((layer, _share(x), _share(spikes), current))
+        x = spikes
+    weights = network.time_weights(x, None)
+    loss = network.task.loss(network.decode(pool(x, weights), weights), targets)
+    errors = map(_share, torch.autograd.grad(loss, [current for *_, current in seen]))
+    total = 0.0
+    for depth, ((layer, entering, leaving, _), error) in enumerate(zip(seen, errors, strict=True)):
+        total += layer.input.weight.numel() * (2 * entering + bool(depth) * error)
+        if layer.recurrent:
+            total += layer.recurrent.weight.numel() * (2 * leaving + error)
+    return total
 
 
 def floor_milliseconds(trainer: Trainer) -> dict[str, float]:
-    """Products at the best rate of a large dense one, and states at the rate of a copy.
-
-    Each spike adds a row of weights, and a row to their gradient. The gradient that goes back
-    through the weights is dense. Every state is written once and read once.
-    """
-    network, data, batch = trainer.network, trainer.data, trainer.keys.batch_size
-    activities = evaluate(network, data.valid, batch).activities
-    network.train()
-    products = neurons = 0.0
-    for depth, (layer, seen) in enumerate(zip(network.body.chain(), activities, strict=True)):
-        products += layer.input.weight.numel() * (2 * seen.input.rate + bool(depth))
-        if layer.recurrent:
-            products += layer.recurrent.weight.numel() * (2 * seen.output.rate + 1)
-        neurons += layer.spec.size
-    square = torch.rand(1024, 1024)
-    per_product = _best_seconds(lambda: product(square, square)) / 1024**3
-    # As large as what the threads hold: one sample each.
-    states = torch.zeros(torch.get_num_threads(), int(data.steps * neurons), _STATE_BYTES // 4)
+    """Products at the best rate of dense ones in cache, and states at the best rate of a copy."""
+    threads, steps, batch = torch.get_num_threads(), trainer.data.steps, trainer.keys.batch_size
+    left = torch.rand(_SIDE, _SIDE)
+    tensors = (torch.empty_like(left), left, panels(left))
+    pointers = [ctypes.cast(t.data_ptr(), ctypes.POINTER(ctypes.c_float)) for t in tensors]
+    per_product = _best_seconds(lambda: multiply.ctypes(*pointers, _SIDE, _SIDE, _SIDE)) / _SIDE**3
+    # Each thread holds one sample's states, which it writes once and reads once.
+    states = torch.zeros(threads, steps, sum(trainer.keys.hidden), _STATE_FLOATS)
     target = torch.empty_like(states)
-    per_sample = _best_seconds(lambda: target.copy_(states)) / len(states)
+    per_sample = _best_seconds(lambda: target.copy_(states))
     return {
-        "arithmetic": 1000 * per_product * products * data.steps * batch,
-        "traffic": 1000 * per_sample * batch,
+        "arithmetic": 1000 * per_product * _products_per_step(trainer) * steps * batch / threads,
+        "traffic": 1000 * per_sample * batch / threads,
     }

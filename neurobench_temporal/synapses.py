@@ -20,6 +20,8 @@ class Synapses(nn.Linear):
     backend: str | type[Backend] = AUTO
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return super().forward(input)
         return product_backend(self.backend, input).linear(input, self.weight, self.bias)
 
 

@@ -76,7 +76,11 @@ def test_synapses_equal_a_plain_linear(second_order):
 
 def test_synapses_work_under_function_transforms():
     synapses, x = ntb.Synapses(256, 256), torch.randn(2, 200, 256)
-    torch.testing.assert_close(torch.vmap(synapses)(x), synapses(x))
+    for transformed in (
+        torch.vmap(synapses),
+        torch.compile(synapses, fullgraph=True, backend="eager"),
+    ):
+        torch.testing.assert_close(transformed(x), synapses(x))
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="PyTorch's product runs here")
