@@ -69,8 +69,8 @@ def test_no_architecture_sees_a_later_input(name, options):
 @pytest.mark.parametrize("neuron", NEURONS)
 @pytest.mark.parametrize("name", ["mlp", *TAKE_NEURONS])
 def test_nor_with_any_neuron(name, neuron):
-    if neuron == "dhlif" and name != "mlp":
-        with pytest.raises(ntb.UserError, match="dhlif needs several"):
+    if neuron in ("dhlif", "chrono") and name != "mlp":
+        with pytest.raises(ntb.UserError, match=f"{neuron} needs several"):
             small(name, neuron)
         return
     network = small(name, neuron, task=EachStep, steps=70, **{f"{neuron}.threshold": 0.01})

@@ -128,7 +128,9 @@ def test_what_has_no_meaning_is_refused(arguments, reason):
         network_of("mnist", **arguments)
 
 
-@pytest.mark.parametrize("neuron", sorted(installed().of_kind("neuron").keys() - {"ltc", "dhlif"}))
+@pytest.mark.parametrize(
+    "neuron", sorted(installed().of_kind("neuron").keys() - {"ltc", "dhlif", "chrono"})
+)
 def test_any_other_neuron_fits(neuron):
     assert lively("conv3", neuron)(pictures())[0].isfinite().all()
 

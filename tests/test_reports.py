@@ -19,6 +19,9 @@ from twins import TINY
 
 import neurobench_temporal as ntb
 from neurobench_temporal.reports.figures import result_plots
+from neurobench_temporal.runs.assembly import load_task
+from neurobench_temporal.runs.grid import expand
+from ntb_plugins.paper import Paper
 
 STORED = Path(__file__).parent / "stored_runs" / "format-1"
 RESULT = json.loads((STORED / "result.json").read_text())
@@ -346,3 +349,26 @@ def test_tables_need_neither_torch_nor_matplotlib():
         "print({'torch', 'matplotlib', 'pandas'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_baselines_stand_beside_runs_on_the_same_data_only(cli):
+    shipped = [json.loads(line) for line in Paper().baselines().read_text().splitlines()]
+    lif = next(r for r in shipped if r["methods"].get("neuron") == "lif" and r["published"])
+    mine = lif | {"label": "", "methods": lif["methods"] | {"neuron": "mine"}}
+    rows = cells(mine, baselines=True, kind="neuron")
+    assert {"mine", "lmh [baseline]"} <= {row.partition(" (")[0] for row in rows}
+
+    other = ntb.report(record(), baselines=True)
+    assert "[baseline]" not in str(other)
+    assert other.problems == [
+        "No baseline has the data of these runs: a task's options change its data."
+    ]
+    alone = cli("report --baselines")
+    assert "lmh [baseline]" in alone.stdout
+    assert not alone.stderr
+
+
+def test_the_baselines_had_the_data_that_binary_adding_generates():
+    shipped = [json.loads(line) for line in Paper().baselines().read_text().splitlines()]
+    settings = expand(["binary-adding"], [], {}).cells[0]
+    assert load_task(settings, None)[1].describe()["hash"] in {r["data"]["hash"] for r in shipped}

@@ -52,20 +52,24 @@ class Sweep:
 
     def _tile_samples(self, layers: Sequence[BoundLayer]) -> int:
         """As few samples as keep the matrix products efficient."""
-        recurrent_weights = sum(
+        looped = [
             step.left.buffer.width * step.out.buffer.width
             for layer in layers
             for step in layer.program.forward.inside
             if isinstance(step, Product)
-        )
+        ]
         wanted = max(1, DEPTH // self.window)
         passes = (step for layer in layers for step in layer.program.forward.passes)
         if not any(isinstance(step, Product) for step in passes):
             # Copying is then the cost, and neighbouring samples lie together in memory.
             widest = max(layer.program.widest for layer in layers)
             wanted = max(wanted, _COPIED_AT_ONCE // (self.window * padded(widest)))
-        if recurrent_weights:
-            wanted = max(wanted, DENSE_ROWS * (4 if recurrent_weights > 2 * _CACHED_WEIGHTS else 1))
+        if looped:
+            # More samples share the cost of weights that do not stay in cache, and of short calls.
+            groups = (
+                4 if sum(looped) > 2 * _CACHED_WEIGHTS else 2 if len(looped) > len(layers) else 1
+            )
+            wanted = max(wanted, DENSE_ROWS * groups)
         return min(wanted, -(-self.batch // share_count(self.batch)))
 
     def output(self, layer: int) -> Offset:

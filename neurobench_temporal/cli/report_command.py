@@ -46,6 +46,11 @@ from .data_command import data_dir_option
     help="Only the default methods and the runs that vary this kind, such as neuron.",
 )
 @click.option(
+    "--baselines",
+    is_flag=True,
+    help="Add the measured results that come with ntb, for the same data.",
+)
+@click.option(
     "--plugin",
     "plugins",
     multiple=True,
@@ -61,6 +66,7 @@ def report_command(
     tables: Sequence[str],
     tasks: Sequence[str],
     kind: str | None,
+    baselines: bool,
     plugins: Sequence[str],
     data_dir: Path | None,
 ) -> None:
@@ -75,7 +81,9 @@ def report_command(
     for plugin in plugins:
         if not plugin.endswith(".py"):
             raise UserError(f"Here --plugin takes a .py file, not {plugin!r}. Narrow with --kind.")
-    found = report(*sources, tasks=tasks, kind=kind, plugins=plugins, data_dir=data_dir)
+    found = report(
+        *sources, tasks=tasks, kind=kind, baselines=baselines, plugins=plugins, data_dir=data_dir
+    )
     with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
         for file in files:
             found.save(file, tables)

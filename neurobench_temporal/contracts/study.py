@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..component import Component
@@ -40,6 +41,10 @@ class Study(Component, ABC):
     @abstractmethod
     def cells(self) -> Sequence[Cell]:
         """Every cell of the study."""
+
+    def baselines(self) -> Path | None:
+        """A file of measured results, one `result.json` object a line, for `ntb report`."""
+        return None
 
     def tables(self) -> dict[str, list[Cell]]:
         """The cells, by the name that `ntb reproduce` takes for their table."""

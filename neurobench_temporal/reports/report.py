@@ -41,16 +41,21 @@ def report(
     *sources: Source | Iterable[Source],
     tasks: Sequence[str] | str = (),
     kind: str | None = None,
+    baselines: bool = False,
     plugins: Sequence[PluginRef] = (),
     data_dir: PathLike | None = None,
 ) -> Report:
     """Compare the runs in folders, in files of `ntb run --json`, or in results themselves.
 
-    `tasks` and `kind` narrow it. `plugins` and `data_dir` serve the figures that run a network.
+    `tasks` and `kind` narrow it. `baselines` adds the results that come with the installed studies.
+    `plugins` and `data_dir` serve the figures that run a network.
     """
-    listed = [s for given in sources or ["runs"] for s in _as_list(given)]
+    default = [] if baselines and not Path("runs").exists() else ["runs"]
+    listed = [s for given in sources or default for s in _as_list(given)]
     problems: list[str] = []
     records = read_records(listed, problems)
+    if baselines and (records or not listed):
+        records += _baselines(records, problems)
     if not records:
         paths = ", ".join(str(source) for source in listed if not isinstance(source, Mapping))
         found = "".join(f"\n{printable(problem)}" for problem in problems[:5])
@@ -154,6 +159,20 @@ def format_of(file: Path) -> str:
 
 def _as_list(given: Any) -> list[Any]:
     return [given] if isinstance(given, str | os.PathLike | Mapping | type) else list(given)
+
+
+def _baselines(own: Sequence[Record], problems: list[str]) -> list[Record]:
+    """Those that had the data of one of the user's runs, or all if the user has none."""
+    from ..registry import installed
+
+    files = [study().baselines() for study in installed().of_kind("study").values()]
+    data = {record.data.hash for record in own}
+    found = [
+        r for r in read_records(filter(None, files), problems) if not own or r.data.hash in data
+    ]
+    if not found:
+        problems.append("No baseline has the data of these runs: a task's options change its data.")
+    return found
 
 
 def _narrowed(records: list[Record], tasks: Sequence[str], kind: str | None) -> list[Record]:

@@ -21,6 +21,9 @@ class Paper(ntb.Study):
     def cells(self) -> list[ntb.Cell]:
         return _read_cells()
 
+    def baselines(self) -> Path:
+        return Path(__file__).with_name("baselines.jsonl")
+
     def tables(self) -> dict[str, list[ntb.Cell]]:
         # Fig. 8 is kept out of `cells`, so that its lengths never become a method's recipe.
         tables = super().tables() | {"fig8": _figure_8()}

@@ -1,0 +1,42 @@
+"""Adds finished runs to the results that come with ntb. A run replaces one of the same settings."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from neurobench_temporal.runs.keys import RunKeys
+from neurobench_temporal.runs.results import finished_runs
+from ntb_plugins.paper import Paper
+
+# Not the digests of the code, which would keep seeds from two revisions out of one mean.
+_KEPT = (
+    "format methods metric higher_is_better valid test test_best best_epoch published parameters"
+)
+
+
+def as_baseline(result: Any) -> dict[str, Any]:
+    return {key: result[key] for key in _KEPT.split()} | {
+        "config": RunKeys().model_dump(mode="json") | result["config"],
+        "energy": {key: result["energy"][key] for key in ("nj_per_step", "paper_nj_per_step")},
+        "data": {key: result["data"][key] for key in ("hash", "steps", "sizes", "caveat")},
+        "warnings": result["warnings"],
+        "label": "baseline",
+    }
+
+
+@click.command(help=__doc__)
+@click.argument("folders", nargs=-1, type=click.Path(exists=True, path_type=Path))
+def main(folders: tuple[Path, ...]) -> None:
+    file, problems = Paper().baselines(), list[str]()
+    records = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
+    records += map(as_baseline, finished_runs(list(folders), problems))
+    latest = {json.dumps(record["config"], sort_keys=True): record for record in records}
+    lines = sorted(json.dumps(record, separators=(",", ":")) + "\n" for record in latest.values())
+    file.write_text("".join(lines), encoding="utf-8")
+    click.echo("\n".join([*problems, f"{len(lines)} results"]))
+
+
+if __name__ == "__main__":
+    main()
