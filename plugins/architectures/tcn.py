@@ -36,7 +36,7 @@ class Block(nn.Module):
         if self.skip is not None:
             nn.init.normal_(self.skip.weight, std=SMALL_WEIGHTS)
         self.dropout = ntb.Dropout(dropout)
-        self.relu = nn.ReLU(inplace=True)
+        self.relu = nn.ReLU()
 
     def forward(self, x: Tensor) -> Tensor:
         a = self.dropout(self.relu(self.first(x)))
