@@ -23,6 +23,7 @@ from neurobench_temporal.runs.grid import expand
 from neurobench_temporal.runs.runner import prepare
 from ntb_backends.numba_cpu import NumbaCpu
 from ntb_backends.numba_cpu.linear import product
+from ntb_plugins.architectures.filters import convolve
 
 needs_bf16 = pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="this CPU has no bf16")
 
@@ -148,6 +149,18 @@ def test_bf16_rounds_the_loss_and_gradient_a_little(architecture):
         outcome = network_outcome(trainer.network, next(trainer.data.train.batches(20)), "auto")
         found.append(torch.cat([value.flatten() for value in outcome.values()]))
     assert 0 < (found[0] - found[1]).norm() < 0.2 * found[0].norm()
+
+
+@needs_bf16
+@pytest.mark.parametrize("dilation", [1, 2, 7, 64])
+def test_a_dilated_convolution_in_bf16(dilation):
+    sources = {"x": torch.randn(2, 100, 32, 30), "weight": torch.randn(30, 30, 3)}
+    outcomes = []
+    for enabled in (True, False):
+        with torch.autocast("cpu", torch.bfloat16, enabled):
+            y = convolve(*(t.requires_grad_() for t in sources.values()), None, dilation).float()
+        outcomes.append({"y": y} | gradients(y.square().sum(), sources))
+    assert_same(*outcomes, tolerance=0.02)
 
 
 @needs_bf16

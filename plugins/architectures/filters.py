@@ -12,6 +12,12 @@ MOST_DIRECT_TAPS = 8
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, dilation: int = 1) -> Tensor:
     """A causal `conv1d` with weights [n, m or 1, taps] on x [copies, T, B, m]."""
+    if dilation > 1 and x.is_cpu and torch.is_autocast_enabled("cpu"):
+        # oneDNN's dilated gradient in bf16 overruns its memory. Interleaved sequences need none.
+        steps, batch = x.shape[1:3]
+        x = functional.pad(x, (0, 0, 0, 0, 0, -steps % dilation))
+        y = convolve(x.reshape(len(x), -1, dilation * batch, x.shape[3]), weight, bias)
+        return y.reshape(len(y), -1, batch, y.shape[3])[:, :steps]
     # As a channels-last picture of T rows and B columns, the sequence needs no transposing.
     past = (weight.shape[2] - 1) * dilation
     picture = functional.pad(x, (0, 0, 0, 0, past, 0)).permute(0, 3, 1, 2)
