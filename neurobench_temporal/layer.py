@@ -1,9 +1,7 @@
 """A layer of spiking neurons: the one definition of a step, which every backend runs."""
 
-import copy
 import functools
 import math
-import weakref
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -33,7 +31,6 @@ from .synapses import Linear, advance_trace, make_synapses, require_synapses, tr
 
 SCALE, SHIFT = "folded.scale", "folded.shift"
 InputPlace = Literal["folded", "outside"]
-_views: weakref.WeakKeyDictionary[nn.Module, dict[InputPlace, Any]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -117,10 +114,12 @@ class SpikingLayer(nn.Module):
 
     def with_input(self, place: InputPlace) -> Self:
         """A view that shares all with this layer. It is kept, since programs are kept by layer."""
-        views = _views.setdefault(self, {})
+        views = vars(self).setdefault("_views", {})
         if place not in views:
-            views[place] = copy.copy(self)
-        vars(views[place]).update(vars(self), _input_place=place)
+            views[place] = object.__new__(type(self))
+        # A `forward` among the attributes is a passing wrapper, such as the energy counter's.
+        shared = {k: v for k, v in vars(self).items() if k not in ("_views", "forward")}
+        vars(views[place]).update(shared, _input_place=place)
         return views[place]
 
     @property

@@ -1,6 +1,9 @@
 """A batch norm inside the kernels, against the same norm before the plain loop."""
 
 import copy
+import gc
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -20,8 +23,8 @@ def outcome(network, batch, backend):
     return found | {name: value.float() for name, value in network.named_buffers()}
 
 
-def network_and_batch(plugins, hidden=(9, 5), **settings):
-    trainer = tiny_trainer(plugins, hidden=hidden, steps=19, **settings)
+def network_and_batch(plugins, hidden=(9, 5), steps=19, **settings):
+    trainer = tiny_trainer(plugins, hidden=hidden, steps=steps, **settings)
     coarsen_weights(trainer.network)
     return trainer.network, next(trainer.data.train.batches(11))
 
@@ -33,8 +36,8 @@ def network_and_batch(plugins, hidden=(9, 5), **settings):
         (["pmsn"], {}),
         (["tdbn"], {"hidden": (7, 19, 5), "rate_penalty": 0.1}),
         (["tdbn"], {"hidden": (1, 3)}),  # Narrower than its input.
-        (["tebn"], {"readout": "mean"}),
-        (["tebn", "sdbp"], {}),
+        (["tebn"], {"readout": "mean", "steps": 131}),
+        (["tebn", "sdbp"], {"steps": 131}),  # Several windows.
         (["tdbn", "asgl"], {}),  # Its outputs are no whole numbers.
         (["tdbn", "dhlif"], {"branches": 2}),
     ],
@@ -44,6 +47,19 @@ def test_a_folded_norm_gives_the_same_loss_gradients_and_statistics(plugins, set
     network, batch = network_and_batch(plugins, **settings)
     assert all(layer.is_folded for layer in folded(network.body.chain(), batch))
     assert_same(outcome(network, batch, "numba"), outcome(network, batch, "torch"))
+
+
+def test_a_copy_of_a_folded_network_has_its_own_weights_and_is_freed():
+    network, batch = network_and_batch(["tdbn"])
+    expected = network.predict(batch)[0]
+    twin = pickle.loads(pickle.dumps(network))
+    twin.body.layers[1].input.weight.data.neg_()
+    assert not torch.equal(twin.predict(batch)[0], expected)
+    assert torch.equal(network.predict(batch)[0], expected)
+    layer = weakref.ref(twin.body.layers[0])
+    del twin
+    gc.collect()
+    assert layer() is None
 
 
 class Squashed(TDBN):
