@@ -353,8 +353,8 @@ def test_tables_need_neither_torch_nor_matplotlib():
 
 def test_baselines_stand_beside_runs_on_the_same_data_only(cli):
     shipped = [json.loads(line) for line in Paper().baselines().read_text().splitlines()]
-    lif = next(r for r in shipped if r["methods"].get("neuron") == "lif" and r["published"])
-    mine = lif | {"label": "", "methods": lif["methods"] | {"neuron": "mine"}}
+    lmh = next(r for r in shipped if r["methods"].get("neuron") == "lmh")
+    mine = lmh | {"label": "", "methods": lmh["methods"] | {"neuron": "mine"}}
     rows = cells(mine, baselines=True, kind="neuron")
     assert {"mine", "lmh [baseline]"} <= {row.partition(" (")[0] for row in rows}
 
