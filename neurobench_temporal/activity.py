@@ -15,27 +15,29 @@ if TYPE_CHECKING:
 
 @dataclass
 class Tally:
-    """Counts over the values of a sequence, its padding left out."""
+    """Counts over the values of a sequence, its padding left out.
+
+    A count may be a tensor, since reading it would wait for the device.
+    """
 
     values: int = 0
-    nonzero: int = 0
-    analogue: int = 0
+    nonzero: int | Tensor = 0
+    analogue: int | Tensor = 0
     """Values other than -1, 0 and 1, which a synapse must multiply."""
 
-    def add(self, values: int, nonzero: int, analogue: int) -> None:
+    def add(self, values: int, nonzero: int | Tensor, analogue: int | Tensor) -> None:
         self.values += values
         self.nonzero += nonzero
         self.analogue += analogue
 
     def count(self, sequence: Tensor, mask: Tensor | None) -> None:
         values = sequence.detach() if mask is None else sequence.detach()[mask]
-        nonzero = int(values.count_nonzero())
-        units = int((values == 1).count_nonzero() + (values == -1).count_nonzero())
-        self.add(values.numel(), nonzero, nonzero - units)
+        nonzero = values.count_nonzero()
+        self.add(values.numel(), nonzero, nonzero - (values.abs() == 1).count_nonzero())
 
     @property
     def rate(self) -> float:
-        return self.nonzero / self.values if self.values else 0.0
+        return int(self.nonzero) / self.values if self.values else 0.0
 
 
 @dataclass

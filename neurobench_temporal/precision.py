@@ -1,9 +1,11 @@
 """The number format of dense products. Neurons and their kernels never go below float32."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 import torch
+from torch.backends import cudnn
 
 Precision = Literal["float32", "bf16"]
 
@@ -20,4 +22,16 @@ def dense_products(precision: Precision, device: torch.device) -> AbstractContex
     if precision == "bf16" and has_bf16(device):
         # A CUDA graph must convert the weights afresh at each replay.
         return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
-    return nullcontext()
+    return without_tf32(device)
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """By default, cuDNN's convolutions and LSTMs round float32 operands to 11 bits."""
+    with ExitStack() as restore:
+        # Reading the flag fails once the user has chosen with `fp32_precision`, which then stands.
+        with suppress(RuntimeError):
+            if device.type == "cuda" and cudnn.allow_tf32:
+                cudnn.allow_tf32 = False
+                restore.callback(setattr, cudnn, "allow_tf32", True)
+        yield

@@ -87,7 +87,7 @@ def test_the_widths_of_the_paper(size, on_cupy):
 
 @pytest.mark.parametrize("width", [1, 128, 400, 1100, 4096, 30_000])
 def test_every_width_fits_the_chip(width):
-    geometry = choose_geometry([(width, width)], H100)
+    geometry = choose_geometry(((width, width),), 20, H100)
     assert geometry.shared_bytes <= H100.shared_bytes
     assert geometry.on_chip == (width <= 1100)
     assert geometry.parts == 1 or geometry.blocks(10_000, H100) <= H100.multiprocessors
@@ -117,12 +117,12 @@ def test_a_split_sequence_equals_the_whole(on_cupy):
     ("removed", "limits"),
     [
         ("while (atomicAdd(arrivals, 0u) < expected) {}", SMALL_GPU),
-        ("  __syncthreads();\n  for (int i = threadIdx.x; i < samples", H100),
+        ("__syncthreads();  // The sums are complete.", H100),
     ],
 )
 def test_the_emulator_notices_a_missing_barrier(removed, limits, monkeypatch):
     driver = emulate(monkeypatch, limits)
-    driver.rewrite = lambda source: source.replace(removed, removed.partition("\n")[2])
+    driver.rewrite = lambda source: source.replace(removed, "")
     layer = ntb.spiking_layer("lif", 45, in_features=3, recurrent=True)
     assert "differs by" in ntb.disagreement(layer, "cupy")
 

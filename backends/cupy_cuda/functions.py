@@ -11,10 +11,10 @@ import neurobench_temporal as ntb
 from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Outer, Place, Product, Program
 
-from .render import Slot
+from .device_code import ARRIVALS_APART
+from .render import CARRIED
+from .signature import Slot
 from .stages import Compiled, Launch, Stage
-
-_CARRIED = ("state", "state_gradient")
 
 
 def run_layer(
@@ -54,7 +54,7 @@ class _Memory:
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self.buffers:
             bound = self.bound
-            steps = bound.steps + (buffer.role in _CARRIED) if buffer in bound.compiled.kept else 2
+            steps = bound.steps + (buffer.role in CARRIED) if buffer in bound.compiled.kept else 2
             self.buffers[buffer] = self.like.new_empty(steps, bound.batch, buffer.width)
         return self.buffers[buffer]
 
@@ -82,10 +82,10 @@ class _Memory:
         return self.buffer(place.buffer)[place.ahead :][: self.bound.steps].flatten(0, 1)
 
     def _launch(self, launch: Launch) -> None:
-        blocks = launch.blocks(self.bound.batch)
-        values = [self._argument(slot, blocks) for slot in launch.rendered.slots]
+        rendered, blocks = launch.plan(self.bound.batch)
+        values = [self._argument(slot, blocks) for slot in rendered.slots]
         words = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
-        self.bound.compiled.driver.launch(launch.rendered.kernel, blocks, words, self.like.device)
+        self.bound.compiled.driver.launch(rendered.kernel, blocks, words, self.like.device)
 
     def _argument(self, slot: Slot, blocks: int) -> Tensor | int:
         bound = self.bound
@@ -102,7 +102,7 @@ class _Memory:
                 signal, axis = bound.signals[field], int(kind == "per_sample")
                 return signal.stride(axis) if signal.shape[axis] > 1 else 0
             case ("arrivals", _):
-                return self.like.new_zeros(blocks, dtype=torch.int32)
+                return self.like.new_zeros(blocks * ARRIVALS_APART, dtype=torch.int32)
         plain: dict[str, Tensor | int] = {
             "steps": bound.steps,
             "batch": bound.batch,

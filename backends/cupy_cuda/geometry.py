@@ -1,12 +1,14 @@
 """How a time loop with matrix products is shared out among blocks.
 
 A *team* of blocks takes a tile of samples through all steps. Each block has one part of the columns
-of every row and matrix. Teams are as small as lets each block keep its columns of the matrices in
-shared memory. If no team is large enough, the matrices stay in global memory, behind the L2 cache.
+of every row and matrix. Of the layouts that keep those columns in shared memory, a batch gets the
+one with the shortest estimated step. If there is none, the matrices stay in global memory.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import functools
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from neurobench_temporal.compiler import Unsupported
 
@@ -16,7 +18,11 @@ FLOAT_BYTES = 4
 _WARP = 32
 _MOST_THREADS = 512
 _WEIGHTS_PER_THREAD = 16
-_SAMPLES_OFF_CHIP = (8, 4, 2, 1)
+_SAMPLES = (8, 4, 2, 1)
+_MEETING_CYCLES, _CYCLES_PER_PART, _PRODUCT_CYCLES = 3000, 8, 400
+
+Shapes = tuple[tuple[int, int], ...]
+"""Rows and columns of each matrix."""
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -25,8 +31,7 @@ def ceil_div(count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Geometry:
-    shapes: Sequence[tuple[int, int]]
-    """Rows and columns of each matrix."""
+    shapes: Shapes
     parts: int
     samples: int
     on_chip: bool
@@ -66,18 +71,26 @@ class Geometry:
             teams = min(teams, limits.multiprocessors // self.parts)
         return teams * self.parts
 
+    def cycles(self, batch: int, limits: Limits) -> float:
+        """Roughly what a step takes. Reading shared memory bounds a product, a warp at a time."""
+        teams_at_once = limits.multiprocessors // self.parts
+        rounds = ceil_div(ceil_div(batch, self.samples), teams_at_once)
+        reads = sum(self.matrix_floats) / _WARP * (1 + max(1, self.samples / 2))
+        staging = self.staged_floats / 8 + _MEETING_CYCLES + _CYCLES_PER_PART * self.parts
+        return rounds * (reads + _PRODUCT_CYCLES * len(self.shapes) + staging * (self.parts > 1))
 
-def choose_geometry(shapes: Sequence[tuple[int, int]], limits: Limits) -> Geometry:
-    # The larger the teams, the fewer run at once, so the more samples each must take.
-    options = [
-        Geometry(shapes, parts, 2 if parts == 1 else 4 if parts <= 4 else 8, on_chip=True)
-        for parts in range(1, limits.multiprocessors + 1)
-    ]
+
+@functools.cache
+def choose_geometry(shapes: Shapes, batch: int, limits: Limits) -> Geometry:
+    def fitting(options: Iterable[Geometry]) -> list[Geometry]:
+        return [option for option in options if option.shared_bytes <= limits.shared_bytes]
+
+    layouts = itertools.product(range(1, limits.multiprocessors + 1), _SAMPLES)
+    if on_chip := fitting(Geometry(shapes, *layout, on_chip=True) for layout in layouts):
+        return min(on_chip, key=lambda geometry: geometry.cycles(batch, limits))
     widest = max(columns for _, columns in shapes)
     # Down to a warp's width, a block's reads of a row of weights still coalesce.
-    off_chip = Geometry(shapes, min(limits.multiprocessors, ceil_div(widest, _WARP)), 1, False)
-    options += [replace(off_chip, samples=samples) for samples in _SAMPLES_OFF_CHIP]
-    for geometry in options:
-        if geometry.shared_bytes <= limits.shared_bytes:
-            return geometry
+    parts = min(limits.multiprocessors, ceil_div(widest, _WARP))
+    if off_chip := fitting(Geometry(shapes, parts, samples, False) for samples in _SAMPLES):
+        return off_chip[0]
     raise Unsupported(f"a row of {widest:,} values does not fit in this GPU's shared memory")

@@ -1,23 +1,51 @@
 """Cuts a program into kernel launches, and the products over all steps that PyTorch does."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from neurobench_temporal.compiler import Loop, Outer, Pass, Pointwise, Product, Program
 
-from .driver import Driver
-from .geometry import ceil_div, choose_geometry
+from .driver import Driver, Limits
+from .geometry import Geometry, ceil_div, choose_geometry
 from .render import POINTWISE_THREADS, Rendered, Renderer
 
+_SHOWN_BATCH = 256
 
-class Launch(NamedTuple):
-    rendered: Rendered
-    blocks: Callable[[int], int]
-    """For a batch size."""
-    optional: bool
+
+class Launch:
+    """Passes that share a kernel. With products among them, its layout depends on the batch."""
+
+    def __init__(
+        self, name: str, passes: list[Any], renderer: Callable[..., Renderer], limits: Limits
+    ) -> None:
+        self.name, self.limits = name, limits
+        self.renderer = functools.partial(renderer, passes)
+        self.optional = all(step.optional for step in passes)
+        self.shapes = tuple(
+            (step.left.buffer.width, step.out.buffer.width)
+            for step in passes
+            if isinstance(step, Product)
+        )
+        self.widest = max(step.width for step in passes if isinstance(step, Pointwise))
+        self._rendered: dict[Geometry | None, Rendered] = {}
+
+    def plan(self, batch: int) -> tuple[Rendered, int]:
+        """The kernel, and its number of blocks."""
+        geometry = choose_geometry(self.shapes, batch, self.limits) if self.shapes else None
+        if geometry not in self._rendered:
+            renderer = self.renderer()
+            self._rendered[geometry] = (
+                renderer.in_teams(self.name, geometry)
+                if geometry
+                else renderer.per_neuron(self.name)
+            )
+        if geometry:
+            return self._rendered[geometry], geometry.blocks(batch, self.limits)
+        return self._rendered[None], ceil_div(batch * self.widest, POINTWISE_THREADS)
 
 
 Stage = Launch | Product | Outer
@@ -37,28 +65,16 @@ class Compiled:
         with torch.inference_mode(False):
             self.constants = torch.tensor(program.constants, dtype=torch.float32, device=device)
         launches = [stage for stage in self.forward + self.backward if isinstance(stage, Launch)]
-        self.kernels = [launch.rendered.kernel for launch in launches]
-        self.source = "\n".join(kernel.source for kernel in self.kernels)
+        self.source = "\n".join(launch.plan(_SHOWN_BATCH)[0].kernel.source for launch in launches)
 
     def _stages(self, loop: Loop, direction: str) -> Iterator[Stage]:
         numbers = itertools.count()
+        renderer = functools.partial(
+            Renderer, kept=self.kept, widest=self.widest, backward=direction == "backward"
+        )
 
-        def launch(passes: list[Any]) -> Launch:
-            name = f"{direction}_{next(numbers)}"
-            renderer = Renderer(name, self.kept, self.widest, direction == "backward")
-            optional = all(step.optional for step in passes)
-            shapes = [
-                (step.left.buffer.width, step.out.buffer.width)
-                for step in passes
-                if isinstance(step, Product)
-            ]
-            if shapes:
-                geometry = choose_geometry(shapes, self.limits)
-                rendered = renderer.in_teams(passes, geometry)
-                return Launch(rendered, lambda batch: geometry.blocks(batch, self.limits), optional)
-            widest = max(step.width for step in passes)
-            rendered = renderer.per_neuron(passes)
-            return Launch(rendered, lambda b: ceil_div(b * widest, POINTWISE_THREADS), optional)
+        def launch(passes: list[Pass]) -> Launch:
+            return Launch(f"{direction}_{next(numbers)}", passes, renderer, self.limits)
 
         def alone(step: Pass) -> Stage:
             return launch([step]) if isinstance(step, Pointwise) else step

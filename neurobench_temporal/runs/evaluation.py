@@ -1,5 +1,6 @@
 """Scoring a network on a split."""
 
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -17,16 +18,21 @@ class Evaluation(NamedTuple):
 
 
 @torch.no_grad()
-def evaluate(network: Network, split: Split, batch_size: int) -> Evaluation:
+def evaluate(network: Network, split: Split, batch_size: int, rates: bool = True) -> Evaluation:
+    """Without `rates`, no spikes are counted."""
     network.eval()
     task, device = network.task, network.decoder.weight.device
-    score = loss = 0.0
-    count, state = 0, None
-    with recording(list(network.spiking_layers().values())) as activities:
+    sums, counts, state = [], [], None
+    with recording(list(network.spiking_layers().values()) if rates else []) as activities:
         for batch in split.batches(batch_size):
             logits, targets, state = network.predict(batch.to(device), state)
             state = detached(state, next_window=True) if task.continuous else None
-            score += float(task.score(logits, targets).sum())
-            loss += float(task.loss(logits, targets)) * len(targets)
-            count += len(targets)
-    return Evaluation(task.metric_from(score / count), loss / count, activities)
+            # Read at the end, so that no batch waits for the device.
+            sums.append(
+                torch.stack([task.score(logits, targets).sum(), task.loss(logits, targets)])
+            )
+            counts.append(len(targets))
+    scores, losses = torch.stack(sums).T.tolist()
+    return Evaluation(
+        task.metric_from(sum(scores) / sum(counts)), fmean(losses, counts), activities
+    )

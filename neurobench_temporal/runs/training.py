@@ -20,6 +20,7 @@ from ..dispatch import candidates
 from ..errors import RunError
 from ..network import Network
 from ..online import OnlineRule
+from ..precision import without_tf32
 from ..state import detached
 from .evaluation import evaluate
 from .keys import RunKeys
@@ -115,7 +116,8 @@ class Trainer:
         def learn(batch: Batch) -> Tensor:
             nonlocal state
             self._norms = []
-            loss, state = self.rule.train_step(network, batch, state, self.update)
+            with without_tf32(self.device):
+                loss, state = self.rule.train_step(network, batch, state, self.update)
             state = detached(state, next_window=True) if network.task.continuous else None
             return loss + 0 * torch.stack(self._norms).sum() if self._norms else loss
 
@@ -163,7 +165,7 @@ class Trainer:
             "train_loss": statistics.fmean(losses),
             "valid_loss": valid.loss,
             "valid": valid.metric,
-            "test": evaluate(network, self.data.test, keys.batch_size).metric,
+            "test": evaluate(network, self.data.test, keys.batch_size, rates=False).metric,
             **{f"rate.{name}": activity.output.rate for name, activity in rates},
             "seconds_per_step": _median_step(clock, self.steps_ahead),
             "seconds": time.perf_counter() - started,
