@@ -1,6 +1,8 @@
 """Runs the GPU tests, then times a training step of `ntb run` on a GPU against its peers."""
 
 import importlib.util
+import itertools
+import math
 import os
 import subprocess
 import sys
@@ -13,15 +15,17 @@ import numpy as np
 import torch
 from timing import median_milliseconds, trainer_for
 
-from neurobench_temporal.agreement import coarsen_weights, difference
-from neurobench_temporal.runs.timing import training_steps
+from neurobench_temporal.agreement import coarse, coarsen_weights, difference
+from neurobench_temporal.runs.replay import WARM_UP_STEPS, CudaRecorder
+from neurobench_temporal.runs.timing import advance
 from neurobench_temporal.runs.training import Trainer
 from ntb_backends.cupy_cuda import CupyCuda
 
-STEPS_PER_TICK = 32
+TICK_SECONDS, MOST_STEPS_PER_TICK = 0.02, 16
 SIDES = {
     "cupy": ("cupy", True),
     "SpikingJelly": ("spikingjelly", False),
+    "SpikingJelly in a graph": ("spikingjelly", True),
     "plain loop": ("torch", False),
     "plain loop in a graph": ("torch", True),
 }
@@ -49,19 +53,27 @@ def use_bare_nodes(trainer: Trainer) -> None:
 
 def gradients(trainer: Trainer) -> dict[str, Any]:
     network = trainer.network
-    loss, _ = network.backward(next(trainer.data.valid.batches(8)).to(trainer.device))
+    batch = next(trainer.data.valid.batches(8)).to(trainer.device)
+    loss, _ = network.backward(batch._replace(inputs=coarse(batch.inputs)))
     found = {"loss": loss} | {name: p.grad for name, p in network.named_parameters()}
     network.zero_grad()
     return found
 
 
-def ticks(trainer: Trainer) -> Iterator[None]:
-    steps = training_steps(trainer)
-    while True:
-        for _ in range(STEPS_PER_TICK):
-            next(steps)
-        torch.cuda.synchronize()
-        yield
+def ticks(trainer: Trainer) -> tuple[Iterator[None], int]:
+    """Warmed up. Each `next` takes some steps and waits for them. Also returns how many."""
+    order = torch.Generator().manual_seed(0)
+    steps = (step for _ in itertools.count() for step in trainer.queued_steps(order))
+
+    def several(count: int) -> Iterator[None]:
+        while True:
+            advance(steps, count)
+            torch.cuda.synchronize()
+            yield
+
+    next(several(WARM_UP_STEPS + 1 if trainer.recorder else 1))
+    count = min(MOST_STEPS_PER_TICK, math.ceil(TICK_SECONDS / advance(several(1), 1)))
+    return several(count), count
 
 
 def measure(task: str, neuron: str, recurrent: bool, rounds: int) -> list[str]:
@@ -76,23 +88,24 @@ def measure(task: str, neuron: str, recurrent: bool, rounds: int) -> list[str]:
         )
         if backend == "spikingjelly":
             use_bare_nodes(trainer)
-        trainer.recorder = trainer.recorder if graph else None
+        trainer.recorder = CudaRecorder(trainer.device) if graph else None
         coarsen_weights(trainer.network, gain=1.0)
     expected = gradients(trainers["plain loop"])
     for side, trainer in trainers.items():
         if problem := difference(gradients(trainer), expected, tolerance=1e-2):
             return [f"not timed, as on {side} {problem}", *["–"] * (len(SIDES) - 1)]
-    ms = median_milliseconds({side: ticks(t) for side, t in trainers.items()}, rounds, 1)
-    return [
-        f"{ms[side] / STEPS_PER_TICK:.2f} ({ms[side] / ms['cupy']:.1f}×)" if side in ms else "–"
-        for side in SIDES
-    ]
+    warm = {side: ticks(trainer) for side, trainer in trainers.items()}
+    ms = median_milliseconds({side: tick for side, (tick, _) in warm.items()}, rounds)
+    ms = {side: ms[side] / count for side, (_, count) in warm.items()}
+    return [f"{ms[s]:.2f} ({ms[s] / ms['cupy']:.1f}×)" if s in ms else "–" for s in SIDES]
 
 
 @click.command(help=__doc__)
-@click.option("--task", "tasks", multiple=True, default=["binary-adding"], show_default=True)
+@click.option(
+    "--task", "tasks", multiple=True, default=["binary-adding", "ps-mnist"], show_default=True
+)
 @click.option("--plugin", "neurons", multiple=True, default=["lif", "tclif"], show_default=True)
-@click.option("--rounds", default=5, show_default=True)
+@click.option("--rounds", default=3, show_default=True)
 @click.option("--tests/--no-tests", default=True)
 def main(tasks: tuple[str, ...], neurons: tuple[str, ...], rounds: int, tests: bool) -> None:
     if reason := CupyCuda().unavailable():

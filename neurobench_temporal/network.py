@@ -1,7 +1,7 @@
 """A task's encoder, an architecture's body and a readout, as one model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,11 @@ from .step_loss import IGNORED, loss_and_gradient
 
 PIECE_STEPS = 80
 """The steps that run at once where a sequence need not be held whole."""
+
+
+def steps_at_once(device: torch.device) -> int:
+    """The same without a gradient to keep. A GPU would run shorter pieces faster than they come."""
+    return PIECE_STEPS * (1 if device.type == "cpu" else 5)
 
 
 class NetworkState(NamedTuple):
@@ -125,7 +130,8 @@ class Network(nn.Module):
 
     def pool_in_pieces(self, batch: Batch, weights: Tensor) -> Tensor:
         """The body's pooled output. Without a gradient to keep, memory does not grow with T."""
-        size = PIECE_STEPS if self.streams and not torch.is_grad_enabled() else len(weights)
+        in_pieces = self.streams and not torch.is_grad_enabled()
+        size = steps_at_once(weights.device) if in_pieces else len(weights)
         pooled: Any = 0
         state = None
         with one_sequence():
@@ -143,7 +149,7 @@ class Network(nn.Module):
         elif self._has_plain_step_loss(batch):
             return self._step_backward(batch, state)
         else:
-            with self.penalties(self.rate_weights(batch)) as penalties:
+            with self._batch_penalties(batch) as penalties:
                 logits, targets, state = self.predict(batch, state)
             loss = sum(penalties, self.task.loss(logits, targets))
         loss.backward()
@@ -170,6 +176,9 @@ class Network(nn.Module):
             for layer in self.spiking_layers().values() if self.rate_penalty else ():
                 hooks.enter_context(layer.register_forward_hook(collect))
             yield found
+
+    def _batch_penalties(self, batch: Batch) -> AbstractContextManager[list[Tensor]]:
+        return self.penalties(self.rate_weights(batch)) if self.rate_penalty else nullcontext([])
 
     def stack_backend(self) -> StackBackend | None:
         """The backend that takes the whole body at once, whatever the batch, if there is one."""
@@ -201,14 +210,18 @@ class Network(nn.Module):
         with dense_products(self.precision, features.device):
             return self.decoder(features)
 
+    @property
+    def _has_plain_loss(self) -> bool:
+        return type(self.task).loss is Task.loss
+
     def _has_plain_step_loss(self, batch: Batch) -> bool:
-        plain = type(self.task).loss is Task.loss and not batch.targets.is_floating_point()
+        plain = self._has_plain_loss and not batch.targets.is_floating_point()
         return self.task.per_step and plain and not (self.readout_decay or self.body.has_readout)
 
     def _step_backward(
         self, batch: Batch, state: NetworkState | None
     ) -> tuple[Tensor, NetworkState]:
-        with self.penalties(self.rate_weights(batch)) as penalties:
+        with self._batch_penalties(batch) as penalties:
             features, final = self.features(batch.inputs, state and state.body, batch.lengths)
         targets = batch.targets
         if (mask := padding_mask(batch.lengths, len(targets))) is not None:
@@ -241,7 +254,7 @@ class Network(nn.Module):
         backend = stacked.backend
         weights = self.time_weights(batch.inputs, batch.lengths)
         rates: list[Tensor] = []
-        if self.rate_penalty or type(self.task).loss is not Task.loss:
+        if self.rate_penalty or not self._has_plain_loss:
             rate_weights = self.rate_weights(batch) if self.rate_penalty else None
             pooled, *rates = backend.pool_stack(self._stack(stacked, batch, weights, rate_weights))
         else:

@@ -7,12 +7,27 @@ from click.testing import CliRunner
 
 from neurobench_temporal import DataFile
 from neurobench_temporal.cli import main
+from neurobench_temporal.devices import usable_device
+from neurobench_temporal.runs import assembly
 from ntb_backends.cupy_cuda import CupyCuda
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := CupyCuda().unavailable()):
         pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only a test that is marked `gpu` finds one, in this process or in those that it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.cuda.is_available() and not item.get_closest_marker("gpu"):
+            torch.cuda.init()
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(
+                assembly, "usable_device", lambda name: usable_device(name.replace("auto", "cpu"))
+            )
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,7 @@
 #define __device__
 #define __shared__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __align__(bytes)
 
 enum { OK, DIVERGENT_BARRIER, DEADLOCK, SHARED_OVERRUN, NOT_COOPERATIVE };

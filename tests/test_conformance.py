@@ -21,7 +21,7 @@ BACKENDS = installed().of_kind("backend")
 NEURONS = list(installed().of_kind("neuron"))
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
 

@@ -85,6 +85,21 @@ def test_the_widths_of_the_paper(size, on_cupy):
     assert assert_layer_twins(layer, 3, 5, **on_cupy)["grad.recurrent.weight"].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 20, 251, 1300])
+@pytest.mark.parametrize(
+    ("neuron", "size"), [("lif", 128), ("adlif", 256), ("lif", 1100), ("ltc", 150), ("lif", 3000)]
+)
+def test_the_layout_of_each_batch_size(neuron, size, batch):
+    layer = ntb.spiking_layer(neuron, size, in_features=3, recurrent=True, backend="cupy")
+    assert ntb.disagreement(layer, "cupy", "cuda", steps=4, batch=batch) is None
+
+
+@pytest.mark.parametrize("steps", [1, 7, 8, 16, 17, 35])
+def test_steps_that_do_not_fill_a_turn(steps, on_cupy):
+    assert_layer_twins(ntb.spiking_layer("lif", 9), steps, 2, **on_cupy)
+
+
 @pytest.mark.parametrize("width", [1, 128, 400, 1100, 4096, 30_000])
 def test_every_width_fits_the_chip(width):
     geometry = choose_geometry(((width, width),), 20, H100)

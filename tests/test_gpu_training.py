@@ -1,4 +1,4 @@
-"""The training loop as it runs on a GPU: rehearsed on the CPU, and run on a GPU if there is one."""
+"""The training loop as it runs on a GPU: rehearsed on the CPU."""
 
 import itertools
 import random
@@ -7,11 +7,11 @@ import pytest
 import torch
 from cuda_emulator import emulate
 from torch.utils._python_dispatch import TorchDispatchMode
-from twins import TINY, assert_same, tiny_trainer
+from twins import tiny_trainer
 
 import neurobench_temporal as ntb
 from neurobench_temporal.registry import installed
-from neurobench_temporal.runs.replay import WARM_UP_STEPS
+from neurobench_temporal.runs.replay import WARM_UP_STEPS, Replayed
 
 # Their results have a value or a shape that only the device knows.
 WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
@@ -113,25 +113,30 @@ def test_only_a_repeatable_step_of_one_shape_is_replayed(draws_in_python):
     assert replayed.recorder.replays == (0 if draws_in_python else 6 - WARM_UP_STEPS)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("plugins", [["lif"], ["celif", "asgl"], ["ltc"], ["ottt"]], ids="-".join)
-def test_a_replayed_step_learns_the_same(plugins, monkeypatch):
-    outcomes = []
-    for replays in (True, False):
-        trainer = tiny_trainer(plugins, train_size=210, recurrent=True, device="cuda")
-        recordings, record = [], trainer.recorder.record
-        monkeypatch.setattr(
-            trainer.recorder, "record", lambda w, r=record, s=recordings: s.append(w) or r(w)
-        )
-        trainer.recorder = trainer.recorder if replays else None
-        outcomes.append({"losses": torch.tensor(losses(trainer)), **trainer.network.state_dict()})
-        assert len(recordings) == replays
-    assert_same(*outcomes)
+@pytest.mark.parametrize(
+    ("after", "is_replayed"),
+    [
+        (lambda x, state: ntb.State(a=x + state.b, b=state.a), True),
+        (lambda x, state: ntb.State(a=torch.cat([x, state.a]), b=state.b), False),
+        (lambda x, state: ntb.State(a=x + state.b, b=state.a, calls=0), False),
+    ],
+    ids=["swapping", "growing", "with a number"],
+)
+def test_state_stays_where_a_recording_reads_it(after, is_replayed):
+    def results(recorder):
+        addresses = []
 
+        def step(batch, state):
+            state = state[0] if state else ntb.State(a=torch.zeros(1), b=torch.ones(1))
+            addresses.append(state.a.data_ptr())
+            new = after(batch.inputs, state)
+            return new.a.sum(), [new, new.pop("calls", None)]
 
-@pytest.mark.gpu
-def test_a_run_takes_the_gpu_and_its_checkpoint_needs_none(tmp_path):
-    result = ntb.run("binary-adding", ["lmh"], out=tmp_path, epochs=2, recurrent=True, **TINY)
-    assert set(result.backends.values()) == {"cupy"}
-    checkpoint = torch.load(result.folder / "checkpoint.pt", weights_only=True)
-    assert all(tensor.is_cpu for tensor in checkpoint["model"].values())
+        replayed = Replayed(step, recorder, continuous=True)
+        batches = [ntb.Batch(torch.full((1,), n), torch.zeros(1)) for n in torch.arange(7.0)]
+        return [float(replayed(batch)) for batch in batches], addresses
+
+    found, addresses = results(recorder := CountingRecorder())
+    assert found == results(None)[0]
+    assert bool(recorder.replays) == is_replayed
+    assert not is_replayed or len(set(addresses[1:])) == 1

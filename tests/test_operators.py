@@ -22,7 +22,9 @@ OPERATORS = {
     "activations": lambda x, v: F.softplus(x) + F.elu(x) + F.silu(v) / 2 + F.gelu(x),
     "piecewise": lambda x, v: F.leaky_relu(x) + F.hardtanh(x) + F.hardsigmoid(v),
     "slices": lambda x, v: torch.cat([x, v], 1)[:, 21:] / 2 + torch.stack([x, v])[0],
-    "constant": lambda x, v: x + torch.ones(x.shape) * torch.linspace(0, 1, 21),
+    "constant": lambda x, v: (
+        x + torch.ones(x.shape, device=x.device) * torch.linspace(0, 1, 21, device=x.device)
+    ),
 }
 
 

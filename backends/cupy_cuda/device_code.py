@@ -9,25 +9,33 @@ from .geometry import Geometry
 ARRIVALS_APART = 32
 """Each team counts on a cache line of its own."""
 
-_ITEM = """
+_COMMON = """
+#define INLINED __attribute__((always_inline))
 struct Item { long long b; int n; bool exists; };
-#define EACH(WIDTH) \\
-  _Pragma("unroll") for (int e = 0; e < ITEMS<WIDTH>; ++e) \\
-    if (const Item at = item<WIDTH>(e, first, batch); at.exists)
+
+// Without a branch between them, the instructions of several steps can overlap.
+template <int AHEAD, class Step> __device__ __forceinline__ void turn(long long left, Step step) {
+  if (left >= AHEAD) {
+    #pragma unroll
+    for (int d = 0; d < AHEAD; ++d) step(d);
+  } else {
+    #pragma unroll
+    for (int d = 0; d < AHEAD - 1; ++d) if (d < left) step(d);
+  }
+}
 """
 
-PER_NEURON = f"""{_ITEM}
+PER_NEURON = f"""{_COMMON}
 template <int WIDTH> constexpr int ITEMS = 1;
-
-template <int WIDTH> __device__ __forceinline__ Item item(int, long long, long long batch) {{
-  const long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-  return {{i / WIDTH, int(i % WIDTH), i < batch * WIDTH}};
-}}
+#define EACH(WIDTH) if (constexpr int e = 0; true)
 
 """
 
 _IN_TEAMS = """
 #define PART int(blockIdx.x % PARTS)
+#define EACH(WIDTH) \\
+  _Pragma("unroll") for (int e = 0; e < ITEMS<WIDTH>; ++e) \\
+    if (const Item at = item<WIDTH>(e, first, batch); at.exists)
 template <int WIDTH> constexpr int SHARE = (WIDTH + PARTS - 1) / PARTS;
 template <int WIDTH> constexpr int ITEMS = (SAMPLES * SHARE<WIDTH> + THREADS - 1) / THREADS;
 // Threads that have the same column each add up a slice of its rows.
@@ -84,18 +92,23 @@ template <int ROWS, int COLUMNS>
 __device__ __forceinline__ void multiply(float* chip, const float* weights) {
   constexpr int OWN = SHARE<COLUMNS>;
   __syncthreads();
-  for (int i = threadIdx.x; i < SLICES<COLUMNS> * OWN; i += THREADS) {
+  for (int turn = 0; turn < (OWN + THREADS - 1) / THREADS; ++turn) {
+    const int i = threadIdx.x + turn * THREADS;
     const int slice = i / OWN, column = i % OWN, n = PART * OWN + column;
-    if (n >= COLUMNS) continue;
+    if (slice >= SLICES<COLUMNS> || n >= COLUMNS) continue;
     float total[SAMPLES] = {};
-    #pragma unroll 8
-    for (int j = 0; j < (ROWS + SLICES<COLUMNS> - 1) / SLICES<COLUMNS>; ++j) {
-      const int k = slice + j * SLICES<COLUMNS>;
-      if (ROWS % SLICES<COLUMNS> && k >= ROWS) continue;
-      const float weight = weights[ON_CHIP ? k * OWN + column : (long long)k * COLUMNS + n];
+    constexpr long long STRIDE = ON_CHIP ? OWN : COLUMNS;
+    const float* own = weights + slice * STRIDE + (ON_CHIP ? column : n);
+    const float* left = chip + slice * SAMPLES;
+    const auto add_row = [&](int k) INLINED {
+      const float weight = own[k * STRIDE];
       #pragma unroll
-      for (int b = 0; b < SAMPLES; ++b) total[b] = fmaf(chip[k * SAMPLES + b], weight, total[b]);
-    }
+      for (int b = 0; b < SAMPLES; ++b) total[b] = fmaf(left[k * SAMPLES + b], weight, total[b]);
+    };
+    constexpr int WHOLE = ROWS / SLICES<COLUMNS>;
+    #pragma unroll 16
+    for (int j = 0; j < WHOLE; ++j) add_row(j * SLICES<COLUMNS>);
+    if (slice < ROWS % SLICES<COLUMNS>) add_row(WHOLE * SLICES<COLUMNS>);
     #pragma unroll
     for (int b = 0; b < SAMPLES; ++b) {
       chip[STAGED_FLOATS + (slice * SAMPLES + b) * OWN + column] = total[b];
@@ -119,5 +132,5 @@ def team_code(geometry: Geometry) -> str:
     return (
         f"constexpr int PARTS = {geometry.parts}, SAMPLES = {geometry.samples};\n"
         f"constexpr int THREADS = {geometry.threads}, STAGED_FLOATS = {geometry.staged_floats};\n"
-        f"constexpr bool ON_CHIP = {str(geometry.on_chip).lower()};\n{_ITEM}{_IN_TEAMS}\n"
+        f"constexpr bool ON_CHIP = {str(geometry.on_chip).lower()};\n{_COMMON}{_IN_TEAMS}\n"
     )

@@ -12,9 +12,9 @@ from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Outer, Place, Product, Program
 
 from .device_code import ARRIVALS_APART
-from .render import CARRIED
 from .signature import Slot
 from .stages import Compiled, Launch, Stage
+from .time_loop import CARRIED
 
 
 def run_layer(

@@ -34,12 +34,14 @@ class Signature:
         label = buffer.role if buffer.field is None else f"{buffer.role}_{buffer.field.name}"
         row = f"({t} + 1)" if place.ahead else t
         row = row if buffer in self.kept else f"({row} & 1)"
-        index = f"({row} * batch + {sample}) * {buffer.width} + {n}"
-        return f"{self.slot('buffer', buffer, label)}[{index}]"
+        start = f"{self.slot('buffer', buffer, label)} + ({sample} * {buffer.width} + {n})"
+        return f"({start})[{row} * (batch * {buffer.width})]"
 
-    def function(self, name: str, threads: int, body: Sequence[str]) -> str:
+    def function(self, name: str, threads: int, together: int, body: Sequence[str]) -> str:
+        """`together` blocks share a multiprocessor, and so its registers."""
         parameters = ",\n".join(f"    {self._type(*slot)} {n}" for slot, n in self.names.items())
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}(\n{parameters})'
+        bounds = f"__launch_bounds__({threads}, {together})"
+        head = f'extern "C" __global__ void {bounds} {name}(\n{parameters})'
         return "\n".join(block(head, body)) + "\n"
 
     def _type(self, kind: str, which: Any) -> str:

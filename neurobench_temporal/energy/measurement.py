@@ -14,7 +14,7 @@ from ..contracts.architecture import CountedModule, Rate
 from ..contracts.neuron import Operations
 from ..data import Split
 from ..layer import SpikingLayer
-from ..network import PIECE_STEPS, Network
+from ..network import Network, steps_at_once
 from ..sequence_parts import one_sequence
 from ..state import TRACES, detached
 from .counter import Frame, OperatorCounter
@@ -97,7 +97,7 @@ class Measurement:
         self.samples += samples
         self.steps += steps * samples
         with one_sequence():
-            for piece in inputs.split(PIECE_STEPS if network.streams else steps):
+            for piece in inputs.split(steps_at_once(inputs.device) if network.streams else steps):
                 with self.counter:
                     x = piece if network.encoder is None else network.encoder(piece)
                 self.input.add(x)

@@ -98,7 +98,7 @@ def _convolution(call: Call) -> None:
         found = torch.ops.aten.convolution_backward(
             ones, sample, counts, None, *geometry, groups, [True, False, False]
         )
-        return found[0][0].round()
+        return found[0][0].round().cpu()
 
     sources, products = Operand.along(x, 0), call.products("input")
     live = fan_out((weight != 0).float())

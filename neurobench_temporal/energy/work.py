@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ..contracts.neuron import Operations
 
-_PIECE = 2**18
-"""So many values stay in the cache, and their count is exact in float32."""
+_PIECE, _PIECE_OFF_CPU = 2**18, 2**24
+"""So many values stay in a CPU's cache. The count of either is exact in float32."""
 
 
 class Operand(NamedTuple):
     """One side of a matrix product."""
 
     nonzero: Tensor
-    """For each index of the inner axis, how many of its values are not zero."""
+    """For each index of the inner axis, how many of its values are not zero. On the CPU."""
     size: int
     """How many values each such index has."""
     real: bool
@@ -27,12 +27,13 @@ class Operand(NamedTuple):
     def along(cls, x: Tensor, axis: int, *, real: bool = False) -> "Operand":
         """Count along the axis that is not summed over. `real` spares the test."""
         size, nonzero = x.shape[axis], torch.zeros((), dtype=torch.float64)
-        for part in x.split(max(1, _PIECE * size // max(1, x.numel())), axis):
+        piece = _PIECE if x.is_cpu else _PIECE_OFF_CPU
+        for part in x.split(max(1, piece * size // max(1, x.numel())), axis):
             active = torch.ne(part, 0, out=torch.empty_like(part, dtype=torch.float32))
             nonzero = nonzero + active.sum(axis).double()
             if part.numel() and not real:
-                real = any(active.addcmul_(part, part, value=-1).aminmax())
-        return cls(nonzero, size, real)
+                real = bool(torch.stack(active.addcmul_(part, part, value=-1).aminmax()).any())
+        return cls(nonzero.cpu(), size, real)
 
     @classmethod
     def rows(cls, x: Tensor) -> "Operand":

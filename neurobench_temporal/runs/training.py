@@ -21,8 +21,7 @@ from ..errors import RunError
 from ..network import Network
 from ..online import OnlineRule
 from ..precision import without_tf32
-from ..state import detached
-from .evaluation import evaluate
+from .evaluation import evaluate, metric_and_loss
 from .keys import RunKeys
 from .optimization import follow_schedule, make_optimizer
 from .progress import Progress
@@ -45,8 +44,8 @@ def seed_everything(seed: int, epoch: int) -> torch.Generator:
 
 
 def _norm_without_overflow(gradients: Sequence[Tensor]) -> Tensor:
-    norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
-    return torch.linalg.vector_norm(torch.stack(norms))
+    joined = torch.cat([gradient.flatten() for gradient in gradients])
+    return torch.linalg.vector_norm(joined, dtype=torch.float64)
 
 
 def _median_step(clock: Sequence[float], together: int) -> float:
@@ -89,7 +88,7 @@ class Trainer:
         known = type(self.rule).train_step in (LearningRule.train_step, OnlineRule.train_step)
         backends = candidates(self.keys.backend)
         replayable = all(b.replayable for b in backends if b.device_type in (None, "cuda"))
-        return self.keys.cuda_graph and known and replayable and not self.network.task.continuous
+        return self.keys.cuda_graph and known and replayable
 
     def update(self) -> None:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
@@ -111,19 +110,17 @@ class Trainer:
 
     def queued_steps(self, order: torch.Generator) -> Iterator[Tensor]:
         """Learn from the training split, and yield each batch's loss without waiting for it."""
-        network, state = self.network.train(), None
+        network = self.network.train()
 
-        def learn(batch: Batch) -> Tensor:
-            nonlocal state
+        def learn(batch: Batch, state: Any) -> tuple[Tensor, Any]:
             self._norms = []
             with without_tf32(self.device):
                 loss, state = self.rule.train_step(network, batch, state, self.update)
-            state = detached(state, next_window=True) if network.task.continuous else None
-            return loss + 0 * torch.stack(self._norms).sum() if self._norms else loss
+            return loss + 0 * torch.stack(self._norms).sum() if self._norms else loss, state
 
         for group in self.optimizer.param_groups:
             group["capturable"] = self.recorder is not None
-        step = learn if self.recorder is None else Replayed(learn, self.recorder)
+        step = Replayed(learn, self.recorder, network.task.continuous)
         for batch in self.data.train.batches(self.keys.batch_size, order):
             yield step(batch.to(self.device)).detach()
 
@@ -165,7 +162,7 @@ class Trainer:
             "train_loss": statistics.fmean(losses),
             "valid_loss": valid.loss,
             "valid": valid.metric,
-            "test": evaluate(network, self.data.test, keys.batch_size, rates=False).metric,
+            "test": metric_and_loss(network, self.data.test, keys.batch_size, self.recorder)[0],
             **{f"rate.{name}": activity.output.rate for name, activity in rates},
             "seconds_per_step": _median_step(clock, self.steps_ahead),
             "seconds": time.perf_counter() - started,
