@@ -1,5 +1,6 @@
 """Runs the GPU tests, then times a training step of `ntb run` on a GPU against its peers."""
 
+import functools
 import importlib.util
 import itertools
 import math
@@ -36,17 +37,18 @@ def use_bare_nodes(trainer: Trainer) -> None:
     from spikingjelly.activation_based import neuron, surrogate
 
     for layer in trainer.network.spiking_layers().values():
-        node = neuron.LIFNode(
-            tau=1 / (1 - layer.neuron.decay),
-            decay_input=False,
+        decay = layer.neuron.decay
+        leaky = functools.partial(neuron.LIFNode, 1 / (1 - decay), False) if decay < 1 else None
+        node = (leaky or neuron.IFNode)(
             v_threshold=float(np.nextafter(np.float32(layer.neuron.threshold), np.float32("inf"))),
             surrogate_function=surrogate.Sigmoid(4 / layer.surrogate.surrogate_width),
             step_mode="m",
         )
 
         def forward(x: Any, *_: Any, node: Any = node, synapses: Any = layer.input) -> Any:
+            spikes = node(synapses(x))
             node.reset()
-            return node(synapses(x)), None
+            return spikes, None
 
         layer.forward = forward
 

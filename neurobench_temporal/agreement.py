@@ -111,7 +111,10 @@ def disagreement(
     steps = min(steps, layer.spec.max_steps or steps)
     with isolated(device):
         twin = copy.deepcopy(layer).requires_grad_()
+        # Whatever is watching the layer must not see the trial.
         twin.activity = None
+        twin._forward_hooks.clear()
+        vars(twin).pop("forward", None)
         coarsen_weights(twin)
         # Rounding can still flip a spike now and then. A fault shows on every input.
         for seed in _TRIAL_SEEDS:

@@ -53,7 +53,9 @@ def conform(backend, device, layer, x, state, cuts=()):
     """Return the reference's outcome."""
     moved = OnDevice(layer, device)
     layer.backend = "torch"
+    torch.cuda.manual_seed(1)
     expected = layer_outcome(moved, x, state, cuts)
+    torch.cuda.manual_seed(1)
     layer.backend = backend.name
     if reason := backend.refusal(layer, x.to(device)):
         with pytest.raises(ntb.UserError, match=re.escape(reason)):

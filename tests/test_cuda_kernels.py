@@ -9,10 +9,11 @@ from cuda_emulator import H100, compile_with_nvrtc, emulate
 from strangers import STRANGERS, neuron_with
 from test_combinations import ALL_PAIRS, EACH_METHOD, build
 from test_operators import OPERATORS
-from twins import assert_layer_twins, assert_same, layer_outcome, random_call
+from twins import assert_layer_twins, assert_same, layer_outcome, random_call, tiny_trainer
 
 import neurobench_temporal as ntb
 from neurobench_temporal import dispatch
+from neurobench_temporal.energy import estimate_energy
 from neurobench_temporal.registry import installed
 from ntb_backends.cupy_cuda import CupyCuda
 from ntb_backends.cupy_cuda.driver import Limits
@@ -157,6 +158,21 @@ def test_auto_tries_a_kernel_once_and_leaves_no_trace(monkeypatch):
     assert [k.name for k, _ in driver.launched] == ["forward_0", "backward_0", *["forward_0"] * 2]
     assert_same(layer.state_dict(), weights, tolerance=0)
     assert torch.equal(torch.get_rng_state(), random)
+
+
+def test_a_trial_adds_to_neither_the_energy_nor_the_rate_penalty(monkeypatch):
+    trainer = tiny_trainer(["lif"], hidden=(9, 7), threshold=0.1, rate_penalty=1.0)
+    network, test = trainer.network, trainer.data.test
+
+    def penalized_layers():
+        with network.penalties(torch.ones(12, 3)) as penalties:
+            network(torch.ones(12, 3, 2))
+        return len(penalties)
+
+    for measure in (lambda: estimate_energy(network, test)["nj_per_step"], penalized_layers):
+        driver = emulate(monkeypatch)
+        assert measure() == measure()
+        assert any(kernel.name == "backward_0" for kernel, _ in driver.launched)
 
 
 @pytest.mark.parametrize("fault", [(" * x", " + x"), ("extern", "?")])
