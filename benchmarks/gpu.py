@@ -117,7 +117,7 @@ def main(tasks: tuple[str, ...], neurons: tuple[str, ...], rounds: int, tests: b
     if tests and (status := subprocess.call(pytest, cwd=Path(__file__).parent.parent)):
         sys.exit(status)
     # Else SpikingJelly may fall back to a loop without saying so.
-    os.environ["SJ_LIF_CUDA_IMPLEMENTATION"] = "triton"
+    os.environ.update({f"SJ_{node}_CUDA_IMPLEMENTATION": "triton" for node in ("IF", "LIF")})
     click.echo(f"| {torch.cuda.get_device_name()}, ms | {' | '.join(SIDES)} |")
     click.echo("|---|" + "--:|" * len(SIDES))
     for task in tasks:
