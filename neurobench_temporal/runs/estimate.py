@@ -20,6 +20,7 @@ from .runner import prepare
 from .settings import Settings
 
 _TIMED_BATCHES = 3
+_LONGEST_REPLAYED_SECONDS = 0.015
 
 
 def estimate(
@@ -64,14 +65,22 @@ def _seconds_left(
             return [0.0] * len(seeds)
         check_fit(trainer.network, data, size)
         progress, scored = Progress(quiet=True), _Head(data.valid, 1)
-        for batches in (1, _TIMED_BATCHES):  # The first pass compiles.
+
+        def short_epoch(batches: int) -> tuple[float, float]:
+            """The seconds of a training step, and of scoring a batch."""
             train = _Head(data.train, batches)
             trainer.data = dataclasses.replace(data, train=train, valid=scored, test=scored)
             trainer.history.clear()
             with progress.training(0, 1, batches):
                 row = trainer.run_epoch(progress)
-    per_step = row["seconds_per_step"]
-    per_scoring = max(0, row["seconds"] - per_step * train.batch_count(size)) / 2
+            step = row["seconds_per_step"]
+            return step, max(0, row["seconds"] - step * train.batch_count(size)) / 2
+
+        short_epoch(1)  # Compiles.
+        per_step, per_scoring = short_epoch(_TIMED_BATCHES)
+        if trainer.recorder and per_step < _LONGEST_REPLAYED_SECONDS:
+            # A few batches end before a CUDA graph takes over, which may be ten times faster.
+            per_step, _ = short_epoch(_TIMED_BATCHES * trainer.steps_ahead)
     scorings = data.valid.batch_count(size) + data.test.batch_count(size)
     per_epoch = per_step * data.train.batch_count(size) + per_scoring * scorings
     return [per_epoch * (trainer.keys.epochs - folder.epochs_done()) for folder in folders]
