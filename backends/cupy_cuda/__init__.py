@@ -51,7 +51,7 @@ class CupyCuda(ntb.Backend):
             return f"CuPy does not load: {str(error).strip()}"
         if layer.backend == self.name:
             return None
-        # These kernels are proven on an emulator only, so `auto` tries each before it trusts it.
+        # Few GPUs and drivers have run these kernels, so `auto` tries each before it trusts it.
         if source not in self._faults:
             self._faults[source] = self._trial(layer, x.device)
         return self._faults[source]
