@@ -52,6 +52,27 @@ def test_a_strangers_neuron(neuron, recurrent, in_features, on_cupy):
     assert assert_layer_twins(layer, 6, 5, **on_cupy)["spikes"].any()
 
 
+class Mixing(ntb.Neuron):
+    """Its state and, without a reset, the gradient of its spikes are products and no more."""
+
+    name = "mixing"
+
+    def build(self):
+        self.mix = torch.nn.Linear(self.size, self.size, bias=False)
+
+    def initial_state(self, batch):
+        return {"v": 0.0}
+
+    def step(self, current, state):
+        return self.spike(state.v + current - 0.3), ntb.State(v=self.mix(state.v + current))
+
+
+@pytest.mark.parametrize("size", [9, 200])
+def test_a_product_that_is_carried_as_it_is(size, on_cupy):
+    layer = ntb.spiking_layer(Mixing, size, in_features=3, recurrent=True)
+    assert assert_layer_twins(layer, 3, 3, **on_cupy)["grad.v"].any()
+
+
 def test_every_operator(on_cupy):
     def everything(x, v):
         bounded = x.clamp(-torch.inf, torch.inf)
