@@ -76,9 +76,15 @@ def test_a_run_takes_the_gpu_and_its_checkpoint_needs_none(plugin, tmp_path):
     sizes = TINY | {"train_size": 120}
     result = ntb.run("binary-adding", [plugin], out=tmp_path, epochs=2, progress=False, **sizes)
     assert result["device"] == "cuda:0"
-    assert set(result.backends.values()) <= {"cupy"}
+    is_spiking = plugin not in ("tcn", "lstm", "transformer", "ssm")
+    assert set(result.backends.values()) == ({"cupy"} if is_spiking else set())
     checkpoint = torch.load(result.folder / "checkpoint.pt", weights_only=True)
     assert all(tensor.is_cpu for tensor in checkpoint["model"].values())
+
+
+def test_a_recurrent_run_takes_the_kernels(tmp_path):
+    result = ntb.run("binary-adding", ["lmh"], out=tmp_path, epochs=2, recurrent=True, **TINY)
+    assert set(result.backends.values()) == {"cupy"}
 
 
 def test_a_stored_model_steps_and_records(tmp_path):

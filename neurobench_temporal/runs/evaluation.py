@@ -34,7 +34,7 @@ def metric_and_loss(
 
     def judge(batch: Batch, state: Any) -> tuple[Tensor, Any]:
         logits, targets, state = network.predict(batch, state)
-        loss = task.loss(logits, targets)
+        loss = task.loss(logits, targets).reshape(())
         sums = [task.score(logits, targets).sum(), loss, torch.full_like(loss, len(targets))]
         return torch.stack(sums), state
 
