@@ -34,7 +34,7 @@ class NetworkState(NamedTuple):
     readout: Tensor | None = None
 
 
-class _Stacked(NamedTuple):
+class Stacked(NamedTuple):
     backend: StackBackend
     layers: Sequence[SpikingLayer]
 
@@ -122,7 +122,7 @@ class Network(nn.Module):
                 return logits[mask], batch.targets[mask], state
             return logits.flatten(0, 1), batch.targets.flatten(0, 1), state
         weights = self.time_weights(batch.inputs, batch.lengths)
-        if stacked := self._stacked(batch):
+        if stacked := self.stacked(batch):
             (pooled,) = stacked.backend.pool_stack(self._stack(stacked, batch, weights))
         else:
             pooled = self.pool_in_pieces(batch, weights)
@@ -144,7 +144,7 @@ class Network(nn.Module):
         self, batch: Batch, state: NetworkState | None = None
     ) -> tuple[Tensor, NetworkState | None]:
         """Add the gradient of the loss and the rate penalty to `.grad`. Return it and the state."""
-        if stacked := self._stacked(batch):
+        if stacked := self.stacked(batch):
             loss = self._stack_loss(stacked, batch)
         elif self._has_plain_step_loss(batch):
             return self._step_backward(batch, state)
@@ -180,28 +180,19 @@ class Network(nn.Module):
     def _batch_penalties(self, batch: Batch) -> AbstractContextManager[list[Tensor]]:
         return self.penalties(self.rate_weights(batch)) if self.rate_penalty else nullcontext([])
 
-    def stack_backend(self) -> StackBackend | None:
-        """The backend that takes the whole body at once, whatever the batch, if there is one."""
-        layers = self.body.chain() or ()
-        return self._common_backend(layers) if all(a.fuses_input for a in layers) else None
-
-    def _common_backend(self, layers: Sequence[SpikingLayer]) -> StackBackend | None:
-        if self.task.per_step or not layers:
+    def stacked(self, batch: Batch) -> Stacked | None:
+        """What takes the whole body at once, for a batch of this shape and padding, if anything."""
+        chain, like = self.body.chain(), self.decoder.weight
+        if self.task.per_step or not chain or (layers := folded(chain, batch)) is None:
             return None
-        first, *others = (choose_backend(layer, self.decoder.weight) for layer in layers)
-        if isinstance(first, StackBackend) and all(other is first for other in others):
-            return first
-        return None
-
-    def _stacked(self, batch: Batch) -> _Stacked | None:
-        chain = self.body.chain() or ()
-        if (layers := folded(chain, batch)) is None or not (backend := self._common_backend(chain)):
+        backend, *others = (choose_backend(layer, like) for layer in chain)
+        if not isinstance(backend, StackBackend) or any(other is not backend for other in others):
             return None
         if any(a.fuses_input and backend.prefers_current(a, batch.inputs.shape[:2]) for a in chain):
             return None
-        if any(a.is_folded and backend.refusal(a, self.decoder.weight) for a in layers):
+        if any(a.is_folded and backend.refusal(a, like) for a in layers):
             return None
-        return _Stacked(backend, layers)
+        return Stacked(backend, layers)
 
     def _encode(self, inputs: Tensor) -> Tensor:
         return inputs if self.encoder is None else self.encoder(inputs)
@@ -241,7 +232,7 @@ class Network(nn.Module):
         return weights.sum(0)[:, None] * bias
 
     def _stack(
-        self, stacked: _Stacked, batch: Batch, weights: Tensor, rate_weights: Tensor | None = None
+        self, stacked: Stacked, batch: Batch, weights: Tensor, rate_weights: Tensor | None = None
     ) -> Stack:
         x = self._encode(batch.inputs)
         first, *others = stacked.layers
@@ -250,7 +241,7 @@ class Network(nn.Module):
         rates = [] if rate_weights is None else [Pool(n, rate_weights) for n in range(len(calls))]
         return Stack(calls, x, batch.lengths, [Pool(len(calls) - 1, weights), *rates])
 
-    def _stack_loss(self, stacked: _Stacked, batch: Batch) -> Tensor:
+    def _stack_loss(self, stacked: Stacked, batch: Batch) -> Tensor:
         backend = stacked.backend
         weights = self.time_weights(batch.inputs, batch.lengths)
         rates: list[Tensor] = []

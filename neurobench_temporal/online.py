@@ -35,7 +35,7 @@ class OnlineRule(LearningRule):
             return _per_step_backward(network, batch, state, update)
         per_step = network.task.per_step
         # A backend that takes the whole stack goes window by window itself.
-        if network.stack_backend() or not network.streams or (per_step and network.readout_decay):
+        if network.stacked(batch) or not network.streams or (per_step and network.readout_decay):
             loss, state = network.backward(batch, state)
         elif per_step:
             loss, state = _per_step_backward(network, batch, state, None)

@@ -4,13 +4,17 @@ import copy
 import gc
 import pickle
 import weakref
+from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from twins import assert_same, coarsen_weights, network_outcome, tiny_trainer
 
 import neurobench_temporal as ntb
 from neurobench_temporal.folding import folded
+from neurobench_temporal.runs.assembly import check_fit
 from ntb_plugins.normalizations.tdbn import TDBN
 
 
@@ -92,3 +96,15 @@ def test_scale_and_shift_follow_the_options_of_the_norm(options):
         moments = ntb.Moments(x.mean((0, 1)), x.var((0, 1), correction=0), 20)
         scale, shift = fast.train(training).scale_and_shift(lambda found=moments: found)
         torch.testing.assert_close(x * scale + shift, plain.train(training)(x))
+
+
+def test_a_folded_network_is_not_refused_for_spikes_that_it_never_stores(monkeypatch):
+    settings = {"hidden": (40, 40), "steps": 100, "train_size": 100}
+    fused, unfused = (tiny_trainer([norm], **settings) for norm in ("tdbn", "layernorm"))
+    padded = replace(fused.data.train, lengths=torch.full((len(fused.data.train),), 70))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2_000_000))
+    check_fit(fused.network, fused.data, 100)
+    with pytest.raises(ntb.UserError, match="GB of memory"):
+        check_fit(unfused.network, unfused.data, 100)
+    with pytest.raises(ntb.UserError, match="GB of memory"):
+        check_fit(fused.network, replace(fused.data, train=padded), 100)

@@ -22,8 +22,9 @@ def test_readouts(readout, recurrent, padded):
     network = tiny_trainer(
         ["tclif"], hidden=(37, 70, 5), readout=readout, recurrent=recurrent
     ).network
-    assert network.stack_backend().name == "numba"
-    outcome = assert_network_twins(network, random_batch(padded=padded))
+    batch = random_batch(padded=padded)
+    assert network.stacked(batch).backend.name == "numba"
+    outcome = assert_network_twins(network, batch)
     assert outcome["body.layers.0.neuron.coupling_logit"].any()
 
 

@@ -22,6 +22,8 @@ from ..precision import has_bf16
 from ..synapses import Synapses
 from .settings import Settings
 
+_SAMPLES_TO_SHOW_PADDING = 16
+
 
 def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data]:
     task = settings.task.create()
@@ -93,8 +95,10 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
     layers = list(network.spiking_layers().values())
     in_pieces = network.streams and all(isinstance(layer.rule, OnlineRule) for layer in layers)
     steps = min(data.steps, PIECE_STEPS) if in_pieces else data.steps
-    if stack_backend := network.stack_backend():
-        needed = stack_backend.stack_bytes(layers, steps, batch)
+    sample = next(data.train.batches(min(batch, _SAMPLES_TO_SHOW_PADDING)))
+    full = sample._replace(inputs=torch.empty(data.steps, batch, device="meta"))
+    if stacked := network.stacked(full):
+        needed = stacked.backend.stack_bytes(layers, steps, batch)
     else:
         like = network.decoder.weight
         needed = sum(choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers)
