@@ -16,23 +16,23 @@ _KEPT = (
 )
 
 
-def as_baseline(result: Any, shortened: bool) -> dict[str, Any]:
+def as_baseline(result: Any, note: str) -> dict[str, Any]:
     return {key: result[key] for key in _KEPT.split()} | {
         "config": RunKeys().model_dump(mode="json") | result["config"],
         "energy": {key: result["energy"][key] for key in ("nj_per_step", "paper_nj_per_step")},
         "data": {key: result["data"][key] for key in ("hash", "steps", "sizes", "caveat")},
         "warnings": result["warnings"],
-        "label": f"baseline, {result['config']['epochs']} epochs" if shortened else "baseline",
+        "label": f"baseline, {note}" if note else "baseline",
     }
 
 
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1, type=click.Path(exists=True, path_type=Path))
-@click.option("--shortened", is_flag=True, help="Name the epochs in the label of each run.")
-def main(folders: tuple[Path, ...], shortened: bool) -> None:
+@click.option("--note", default="", help="What sets these runs apart, for their label.")
+def main(folders: tuple[Path, ...], note: str) -> None:
     file, problems = Paper().baselines(), list[str]()
     records = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
-    records += [as_baseline(run, shortened) for run in finished_runs(list(folders), problems)]
+    records += [as_baseline(run, note) for run in finished_runs(list(folders), problems)]
     latest = {json.dumps(record["config"], sort_keys=True): record for record in records}
     lines = sorted(json.dumps(record, separators=(",", ":")) + "\n" for record in latest.values())
     file.write_text("".join(lines), encoding="utf-8")
