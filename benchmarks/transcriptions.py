@@ -186,4 +186,5 @@ def transcribe(body):
     """Make a body run its transcription, which carries no state between calls."""
     equations = globals()[body.name.replace("-", "_")]
     body.forward = lambda x, state, lengths: (equations(body, x), None)
+    body.last_output = lambda x: equations(body, x)[-1]
     body.chain = lambda: None

@@ -102,6 +102,12 @@ class Component:
         """Follow a schedule. `epoch` counts from 0; a resumed run skips the earlier calls."""
 
 
+def describes(method: type, shortcut: str, original: str) -> bool:
+    """Whether a class defines the shortcut, and no subclass has changed the original since."""
+    definer = next(c for c in method.__mro__ if {shortcut, original} & vars(c).keys())
+    return shortcut in vars(definer)
+
+
 def code_digests(components: Sequence[type[Component]]) -> tuple[list[str], list[str]]:
     """The digests of these classes' modules, and of the packages that hold them."""
     classes = [c for component in components for c in component.__mro__ if issubclass(c, Component)]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .combinations import has_stage
+from .component import describes
 from .contracts.backend import LayerCall, StackBackend
 from .data import Batch
 from .layer import SCALE, SHIFT, SpikingLayer
@@ -40,14 +41,9 @@ def _can_fuse(layer: SpikingLayer) -> bool:
     if layer.input is None or "input" in layer.rule.traced_synapses:
         return False
     if layer.norm is None:
-        return _describes(type(layer.neuron), "prepare")
-    return not has_stage(type(layer.neuron)) and _describes(type(layer.norm), "forward")
-
-
-def _describes(method: type, stage: str) -> bool:
-    """Whether `scale_and_shift` is defined, and no subclass has changed the stage since."""
-    definer = next(c for c in method.__mro__ if {"scale_and_shift", stage} & vars(c).keys())
-    return "scale_and_shift" in vars(definer)
+        return describes(type(layer.neuron), "scale_and_shift", "prepare")
+    is_affine = describes(type(layer.norm), "scale_and_shift", "forward")
+    return is_affine and not has_stage(type(layer.neuron))
 
 
 def with_scales(calls: Sequence[LayerCall], x: Tensor, backend: StackBackend) -> list[LayerCall]:

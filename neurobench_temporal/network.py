@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .component import describes
 from .contracts.architecture import Architecture
 from .contracts.backend import CrossEntropyHead, Pool, Stack, StackBackend
 from .contracts.task import Task
@@ -124,6 +125,8 @@ class Network(nn.Module):
         weights = self.time_weights(batch.inputs, batch.lengths)
         if stacked := self.stacked(batch):
             (pooled,) = stacked.backend.pool_stack(self._stack(stacked, batch, weights))
+        elif self.skips_to_last(batch):
+            pooled = self._last_features(batch.inputs)
         else:
             pooled = self.pool_in_pieces(batch, weights)
         return self.decode(pooled, weights), batch.targets, None
@@ -193,6 +196,21 @@ class Network(nn.Module):
         if any(a.is_folded and backend.refusal(a, like) for a in layers):
             return None
         return Stacked(backend, layers)
+
+    def skips_to_last(self, batch: Batch) -> bool:
+        """Whether only the last step's output is needed, and the body has a shorter way to it."""
+        if not describes(type(self.body), "last_output", "forward") or batch.lengths is not None:
+            return False
+        if self.task.per_step or self.readout != "last" or self.readout_decay:
+            return False
+        # Firing rates are over all steps.
+        layers = self.spiking_layers().values()
+        return not any(self.rate_penalty or layer.activity is not None for layer in layers)
+
+    def _last_features(self, inputs: Tensor) -> Tensor:
+        x = self._encode(inputs)
+        with dense_products(self.precision, x.device):
+            return self.body.last_output(x).to(self.decoder.weight.dtype)
 
     def _encode(self, inputs: Tensor) -> Tensor:
         return inputs if self.encoder is None else self.encoder(inputs)

@@ -20,6 +20,7 @@ __all__ = ["Check", "CheckFailed", "checks"]
 
 _CHECKS_OF_KIND = {
     **dict.fromkeys(METHOD_KINDS, methods.CHECKS),
+    "architecture": [*methods.CHECKS, methods.the_last_output_ends_the_whole_sequence],
     "task": tasks.CHECKS,
     "backend": backends.CHECKS,
     "study": studies.CHECKS,

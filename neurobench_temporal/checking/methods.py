@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..agreement import coarse, coarsen_weights, difference, disagreement
+from ..component import describes
 from ..dispatch import AUTO, choose_backend, plain_loop
 from ..energy import estimate_energy
 from ..errors import Incompatible
@@ -159,6 +160,17 @@ def no_look_ahead(subject: Subject) -> str:
         _require_same(
             found[:cut], expected[:cut], f"Before step {cut}, with other inputs from there"
         )
+    return ""
+
+
+def the_last_output_ends_the_whole_sequence(subject: Subject) -> str:
+    if not describes(subject.component, "last_output", "forward"):
+        raise NotApplicable("it defines no last_output")
+    network, x = _evaluating(subject)
+    with torch.no_grad():
+        for piece in (x, x[1:], x[:1]):
+            expected = network.body(piece, None, None)[0][-1]
+            _require_same(network.body.last_output(piece), expected, f"On {len(piece)} steps")
     return ""
 
 

@@ -126,12 +126,20 @@ class Architecture(Component, nn.Module, ABC):
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, Any]:
         """Map [T, B, in_features] to [T, B, out_features]. `state` is None at the start."""
 
+    def last_output(self, x: Tensor) -> Tensor:
+        """The last step [B, out_features] of `forward` on unpadded x, if that takes less work."""
+        return self(x, None, None)[0][-1]
+
     def chain(self) -> Sequence[SpikingLayer] | None:
         """The layers, if `forward` only runs them in turn. A backend may then fuse them all."""
         return None
 
     def kept_floats(self, steps: int) -> int:
         """A lower bound on the values that training keeps for a sample, spiking layers aside."""
+        return 0
+
+    def kept_for_last(self, steps: int) -> int:
+        """A lower bound on all the values that `last_output` keeps for a sample."""
         return 0
 
     def init_decoder(self, decoder: nn.Linear) -> None:

@@ -10,20 +10,28 @@ from torch.nn import functional
 MOST_DIRECT_TAPS = 8
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, dilation: int = 1) -> Tensor:
-    """A causal `conv1d` with weights [n, m or 1, taps] on x [copies, T, B, m]."""
+def strided(x: Tensor, stride: int) -> Tensor:
+    """The steps of x [copies, T, ...] that are a whole number of strides before the last."""
+    return x if stride == 1 else x[:, (x.shape[1] - 1) % stride :: stride]
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, dilation: int = 1, stride: int = 1
+) -> Tensor:
+    """A causal `conv1d` with weights [n, m or 1, taps] on x [copies, T, B, m], then `strided`."""
     if dilation > 1 and x.is_cpu and torch.is_autocast_enabled("cpu"):
         # oneDNN's dilated gradient in bf16 overruns its memory. Interleaved sequences need none.
         steps, batch = x.shape[1:3]
         x = functional.pad(x, (0, 0, 0, 0, 0, -steps % dilation))
         y = convolve(x.reshape(len(x), -1, dilation * batch, x.shape[3]), weight, bias)
-        return y.reshape(len(y), -1, batch, y.shape[3])[:, :steps]
+        return strided(y.reshape(len(y), -1, batch, y.shape[3])[:, :steps], stride)
     # As a channels-last picture of T rows and B columns, the sequence needs no transposing.
-    past = (weight.shape[2] - 1) * dilation
+    past = (weight.shape[2] - 1) * dilation - (x.shape[1] - 1) % stride
     picture = functional.pad(x, (0, 0, 0, 0, past, 0)).permute(0, 3, 1, 2)
     weight = weight[..., None].contiguous(memory_format=torch.channels_last)
     groups = x.shape[3] // weight.shape[1]
-    return functional.conv2d(picture, weight, bias, 1, 0, (dilation, 1), groups).permute(0, 2, 3, 1)
+    y = functional.conv2d(picture, weight, bias, (stride, 1), 0, (dilation, 1), groups)
+    return y.permute(0, 2, 3, 1)
 
 
 def causal_filter(x: Tensor, kernel: Tensor, steps: int, *, direct: bool = False) -> Tensor:

@@ -47,13 +47,14 @@ class SpikingBlock(Block):
         self.middle = neurons(self.n)
         self.initialize([self.q.input, self.k.input, self.v.input], self.widen.input)
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        s = fire(self.entry, x if x.dim() == 4 else x[None], mask)
-        q, k, v = (fire(layer, s, mask) for layer in (self.q, self.k, self.v))
+    def forward(self, x: Tensor, mask: Tensor | None, last_only: bool) -> Tensor:
+        spikes = fire(self.entry, x if x.dim() == 4 else x[None], mask)
+        s = spikes[:, -1:] if last_only else spikes
+        q, k, v = fire(self.q, s, mask), fire(self.k, spikes, mask), fire(self.v, spikes, mask)
         if mask is not None:
             k = k * mask[..., None]
         q, k, v = map(self.split_heads, (q, k, v))
-        attention = spike_attention(q, k, v, self.causal)
+        attention = spike_attention(q, k, v, self.causal and not last_only)
         attended = fire(self.attended, self.join_heads(attention), mask)
         z = self.first_norm(s + self.dropout(self.output(attended)))
         hidden = self.dropout(fire(self.widen, fire(self.middle, z, mask), mask))
@@ -83,8 +84,11 @@ class SpikeDrivenTransformer(InnerAxisModel, Transformer):
         # The decoder is affine, so the mean of its inputs gives the mean of its logits.
         return inner_mean(fire(self.last, self.encode(x, mask), mask)), None
 
-    def kept_floats(self, steps: int) -> int:
-        return self.t_in * steps * sum(4 * block.n for block in self.blocks)
+    def last_output(self, x: Tensor) -> Tensor:
+        return inner_mean(fire(self.last, self.encode(x, None, last_only=True), None))[0]
+
+    def kept_by(self, block: Block, steps: int) -> int:
+        return self.t_in * steps * 4 * block.n
 
     def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
         f = firing.layers

@@ -6,6 +6,7 @@ from torch import Tensor
 
 import neurobench_temporal as ntb
 
+from .filters import strided
 from .inner_axis import InnerAxisModel, fire, inner_mean
 from .tcn import TCN, Block
 
@@ -17,9 +18,12 @@ class SpikingBlock(Block):
         self.first_neurons, self.second_neurons = neurons(width), neurons(width)
         self.skip_neurons = None if self.skip is None else neurons(width)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        a = self.dropout(fire(self.first_neurons, self.first(x), mask))
-        c = self.dropout(fire(self.second_neurons, self.second(a), mask))
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, dilation: int | None = None, stride: int = 1
+    ) -> Tensor:
+        a = self.dropout(fire(self.first_neurons, self.first(x, dilation), mask))
+        c = self.dropout(fire(self.second_neurons, self.second(a, dilation, stride), mask))
+        x = strided(x, stride)
         if self.skip is None or self.skip_neurons is None:
             return c + x
         return c + fire(self.skip_neurons, self.skip(x), mask)
@@ -40,6 +44,8 @@ class SpikingTCN(InnerAxisModel, TCN):
         for block in self.blocks:
             x = block(x, mask)
         return inner_mean(x), None
+
+    last_output = TCN.last_output
 
     def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
         rate = firing.input

@@ -7,7 +7,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import neurobench_temporal as ntb
 
-from .filters import convolve
+from .filters import convolve, strided
 
 SMALL_WEIGHTS = 0.01
 
@@ -15,11 +15,11 @@ SMALL_WEIGHTS = 0.01
 class CausalConv(nn.Conv1d):
     """On [copies, T, B, features]."""
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, dilation: int | None = None, stride: int = 1) -> Tensor:
+        dilation = min(dilation or self.dilation[0], input.shape[1])
         # Taps that reach back before the first step would read only padding.
-        taps = (input.shape[1] - 1) // self.dilation[0] + 1
-        dilation = min(self.dilation[0], input.shape[1])
-        return convolve(input, self.weight[..., -taps:], self.bias, dilation)
+        taps = (input.shape[1] - 1) // dilation + 1
+        return convolve(input, self.weight[..., -taps:], self.bias, dilation, stride)
 
 
 class Block(nn.Module):
@@ -38,9 +38,10 @@ class Block(nn.Module):
         self.dropout = ntb.Dropout(dropout)
         self.relu = nn.ReLU()
 
-    def forward(self, x: Tensor) -> Tensor:
-        a = self.dropout(self.relu(self.first(x)))
-        c = self.dropout(self.relu(self.second(a)))
+    def forward(self, x: Tensor, *, dilation: int | None = None, stride: int = 1) -> Tensor:
+        a = self.dropout(self.relu(self.first(x, dilation)))
+        c = self.dropout(self.relu(self.second(a, dilation, stride)))
+        x = strided(x, stride)
         return self.relu(c + (x if self.skip is None else self.skip(x)))
 
     def synapse_counts(self) -> tuple[int, int]:
@@ -56,6 +57,7 @@ class TCN(ntb.Architecture):
     citation = "Bai, Kolter and Koltun, arXiv 1803.01271"
     uses: ClassVar[tuple[str, ...]] = ()
     takes_recurrent = False
+    receptive_field: int
 
     kernel_size: int = ntb.option(3, "Taps k of each convolution", gt=0, le=1024)
 
@@ -80,8 +82,19 @@ class TCN(ntb.Architecture):
             x = block(x)
         return x.squeeze(0), None
 
+    def last_output(self, x: Tensor) -> Tensor:
+        # Each block reads every second output of the one below, so among those it has no dilation.
+        x = x[None, -self.receptive_field :]
+        for block in self.blocks:
+            x = block(x, dilation=1, stride=2)
+        return x[:, -1].mean(0)
+
     def kept_floats(self, steps: int) -> int:
         return 4 * steps * sum(block.second.out_channels for block in self.blocks)
+
+    def kept_for_last(self, steps: int) -> int:
+        seen = 2 * min(steps, self.receptive_field)
+        return sum((seen >> level) * b.second.out_channels for level, b in enumerate(self.blocks))
 
     def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
         return ((sum(block.synapse_counts()), None) for block in self.blocks)

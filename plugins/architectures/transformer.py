@@ -58,12 +58,15 @@ class SoftmaxBlock(Block):
         self.relu = nn.ReLU()
         self.initialize([self.projections], self.widen)
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, last_only: bool) -> Tensor:
         q, k, v = map(self.split_heads, self.projections(x).chunk(3, -1))
+        if last_only:
+            x, q = x[-1:], q[..., -1:, :]
+        causal = self.causal and not last_only
         # Padding comes last, so the causal mask hides it already.
-        keys = None if mask is None or self.causal else mask.T[:, None, None]
+        keys = None if mask is None or causal else mask.T[:, None, None]
         dropout = self.dropout.p if self.training else 0.0
-        attended = functional.scaled_dot_product_attention(q, k, v, keys, dropout, self.causal)
+        attended = functional.scaled_dot_product_attention(q, k, v, keys, dropout, causal)
         z = self.first_norm(x + self.dropout(self.output(self.join_heads(attended))))
         hidden = self.dropout(self.relu(self.widen(z)))
         return self.second_norm(z + self.dropout(self.narrow(hidden)))
@@ -103,17 +106,28 @@ class Transformer(ntb.Architecture):
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, None]:
         return self.encode(x, ntb.padding_mask(lengths, len(x))), None
 
-    def encode(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def last_output(self, x: Tensor) -> Tensor:
+        return self.encode(x, None, last_only=True)[0]
+
+    def encode(self, x: Tensor, mask: Tensor | None, last_only: bool = False) -> Tensor:
         for depth, block in enumerate(self.blocks):
             x = self.maps[depth](x)
-            x = block(x if depth else x + position_code(x), mask)
+            x = block(
+                x if depth else x + position_code(x), mask, last_only and block is self.blocks[-1]
+            )
         return self.norm(x)
 
     def kept_floats(self, steps: int) -> int:
+        return sum(self.kept_by(block, steps) for block in self.blocks)
+
+    def kept_for_last(self, steps: int) -> int:
+        return sum(self.kept_by(block, steps) for block in self.blocks[:-1])
+
+    def kept_by(self, block: Block, steps: int) -> int:
         # On the CPU, attention with dropout is not fused, and keeps its whole matrix.
-        unfused = self.blocks[0].dropout.p > 0 and self.norm.weight.is_cpu
+        unfused = block.dropout.p > 0 and self.norm.weight.is_cpu
         scores = 2 * self.heads * steps if unfused else 0
-        return steps * sum(8 * block.n + block.h + scores for block in self.blocks)
+        return steps * (8 * block.n + block.h + scores)
 
     def energy_formula(self, firing: ntb.Firing) -> Iterator[tuple[float, ntb.Rate]]:
         return ((2 * b.n * (2 * b.n + firing.steps + b.h), None) for b in self.blocks)
