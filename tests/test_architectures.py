@@ -92,10 +92,8 @@ def test_the_rate_penalty_is_the_mean_rate_on_any_axis(name):
     for layer in network.spiking_layers().values():
         layer.register_forward_hook(lambda _, __, output: rates.append(output[0].mean().item()))
     penalized, _ = network.backward(batch)
-    network.rate_penalty = 0
-    assert penalized - network.backward(batch)[0] == pytest.approx(
-        2 * sum(rates) / len(rates), 1e-4
-    )
+    network.rate_penalty, penalty = 0, 2 * sum(rates) / len(rates)
+    assert penalized - network.backward(batch)[0] == pytest.approx(penalty, 1e-4)
 
 
 def test_the_receptive_field_is_what_an_output_depends_on():

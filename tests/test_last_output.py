@@ -26,13 +26,15 @@ def batch_of(steps, dtype=torch.float32):
     return ntb.Batch(torch.randn(steps, 3, 3, dtype=dtype), torch.tensor([0, 1, 2]))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("steps", [1, 2, 11, 24, 70])
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
-def test_it_gives_the_logits_and_gradients_of_the_whole_sequence(name, options, steps):
-    network, batch = small(name, **options).double(), batch_of(steps, torch.float64)
+def test_it_gives_the_logits_and_gradients_of_the_whole_sequence(name, options, steps, device):
+    network = small(name, **options).double().to(device)
+    batch = batch_of(steps, torch.float64).to(torch.device(device))
     assert network.skips_to_last(batch)
     sources = {"x": batch.inputs.requires_grad_(), **dict(network.named_parameters())}
-    weights = 100 * torch.randn(3, 4)
+    weights = 100 * torch.randn(3, 4).to(device)
     short, whole = (
         {"logits": logits} | gradients((logits * weights).sum(), sources)
         for logits in (network.predict(batch)[0], network(batch.inputs)[0])
@@ -55,6 +57,19 @@ def test_it_gives_the_logits_and_gradients_of_the_whole_sequence(name, options, 
 def test_it_is_not_taken_where_other_steps_count(settings, lengths):
     batch = batch_of(24)._replace(lengths=lengths)
     assert not small("spiking-tcn", **settings).skips_to_last(batch)
+
+
+@pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
+def test_the_memory_check_counts_no_more_than_it_keeps(name, options):
+    body, kept = small(name, backend="auto", **options).body, {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        body.last_output(torch.randn(200, 50, 3))
+    assert 4 * 50 * body.kept_for_last(200) <= sum(storage.nbytes() for storage in kept.values())
 
 
 def test_firing_rates_are_still_over_all_steps():

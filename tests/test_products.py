@@ -152,13 +152,15 @@ def test_bf16_rounds_the_loss_and_gradient_a_little(architecture):
 
 
 @needs_bf16
+@pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("dilation", [1, 2, 7, 64])
-def test_a_dilated_convolution_in_bf16(dilation):
+def test_a_dilated_or_strided_convolution_in_bf16(dilation, stride):
     sources = {"x": torch.randn(2, 100, 32, 30), "weight": torch.randn(30, 30, 3)}
     outcomes = []
     for enabled in (True, False):
         with torch.autocast("cpu", torch.bfloat16, enabled):
-            y = convolve(*(t.requires_grad_() for t in sources.values()), None, dilation).float()
+            x, weight = (t.requires_grad_() for t in sources.values())
+            y = convolve(x, weight, None, dilation, stride).float()
         outcomes.append({"y": y} | gradients(y.square().sum(), sources))
     assert_same(*outcomes, tolerance=0.02)
 

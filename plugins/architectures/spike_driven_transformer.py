@@ -47,7 +47,7 @@ class SpikingBlock(Block):
         self.middle = neurons(self.n)
         self.initialize([self.q.input, self.k.input, self.v.input], self.widen.input)
 
-    def forward(self, x: Tensor, mask: Tensor | None, last_only: bool) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, last_only: bool = False) -> Tensor:
         spikes = fire(self.entry, x if x.dim() == 4 else x[None], mask)
         s = spikes[:, -1:] if last_only else spikes
         q, k, v = fire(self.q, s, mask), fire(self.k, spikes, mask), fire(self.v, spikes, mask)

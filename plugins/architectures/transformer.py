@@ -58,7 +58,7 @@ class SoftmaxBlock(Block):
         self.relu = nn.ReLU()
         self.initialize([self.projections], self.widen)
 
-    def forward(self, x: Tensor, mask: Tensor | None, last_only: bool) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, last_only: bool = False) -> Tensor:
         q, k, v = map(self.split_heads, self.projections(x).chunk(3, -1))
         if last_only:
             x, q = x[-1:], q[..., -1:, :]
