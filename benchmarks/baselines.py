@@ -26,14 +26,22 @@ def as_baseline(result: Any, note: str) -> dict[str, Any]:
     }
 
 
+def settings_of(record: dict[str, Any]) -> str:
+    return json.dumps(record["config"], sort_keys=True)
+
+
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--note", default="", help="What sets these runs apart, for their label.")
 def main(folders: tuple[Path, ...], note: str) -> None:
     file, problems = Paper().baselines(), list[str]()
     records = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
-    records += [as_baseline(run, note) for run in finished_runs(list(folders), problems)]
-    latest = {json.dumps(record["config"], sort_keys=True): record for record in records}
+    latest = {settings_of(record): record for record in records}
+    for run in finished_runs(list(folders), problems):
+        record = as_baseline(run, note)
+        if not note and (earlier := latest.get(settings_of(record))):
+            record["label"] = earlier["label"]
+        latest[settings_of(record)] = record
     lines = sorted(json.dumps(record, separators=(",", ":")) + "\n" for record in latest.values())
     file.write_text("".join(lines), encoding="utf-8")
     click.echo("\n".join([*problems, f"{len(lines)} results"]))
