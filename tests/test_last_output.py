@@ -1,12 +1,17 @@
 """A body's shorter way to its last step, against the whole sequence."""
 
+from types import SimpleNamespace
+
+import psutil
 import pytest
 import torch
 from bodies import EachStep, small
-from twins import assert_same, gradients
+from twins import assert_same, gradients, tiny_trainer
 
 import neurobench_temporal as ntb
 from neurobench_temporal.activity import recording
+from neurobench_temporal.precision import without_tf32
+from neurobench_temporal.runs.assembly import check_fit
 from ntb_plugins.architectures.tcn import TCN
 
 VARIANTS = [
@@ -27,19 +32,21 @@ def batch_of(steps, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("steps", [1, 2, 11, 24, 70])
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
-def test_it_gives_the_logits_and_gradients_of_the_whole_sequence(name, options, steps, device):
-    network = small(name, **options).double().to(device)
-    batch = batch_of(steps, torch.float64).to(torch.device(device))
+def test_it_equals_the_whole_sequence(name, options, steps, dtype, tolerance, device):
+    network = small(name, backend="auto", **options).to(device, dtype)
+    batch = batch_of(steps, dtype).to(torch.device(device))
     assert network.skips_to_last(batch)
     sources = {"x": batch.inputs.requires_grad_(), **dict(network.named_parameters())}
     weights = 100 * torch.randn(3, 4).to(device)
-    short, whole = (
-        {"logits": logits} | gradients((logits * weights).sum(), sources)
-        for logits in (network.predict(batch)[0], network(batch.inputs)[0])
-    )
-    assert_same(short, whole, tolerance=1e-9)
+    with without_tf32(torch.device(device)):
+        short, whole = (
+            {"logits": logits} | gradients((logits * weights).sum(), sources)
+            for logits in (network.predict(batch)[0], network(batch.inputs)[0])
+        )
+    assert_same(short, whole, tolerance=tolerance)
     assert whole["grad.x"].any()
 
 
@@ -70,6 +77,19 @@ def test_the_memory_check_counts_no_more_than_it_keeps(name, options):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         body.last_output(torch.randn(200, 50, 3))
     assert 4 * 50 * body.kept_for_last(200) <= sum(storage.nbytes() for storage in kept.values())
+
+
+def test_the_memory_check_allows_for_it_and_for_counting_energy(monkeypatch):
+    settings = {"hidden": (30, 30), "steps": 1000, "train_size": 20, "test_size": 20}
+    last, mean = (tiny_trainer(["tcn"], readout=r, **settings) for r in ("last", "mean"))
+    memory = SimpleNamespace(total=10_000_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    check_fit(last.network, last.data, 20)
+    with pytest.raises(ntb.UserError, match="GB of memory"):
+        check_fit(mean.network, mean.data, 20)
+    memory.total = 2_000_000
+    with pytest.raises(ntb.UserError, match="GB of memory"):
+        check_fit(last.network, last.data, 20)
 
 
 def test_firing_rates_are_still_over_all_steps():

@@ -97,14 +97,19 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
     steps = min(data.steps, PIECE_STEPS) if in_pieces else data.steps
     sample = next(data.train.batches(min(batch, _SAMPLES_TO_SHOW_PADDING)))
     full = sample._replace(inputs=torch.empty(data.steps, batch, device="meta"))
-    needed = FLOAT_BYTES * batch * network.body.kept_floats(steps)
+    kept = FLOAT_BYTES * batch * network.body.kept_floats(steps)
     if stacked := network.stacked(full):
-        needed += stacked.backend.stack_bytes(layers, steps, batch)
+        needed = kept + stacked.backend.stack_bytes(layers, steps, batch)
     elif network.skips_to_last(full):
-        needed = FLOAT_BYTES * batch * network.body.kept_for_last(steps)
+        # Counting energy still runs every step, and holds a layer's input and output.
+        whole = 0 if network.streams else 2 * steps * network.body.out_features
+        counted = min(batch_size, len(data.test)) * whole
+        needed = FLOAT_BYTES * max(batch * network.body.kept_for_last(steps), counted)
     else:
         like = network.decoder.weight
-        needed += sum(choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers)
+        needed = kept + sum(
+            choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers
+        )
     if network.task.per_step:  # Evaluation holds the logits and their softmax.
         needed += 2 * FLOAT_BYTES * steps * batch * data.classes
     require_memory(
