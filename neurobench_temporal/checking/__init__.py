@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..blame import blaming
+from ..component import Component, describes
 from ..devices import isolated
 from ..downloads import PathLike
 from ..hookspecs import HOOK_OF_KIND
@@ -20,7 +21,6 @@ __all__ = ["Check", "CheckFailed", "checks"]
 
 _CHECKS_OF_KIND = {
     **dict.fromkeys(METHOD_KINDS, methods.CHECKS),
-    "architecture": [*methods.CHECKS, methods.the_last_output_ends_the_whole_sequence],
     "task": tasks.CHECKS,
     "backend": backends.CHECKS,
     "study": studies.CHECKS,
@@ -53,6 +53,13 @@ class Check:
             return False, str(reason)
 
 
+def _checks_of(component: type[Component]) -> list[Callable[[Subject], str]]:
+    found: list[Callable[[Subject], str]] = list(_CHECKS_OF_KIND[component.kind])
+    if component.kind == "architecture" and describes(component, "last_output", "forward"):
+        found.append(methods.the_last_output_ends_the_whole_sequence)
+    return found
+
+
 def checks(plugin: PluginRef, *, data_dir: PathLike | None = None, **settings: Any) -> list[Check]:
     """The checks for a name, a class, or all that a file defines. `settings` are as for a run."""
     # By its own kind, since a name that is also a file's could stand for a task's data.
@@ -61,5 +68,5 @@ def checks(plugin: PluginRef, *, data_dir: PathLike | None = None, **settings: A
         Check(subject, function)
         for component in ([named] if named else installed().resolve(plugin, *HOOK_OF_KIND))
         for subject in [Subject(component, settings, data_dir)]
-        for function in _CHECKS_OF_KIND[component.kind]
+        for function in _checks_of(component)
     ]

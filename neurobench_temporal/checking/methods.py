@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..agreement import coarse, coarsen_weights, difference, disagreement
-from ..component import describes
 from ..dispatch import AUTO, choose_backend, plain_loop
 from ..energy import estimate_energy
 from ..errors import Incompatible
@@ -164,8 +163,6 @@ def no_look_ahead(subject: Subject) -> str:
 
 
 def the_last_output_ends_the_whole_sequence(subject: Subject) -> str:
-    if not describes(subject.component, "last_output", "forward"):
-        raise NotApplicable("it defines no last_output")
     network, x = _evaluating(subject)
     with torch.no_grad():
         for piece in (x, x[1:], x[:1]):
