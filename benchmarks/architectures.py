@@ -9,8 +9,8 @@ from timing import favour_pytorch, median_milliseconds, trainer_for
 from transcriptions import transcribe
 
 from neurobench_temporal import Batch, Dropout, LearningRule, Synapses
-from neurobench_temporal.runs.timing import advance, training_steps
-from neurobench_temporal.runs.training import Trainer
+from neurobench_temporal.runs.studies.timing import advance, training_steps
+from neurobench_temporal.runs.train.training import Trainer
 
 MODELS = {
     **{name: (name, {}) for name in ("dcls-delays", "tcn", "spiking-tcn", "lstm", "gsn")},

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from neurobench_temporal.runs.keys import RunKeys
-from neurobench_temporal.runs.results import finished_runs
+from neurobench_temporal.runs.config.keys import RunKeys
+from neurobench_temporal.runs.store.results import finished_runs
 from ntb_plugins.paper import Paper
 
 # Not the digests of the code, which would keep seeds from two revisions out of one mean.

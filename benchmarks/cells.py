@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 import neurobench_temporal as ntb
-from neurobench_temporal.registry import installed
+from neurobench_temporal.plugin.registry import installed
 
 ADDING, MNIST, PTB = "binary-adding", "ps-mnist", "ptb"
 BOTH = (False, True)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import neurobench_temporal as ntb
-from neurobench_temporal.dispatch import plain_loop
-from neurobench_temporal.readout import pool
-from neurobench_temporal.runs.training import Trainer
+from neurobench_temporal.layers.backend_choice import plain_loop
+from neurobench_temporal.network.readout import pool
+from neurobench_temporal.runs.train.training import Trainer
 from ntb_backends.numba_cpu.frames import panels
 from ntb_backends.numba_cpu.products import multiply
 

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from timing import median_milliseconds, trainer_for
 
-from neurobench_temporal.agreement import coarse, coarsen_weights, difference
-from neurobench_temporal.runs.replay import WARM_UP_STEPS, CudaRecorder
-from neurobench_temporal.runs.timing import advance
-from neurobench_temporal.runs.training import Trainer
+from neurobench_temporal.layers.agreement import coarse, coarsen_weights, difference
+from neurobench_temporal.runs.studies.timing import advance
+from neurobench_temporal.runs.train.replay import WARM_UP_STEPS, CudaRecorder
+from neurobench_temporal.runs.train.training import Trainer
 from ntb_backends.cupy_cuda import CupyCuda
 
 TICK_SECONDS, MOST_STEPS_PER_TICK = 0.02, 16

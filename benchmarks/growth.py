@@ -9,7 +9,7 @@ import click
 from peers import PEERS
 from timing import favour_pytorch, median_milliseconds, trainer_for
 
-from neurobench_temporal.runs.timing import advance, peak_bytes, training_steps
+from neurobench_temporal.runs.studies.timing import advance, peak_bytes, training_steps
 
 STEPS = (240, 2400)
 SMALL = {"batch_size": 32, "train_size": 256, "valid_size": 32, "test_size": 32}

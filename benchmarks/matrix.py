@@ -19,9 +19,9 @@ from peers import PEERS, OwnLoop
 from timing import favour_pytorch, median_milliseconds, trainer_for
 
 import neurobench_temporal as ntb
-from neurobench_temporal.errors import Incompatible
-from neurobench_temporal.runs.timing import advance, training_steps
-from neurobench_temporal.runs.training import Trainer
+from neurobench_temporal.base.errors import Incompatible
+from neurobench_temporal.runs.studies.timing import advance, training_steps
+from neurobench_temporal.runs.train.training import Trainer
 
 SIZES = {"train_size": 12_800, "valid_size": 256, "test_size": 256}
 # Enough rows for a batch norm to go into the kernels, as it does when it is timed.

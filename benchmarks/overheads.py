@@ -13,7 +13,7 @@ import torch
 from timing import trainer_for
 
 from neurobench_temporal.energy.measurement import Measurement
-from neurobench_temporal.runs.evaluation import evaluate
+from neurobench_temporal.runs.train.evaluation import evaluate
 
 _FIRST_STEP = """
 import os

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import neurobench_temporal as ntb
-from neurobench_temporal.runs.training import Trainer
-from neurobench_temporal.synapses import advance_trace, transmit
+from neurobench_temporal.layers.synapses import advance_trace, transmit
+from neurobench_temporal.runs.train.training import Trainer
 
 Step = Callable[[Tensor, dict[str, Tensor]], dict[str, Tensor]]
 

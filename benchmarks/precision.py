@@ -5,7 +5,7 @@ import os
 import click
 from timing import median_milliseconds, trainer_for
 
-from neurobench_temporal.runs.timing import advance, training_steps
+from neurobench_temporal.runs.studies.timing import advance, training_steps
 
 SHORT = {"steps": 100, "batch_size": 32, "train_size": 5120}
 MODELS = [("ptb", name, {}) for name in ("lif", "lstm", "tcn", "transformer")]

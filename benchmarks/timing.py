@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from neurobench_temporal.registry import PluginRef
-from neurobench_temporal.runs.grid import expand
-from neurobench_temporal.runs.runner import prepare
-from neurobench_temporal.runs.timing import advance
-from neurobench_temporal.runs.training import Trainer
+from neurobench_temporal.plugin.registry import PluginRef
+from neurobench_temporal.runs.config.grid import expand
+from neurobench_temporal.runs.studies.timing import advance
+from neurobench_temporal.runs.train.runner import prepare
+from neurobench_temporal.runs.train.training import Trainer
 
 # glibc's M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX: all threads reuse freed memory.
 _KEEP_MEMORY = {-1: -1, -4: 0, -8: 1}

@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from neurobench_temporal.cli import main
-from neurobench_temporal.component import Component
-from neurobench_temporal.hookspecs import HOOK_OF_KIND
-from neurobench_temporal.options import as_typed
-from neurobench_temporal.registry import DISTRIBUTION, installed
-from neurobench_temporal.runs.keys import RunKeys
+from neurobench_temporal.plugin.component import Component
+from neurobench_temporal.plugin.hookspecs import HOOK_OF_KIND
+from neurobench_temporal.plugin.options import as_typed
+from neurobench_temporal.plugin.registry import DISTRIBUTION, installed
+from neurobench_temporal.runs.config.keys import RunKeys
 
 NOTICE = "<!-- Written by docs/generate.py. -->"
 EQUATIONS = {

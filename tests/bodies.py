@@ -1,8 +1,8 @@
 """Small networks of any architecture, without loading a task's data."""
 
 import neurobench_temporal as ntb
-from neurobench_temporal.runs.assembly import build_network
-from neurobench_temporal.runs.grid import expand
+from neurobench_temporal.runs.config.assembly import build_network
+from neurobench_temporal.runs.config.grid import expand
 
 SHAPES = {"binary-adding": (2, 10, 100), "ps-mnist": (1, 10, 784), "ptb": (1, 10_000, 70)}
 MODELS = [

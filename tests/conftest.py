@@ -6,9 +6,9 @@ import torch
 from click.testing import CliRunner
 
 from neurobench_temporal import DataFile
+from neurobench_temporal.base.devices import usable_device
 from neurobench_temporal.cli import main
-from neurobench_temporal.devices import usable_device
-from neurobench_temporal.runs import assembly
+from neurobench_temporal.runs.config import assembly
 from ntb_backends.cupy_cuda import CupyCuda
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from neurobench_temporal import dispatch
-from neurobench_temporal.registry import installed
+from neurobench_temporal.layers import backend_choice as dispatch
+from neurobench_temporal.plugin.registry import installed
 from ntb_backends.cupy_cuda import CupyCuda
 from ntb_backends.cupy_cuda.driver import COMPILER_OPTIONS, Driver, Limits
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import neurobench_temporal as ntb
-from neurobench_temporal.registry import installed
+from neurobench_temporal.plugin.registry import installed
 
 ROOT = Path(__file__).parent.parent
 CORE, OUTER = "neurobench_temporal", ("plugins", "backends", "tasks")

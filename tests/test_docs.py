@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from neurobench_temporal.runs import grid, pool
-from neurobench_temporal.runs.settings import Source
+from neurobench_temporal.runs.config import grid
+from neurobench_temporal.runs.config.settings import Source
+from neurobench_temporal.runs.workers import pool
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

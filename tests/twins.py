@@ -3,12 +3,12 @@
 import torch
 
 import neurobench_temporal as ntb
-from neurobench_temporal import agreement
-from neurobench_temporal.agreement import coarse as coarse
-from neurobench_temporal.agreement import coarsen_weights, layer_outcome, random_call
-from neurobench_temporal.agreement import gradients as gradients
-from neurobench_temporal.runs.grid import expand
-from neurobench_temporal.runs.runner import prepare
+from neurobench_temporal.layers import agreement
+from neurobench_temporal.layers.agreement import coarse as coarse
+from neurobench_temporal.layers.agreement import coarsen_weights, layer_outcome, random_call
+from neurobench_temporal.layers.agreement import gradients as gradients
+from neurobench_temporal.runs.config.grid import expand
+from neurobench_temporal.runs.train.runner import prepare
 
 TINY = {"steps": 12, "train_size": 60, "valid_size": 30, "test_size": 30, "batch_size": 20}
 TINY_FLAGS = "--task binary-adding " + " ".join(f"--set {k}={v}" for k, v in TINY.items())

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..blame import blaming
-from ..component import Component, describes
-from ..devices import isolated
-from ..downloads import PathLike
-from ..hookspecs import HOOK_OF_KIND
-from ..ownership import METHOD_KINDS
-from ..registry import PluginRef, installed
+from ..base.blame import blaming
+from ..base.devices import isolated
+from ..base.files import PathLike
+from ..plugin.component import Component, describes
+from ..plugin.hookspecs import HOOK_OF_KIND
+from ..plugin.ownership import METHOD_KINDS
+from ..plugin.registry import PluginRef, installed
 from . import backends, methods, studies, tasks
 from .outcomes import CheckFailed, NotApplicable
 from .subject import Subject

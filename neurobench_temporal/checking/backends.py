@@ -4,10 +4,10 @@ from contextlib import suppress
 
 import torch
 
-from ..agreement import disagreement
-from ..errors import Incompatible
-from ..layer_factory import spiking_layer
-from ..registry import installed
+from ..base.errors import Incompatible
+from ..layers.agreement import disagreement
+from ..layers.factory import spiking_layer
+from ..plugin.registry import installed
 from .outcomes import NotApplicable, require
 from .subject import Subject
 

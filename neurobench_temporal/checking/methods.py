@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..agreement import coarse, coarsen_weights, difference, disagreement
-from ..dispatch import AUTO, choose_backend, plain_loop
+from ..base.errors import Incompatible
 from ..energy import estimate_energy
-from ..errors import Incompatible
-from ..layer import SpikingLayer
-from ..network import Network
-from ..own_kernels import with_own_kernel
-from ..registry import installed
-from ..runs.training import Trainer
+from ..layers.agreement import coarse, coarsen_weights, difference, disagreement
+from ..layers.backend_choice import AUTO, choose_backend, plain_loop
+from ..layers.layer import SpikingLayer
+from ..layers.own_kernels import with_own_kernel
+from ..network.network import Network
+from ..plugin.registry import installed
+from ..runs.train.training import Trainer
 from .outcomes import CheckFailed, NotApplicable, require
 from .subject import Noise, Subject
 

@@ -1,8 +1,8 @@
 """The checks of a study."""
 
+from ..base.errors import UserError
 from ..contracts.study import NO_METHOD
-from ..errors import UserError
-from ..runs.grid import expand
+from ..runs.config.grid import expand
 from .outcomes import CheckFailed, require
 from .subject import Subject
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from ..component import option
+from ..base.errors import Incompatible
+from ..base.files import PathLike
 from ..contracts.task import Task
-from ..data import Data, TensorSplit
-from ..downloads import PathLike
-from ..errors import Incompatible
-from ..runs.grid import expand
-from ..runs.runner import prepare
-from ..runs.training import Trainer
+from ..data.batches import Data, TensorSplit
+from ..plugin.component import option
+from ..runs.config.grid import expand
+from ..runs.train.runner import prepare
+from ..runs.train.training import Trainer
 
 _FRAME, _FEATURES, _CLASSES = (2, 32, 32), 6, 3
 

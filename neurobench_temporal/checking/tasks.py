@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from ..data import Batch, Split
-from ..downloads import data_directory
-from ..runs.grid import expand
+from ..data.batches import Batch, Split
+from ..data.downloads import data_directory
+from ..runs.config.grid import expand
 from .outcomes import NotApplicable, require
 from .subject import Subject
 

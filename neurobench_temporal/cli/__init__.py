@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import RunError, UserError
+from ..base.errors import RunError, UserError
 from .bench_command import bench_command
 from .check_command import check_command
 from .data_command import data_command

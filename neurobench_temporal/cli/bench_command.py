@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from ..errors import UserError
+from ..base.errors import UserError
 from .training_options import Request, training_options
 
 _OF_TRAINING = ("backend", "epochs", "seeds", "out", "jobs", "ray", "dry_run", "commands")
@@ -36,10 +36,10 @@ def bench_command(request: Request, backends: Sequence[str], seconds: float, upd
 
     Each measurement has a process of its own, and nothing is saved.
     """
-    from ..dispatch import candidates
-    from ..registry import installed
-    from ..runs.campaign import labels
-    from ..runs.timing import measure_apart
+    from ..layers.backend_choice import candidates
+    from ..plugin.registry import installed
+    from ..runs.studies.campaign import labels
+    from ..runs.studies.timing import measure_apart
     from .display import print_table, say
 
     cells = request.expand().cells

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from ..errors import RunError
-from ..hookspecs import HOOK_OF_KIND
+from ..base.errors import RunError
+from ..plugin.hookspecs import HOOK_OF_KIND
 from .completion import names_of
 from .data_command import data_dir_option
 from .training_options import grouped
@@ -28,7 +28,7 @@ def check_command(
     """Test that components of any kind keep their contracts, and time their kernels."""
     from ..checking import CheckFailed, checks
     from ..checking.methods import speed_up
-    from ..ownership import METHOD_KINDS
+    from ..plugin.ownership import METHOD_KINDS
 
     settings = {k: v[-1] for k, v in grouped(assignments, "--set", "threshold=0.3").items()}
     found = [check for plugin in plugins for check in checks(plugin, data_dir=data_dir, **settings)]

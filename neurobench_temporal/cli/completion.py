@@ -10,7 +10,7 @@ def names_of(*kinds: str) -> Callable[[Any, Any, str], list[CompletionItem]]:
     """The installed names that start with what was typed, or else the shell's own file names."""
 
     def complete(context: Any, parameter: Any, typed: str) -> list[CompletionItem]:
-        from ..registry import installed
+        from ..plugin.registry import installed
 
         found = [
             CompletionItem(name, help=component.summary())

@@ -18,8 +18,8 @@ data_dir_option = click.option(
 @data_dir_option
 def data_command(names: Sequence[str], tasks: Sequence[str], data_dir: Path | None) -> None:
     """Fetch and verify the data of some tasks, or of all whose data are small."""
-    from ..downloads import data_directory
-    from ..registry import installed
+    from ..data.downloads import data_directory
+    from ..plugin.registry import installed
 
     registry = installed()
     chosen = [task for name in (*names, *tasks) for task in registry.resolve(name, "task")]

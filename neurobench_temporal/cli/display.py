@@ -10,9 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..options import as_typed
-from ..runs.results import Result
-from ..runs.settings import Settings
+from ..plugin.options import as_typed
+from ..runs.config.settings import Settings
+from ..runs.store.results import Result
 
 _UNWRAPPED_WIDTH = 200
 

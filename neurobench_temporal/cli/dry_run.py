@@ -1,28 +1,23 @@
 """Shows cells instead of training them: as settings, as JSON or as shell commands."""
 
-from __future__ import annotations
-
 import json
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from ..base.errors import UserError
 from ..contracts.path_task import PathTask
-from ..errors import UserError
-from ..options import as_typed
-from ..registry import installed
-from ..runs.settings import Settings, Source, resolve
+from ..plugin.options import as_typed
+from ..plugin.registry import installed
+from ..runs.config.settings import Settings, Source, resolve
 from . import display
 
-if TYPE_CHECKING:
-    from .training_options import Request
 
-
-def show_cells(cells: Sequence[Settings], request: Request) -> None:
+def show_cells(cells: Sequence[Settings], request: Any) -> None:
     if request.commands:
         click.echo("\n".join(command_of(cell, request) for cell in cells))
         return
@@ -35,7 +30,7 @@ def show_cells(cells: Sequence[Settings], request: Request) -> None:
         click.echo(f"{len(cells):,} runs. --commands lists them, one a line.", err=True)
 
 
-def command_of(cell: Settings, request: Request) -> str:
+def command_of(cell: Settings, request: Any) -> str:
     """One line for a POSIX shell that trains this cell, from any working directory."""
     methods = {kind: choice.component for kind, choice in cell.methods.items()}
     # These choose the defaults. Of the rest, only what differs from those is worth saying.

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ..errors import unknown
+from ..base.errors import unknown
 
 
 @click.command("list")
@@ -21,9 +21,9 @@ def list_command(what: str | None, as_json: bool) -> None:
     Neurons and backends come with the table of which runs which. `ntb list keys` shows the
     settings that belong to a run.
     """
-    from ..hookspecs import HOOK_OF_KIND
-    from ..registry import installed
-    from ..runs.keys import RunKeys
+    from ..plugin.hookspecs import HOOK_OF_KIND
+    from ..plugin.registry import installed
+    from ..runs.config.keys import RunKeys
     from . import display, support_display
 
     registry = installed()
@@ -54,7 +54,7 @@ def list_command(what: str | None, as_json: bool) -> None:
 
 
 def _quiet_support_table() -> Any:
-    from ..support import support_table
+    from ..layers.support import support_table
 
     with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is not part of the list.
         return support_table()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ..hookspecs import HOOK_OF_KIND
+from ..plugin.hookspecs import HOOK_OF_KIND
 
 
 @click.command("new-plugin")

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from ..probing.verdict import CRITERIA, STANDARD_ERRORS, TIMELESS
-from ..runs.results import Result
+from ..runs.store.results import Result
 from .display import print_table, say
 
 

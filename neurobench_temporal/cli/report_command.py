@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ..errors import UserError
+from ..base.errors import UserError
 from .data_command import data_dir_option
 
 

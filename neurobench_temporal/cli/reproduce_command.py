@@ -26,11 +26,11 @@ def reproduce_command(request: Request, table: str) -> None:
     --task, --plugin, --recurrent and --feedforward narrow the table, and --recipe names the study.
     --dry-run stops after the estimate of the time. A wrong TABLE lists those that there are.
     """
-    from ..runs.campaign import labels, raise_failures, run_cells
-    from ..runs.estimate import estimate
-    from ..runs.grid import run_key
-    from ..runs.progress import Screen
-    from ..runs.reproduction import compare, distinct_runs, plan
+    from ..runs.config.grid import run_key
+    from ..runs.studies.campaign import labels, raise_failures, run_cells
+    from ..runs.studies.estimate import estimate
+    from ..runs.studies.reproduction import compare, distinct_runs, plan
+    from ..runs.train.progress import Screen
 
     entries = plan(table, request.tasks, request.plugins, request.values, request.seeds or 1)
     runs, screen = distinct_runs(entries), Screen()

@@ -12,8 +12,8 @@ import click
 from .training_options import Request, training_options
 
 if TYPE_CHECKING:
-    from ..runs.results import Result
-    from ..runs.settings import Settings
+    from ..runs.config.settings import Settings
+    from ..runs.store.results import Result
 
 
 @click.command("run")
@@ -26,7 +26,7 @@ def run_command(request: Request, show_kernels: bool) -> None:
 
     A finished run is printed again, and an interrupted one resumes.
     """
-    from ..runs.campaign import raise_failures
+    from ..runs.studies.campaign import raise_failures
     from . import display
 
     def show(label: str, result: Result) -> None:
@@ -47,8 +47,8 @@ def run_command(request: Request, show_kernels: bool) -> None:
 
 
 def _show_kernels(settings: Settings, data_dir: Path | None) -> None:
-    from ..dispatch import choose_backend
-    from ..runs.runner import prepare
+    from ..layers.backend_choice import choose_backend
+    from ..runs.train.runner import prepare
 
     network = prepare(settings, data_dir).network
     for name, layer in network.spiking_layers().items():

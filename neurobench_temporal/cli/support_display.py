@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..support import Refusals
+from ..layers.support import Refusals
 from .display import print_table, say
 
 Support = Mapping[str, Mapping[str, Refusals]]

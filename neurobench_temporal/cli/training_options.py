@@ -21,16 +21,16 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from ..errors import UserError
+from ..base.errors import UserError
 from .completion import names_of
 from .data_command import data_dir_option
 
 if TYPE_CHECKING:
-    from ..runs.campaign import Outcome
-    from ..runs.grid import Grid
-    from ..runs.pool import Slot
-    from ..runs.results import Result
-    from ..runs.settings import Settings
+    from ..runs.config.grid import Grid
+    from ..runs.config.settings import Settings
+    from ..runs.store.results import Result
+    from ..runs.studies.campaign import Outcome
+    from ..runs.workers.pool import Slot
 
 _INTERRUPTED = 130
 _KEY_FLAGS = ("epochs", "seed", "recipe", "backend", "device")
@@ -143,7 +143,7 @@ class Request:
 
     def expand(self) -> Grid:
         """The grid, after saying what it leaves out."""
-        from ..runs.grid import expand
+        from ..runs.config.grid import expand
 
         with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
             grid = expand(
@@ -161,7 +161,7 @@ class Request:
 
     @contextlib.contextmanager
     def slots(self, cells: Sequence[Settings]) -> Iterator[list[Slot]]:
-        from ..runs.pool import open_slots
+        from ..runs.workers.pool import open_slots
 
         devices = [cell.keys.device for cell in cells]
         # Ray prints its news to stdout, from a thread of its own.
@@ -175,8 +175,8 @@ class Request:
         self, cells: Sequence[Settings], on_result: Callable[[str, Result], None] | None = None
     ) -> list[Outcome]:
         """Train the cells where the flags say. See `run_cells`."""
-        from ..runs.campaign import run_cells
-        from ..runs.progress import Screen
+        from ..runs.studies.campaign import run_cells
+        from ..runs.train.progress import Screen
 
         with self.slots(cells) as slots:
             return run_cells(cells, self.out, self.data_dir, slots, Screen(), on_result)
@@ -226,7 +226,7 @@ def grouped(assignments: Sequence[str], flag: str, example: str) -> dict[str, li
 
 
 def _take_values(flags: dict[str, Any]) -> dict[str, Any]:
-    from ..runs.config_file import Several
+    from ..runs.config.config_file import Several
 
     listed = {key: [value] for key in _KEY_FLAGS if (value := flags.pop(key, None)) is not None}
     networks = {False: flags.pop("feedforward", False), True: flags.pop("recurrent", False)}

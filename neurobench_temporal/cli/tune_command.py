@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import RunError, UserError
+from ..base.errors import RunError, UserError
 from .training_options import Request, grouped, training_options
 
 if TYPE_CHECKING:
-    from ..component import Space
-    from ..runs.settings import Settings
+    from ..plugin.component import Space
+    from ..runs.config.settings import Settings
 
 
 @click.command("tune")
@@ -40,11 +40,11 @@ def tune_command(request: Request, trials: int, searches: Sequence[str]) -> None
     Each cell of a grid gets a search of its own. A key given with --set is not searched.
     An interrupted search resumes, and more --trials extend one.
     """
-    from ..runs.campaign import labels, raise_failures
-    from ..runs.grid import refuse_unused
-    from ..runs.progress import Screen
-    from ..runs.search import Search
-    from ..runs.search_space import read_space, space_of
+    from ..runs.config.grid import refuse_unused
+    from ..runs.studies.campaign import labels, raise_failures
+    from ..runs.studies.search import Search
+    from ..runs.studies.search_space import read_space, space_of
+    from ..runs.train.progress import Screen
 
     listed = grouped(searches, "--search", "lr=log:0.0001..0.01")
     asked = {key: read_space(key, texts) for key, texts in listed.items()}
@@ -80,8 +80,8 @@ def tune_command(request: Request, trials: int, searches: Sequence[str]) -> None
 
 
 def _as_typed(space: Space) -> str:
-    from ..component import Between
-    from ..options import as_typed
+    from ..plugin.component import Between
+    from ..plugin.options import as_typed
 
     if isinstance(space, Between):
         return f"{'log:' if space.log else ''}{space.low:g}..{space.high:g}"
@@ -89,7 +89,7 @@ def _as_typed(space: Space) -> str:
 
 
 def _summary(label: str, cell: Settings, best: Mapping[str, Any]) -> str:
-    from ..options import as_typed
+    from ..plugin.options import as_typed
     from .dry_run import reference_to
 
     words = ["ntb", "run", "--config", best["config"]]

@@ -13,7 +13,7 @@ from .program import Program
 from .trace import layer_tensors, trace_step
 
 if TYPE_CHECKING:
-    from ..layer import SpikingLayer
+    from ..layers.layer import SpikingLayer
 
 _KEPT_PER_LAYER = 4
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}

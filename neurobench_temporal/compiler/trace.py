@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from ..blame import PluginError
-from ..devices import isolated
-from ..state import State
+from ..base.blame import PluginError
+from ..base.devices import isolated
+from ..contracts.state import State
 from .complex_pairs import real_graph
 from .ir import Unsupported
 from .operators import RULES
 
 if TYPE_CHECKING:
-    from ..layer import SpikingLayer
+    from ..layers.layer import SpikingLayer
 
 TRACE_BATCH = 3
 

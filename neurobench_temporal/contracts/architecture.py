@@ -1,22 +1,18 @@
 """The contract of an architecture."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from ..component import Component
-from ..errors import Incompatible
-from ..readout import Readout
+from ..base.errors import Incompatible
+from ..plugin.component import Component
+from .handles import SpikingLayer
 from .neuron import Neuron, Operations
 
-if TYPE_CHECKING:
-    from ..layer import SpikingLayer
-
+Readout = Literal["last", "mean", "sum"]
 Schedule = Literal["constant", "step", "cosine", "one-cycle"]
 
 Rate = float | None

@@ -1,22 +1,18 @@
 """The contract of a backend."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 from torch.nn import functional
 
-from ..component import Component
-from ..memory import FLOAT_BYTES
-from ..moments import mean_and_covariance
-from ..state import State
-
-if TYPE_CHECKING:
-    from ..layer import SpikingLayer
+from ..base.memory import FLOAT_BYTES
+from ..plugin.component import Component
+from .handles import SpikingLayer
+from .moments import mean_and_covariance
+from .state import State
 
 
 @dataclass(frozen=True)

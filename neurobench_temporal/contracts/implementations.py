@@ -1,20 +1,16 @@
 """Other implementations of its equations that a neuron can offer to a backend."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..state import State
+from .backend import LayerCall
+from .handles import SpikingLayer
+from .state import State
 from .surrogate import Surrogate
-
-if TYPE_CHECKING:
-    from ..layer import SpikingLayer
-    from .backend import LayerCall
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from ..component import Component, option
-from ..errors import UserError
-from ..state import State
+from ..base.errors import UserError
+from ..plugin.component import Component, option
 from .implementations import Kernel, LibraryNode
+from .state import State
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ..component import Component
+from ..plugin.component import Component
 from .neuron import Neuron
 
 

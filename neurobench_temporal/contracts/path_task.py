@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..component import option
+from ..plugin.component import option
 from .task import Task
 
 
@@ -15,6 +15,7 @@ class PathTask(Task):
     Of several that claim one, a third party's goes before a built-in.
     """
 
+    takes_path = True
     reads: ClassVar[str] = ""
     """What it claims, in words, for the error about a path that no task claims."""
 

@@ -1,17 +1,13 @@
 """The contract of a learning rule."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ..component import Component
-
-if TYPE_CHECKING:
-    from ..data import Batch
-    from ..network import Network
+from ..data.batches import Batch
+from ..plugin.component import Component
+from .handles import Network
 
 
 class LearningRule(Component, nn.Module):

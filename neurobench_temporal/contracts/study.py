@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..component import Component
+from ..plugin.component import Component
 
 NO_METHOD = "none"
 

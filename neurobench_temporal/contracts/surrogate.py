@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..component import Between, Component, option
+from ..plugin.component import Between, Component, option
 
 
 class Surrogate(Component, nn.Module, ABC):

@@ -8,15 +8,17 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..component import Component, option
-from ..data import Data
-from ..downloads import DataFile
+from ..data.batches import Data
+from ..data.downloads import DataFile
+from ..plugin.component import Component, option
 
 
 class Task(Component, ABC):
     """Data, a loss and a metric. As it stands: one class per sequence, scored by accuracy."""
 
     kind = "task"
+    takes_path: ClassVar[bool] = False
+    """True for a `PathTask`, which is asked whether it reads the file in `--task PATH`."""
     metric: ClassVar[str] = "accuracy"
     higher_is_better: ClassVar[bool] = True
     per_step: ClassVar[bool] = False
@@ -49,9 +51,7 @@ class Task(Component, ABC):
 
     def decoder(self, data: Data, features: int, encoder: nn.Module | None) -> nn.Linear:
         """The map from the body's output to logits."""
-        from ..synapses import Synapses  # It needs the registry, which needs this contract.
-
-        return Synapses(features, data.classes)
+        return nn.Linear(features, data.classes)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The mean loss of logits [n, classes] against n targets."""

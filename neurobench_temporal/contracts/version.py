@@ -1,6 +1,6 @@
 """The version of the contracts. It rises only when a change would break published plugins."""
 
-from ..errors import UserError
+from ..base.errors import UserError
 
 CONTRACT = 1
 

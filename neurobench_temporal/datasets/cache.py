@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
-from ..downloads import cache_directory
-from ..errors import UserError
-from ..files import replacing
+from ..base.errors import UserError
+from ..base.files import cache_directory, replacing
 from .samples import Sample, Samples
 
 

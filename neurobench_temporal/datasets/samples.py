@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..errors import UserError
+from ..base.errors import UserError
 from .events import bin_events
 
 PICTURE_AXES = 3

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data import Batch, Split
+from ..data.batches import Batch, Split
 from .cache import CachedSamples
 from .samples import PICTURE_AXES, Samples
 

@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from ..component import code_digests, option
+from ..base.errors import UserError
 from ..contracts.task import Task
-from ..data import Data
-from ..errors import UserError
+from ..data.batches import Data
+from ..plugin.component import code_digests, option
 from .cache import CachedSamples, Entry, Survey, survey
 from .samples import PICTURE_AXES, Samples
 from .split import StreamedSplit, seeded

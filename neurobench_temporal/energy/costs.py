@@ -1,8 +1,8 @@
 """What an operation costs."""
 
-from ..component import option
 from ..contracts.neuron import Operations
-from ..options import Options
+from ..plugin.component import option
+from ..plugin.options import Options
 
 
 class Costs(Options):

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from ..base.torch_private import TorchDispatchMode, schema, tree_leaves
 from .operators import FREE, PRODUCTS, RULES, Call
 from .work import Work
 
@@ -71,7 +70,7 @@ class OperatorCounter(TorchDispatchMode):
         if is_fixed and not (name in PRODUCTS and self._has_initial_state(inputs)):
             self.constants.update(_storages(output))
             return output
-        if func._schema.is_mutable:
+        if schema(func).is_mutable:
             self.constants.difference_update(_storages(output))
         if name in RULES and all(tensor.layout == torch.strided for tensor in inputs):
             frame = self.frames[-1]
@@ -102,6 +101,6 @@ def _storages(nest: Any) -> Iterator[torch.UntypedStorage]:
 def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return {
         a.name: args[n] if n < len(args) else kwargs.get(a.name, a.default_value)
-        for n, a in enumerate(func._schema.arguments)
+        for n, a in enumerate(schema(func).arguments)
         if not a.is_out
     }

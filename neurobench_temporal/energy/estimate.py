@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from ..base.memory import FLOAT_BYTES
 from ..contracts.architecture import Firing, Rate
 from ..contracts.neuron import Operations
-from ..data import Split
-from ..memory import FLOAT_BYTES
-from ..network import Network
+from ..data.batches import Split
+from ..network.network import Network
 from .costs import Costs
 from .measurement import ENCODER, READOUT, Measurement
 from .neurobench import neurobench_metrics

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..base.draws import one_sequence
+from ..base.torch_private import outside_dispatch_modes
 from ..contracts.architecture import CountedModule, Rate
 from ..contracts.neuron import Operations
-from ..data import Split
-from ..layer import SpikingLayer
-from ..network import Network, steps_at_once
-from ..sequence_parts import one_sequence
-from ..state import TRACES, detached
+from ..contracts.state import TRACES, detached
+from ..data.batches import Split
+from ..layers.layer import SpikingLayer
+from ..network.network import Network, steps_at_once
 from .counter import Frame, OperatorCounter
 from .work import Operand
 
@@ -140,7 +140,7 @@ class Measurement:
 
     def _watched(self, name: str, module: nn.Module, forward: Any) -> Callable[..., Any]:
         def declared(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-            with _disable_current_modes():
+            with outside_dispatch_modes():
                 output = forward(x, *args, **kwargs)
                 if isinstance(module, SpikingLayer):
                     state = args[0] if args else kwargs.get("state")
@@ -156,7 +156,7 @@ class Measurement:
             finally:
                 self.counter.frames.pop()
             if isinstance(module, _ACTIVATIONS):
-                with _disable_current_modes():
+                with outside_dispatch_modes():
                     self.outputs[module].add(output)
             return output
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..contracts.architecture import CountedModule
-from ..layer import SpikingLayer
+from ..layers.layer import SpikingLayer
 from .measurement import Measurement, connections, gates
 
 _CONNECTIONS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -3,7 +3,7 @@
 import torch
 
 from ..contracts.task import Task
-from ..data import Data, padding_mask
+from ..data.batches import Data, padding_mask
 
 
 def chance_level(task: Task, data: Data, batch_size: int) -> tuple[float, int]:

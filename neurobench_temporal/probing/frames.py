@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data import Batch, Split, padding_mask
-from ..network import Network
+from ..data.batches import Batch, Split, padding_mask
+from ..network.network import Network
 from .verdict import FULL, TIMELESS
 
 SAMPLES_PER_GROUP = 3

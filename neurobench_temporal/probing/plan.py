@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..combinations import check_combination
-from ..component import Choice
-from ..downloads import PathLike
-from ..errors import UserError
-from ..registry import PluginRef, installed
-from ..runs.config_file import ConfigFile, Several, read_config
-from ..runs.grid import expand
-from ..runs.settings import Settings
+from ..base.errors import UserError
+from ..base.files import PathLike
+from ..contracts.combinations import check_combination
+from ..plugin.component import Choice
+from ..plugin.registry import PluginRef, installed
+from ..runs.config.config_file import ConfigFile, Several, read_config
+from ..runs.config.grid import expand
+from ..runs.config.settings import Settings
 from .verdict import FULL, RULES
 
 SEEDS = 3

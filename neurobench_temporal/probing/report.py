@@ -10,21 +10,20 @@ from typing import Any
 import filelock
 import torch
 
+from ..base.errors import RunError, UserError
+from ..base.files import PathLike, replacing
 from ..contracts.task import Task
-from ..data import Data
-from ..downloads import PathLike
-from ..errors import RunError, UserError
-from ..files import replacing
-from ..network import Network
-from ..registry import PluginRef
-from ..runs.assembly import build_network, load_task
-from ..runs.campaign import Outcome, raise_failures, run_cells
-from ..runs.grid import as_list
-from ..runs.outcome import SILENT_BELOW
-from ..runs.pool import open_slots
-from ..runs.progress import Screen
-from ..runs.results import FORMAT, Result
-from ..runs.settings import Settings
+from ..data.batches import Data
+from ..network.network import Network
+from ..plugin.registry import PluginRef
+from ..runs.config.assembly import build_network, load_task
+from ..runs.config.grid import as_list
+from ..runs.config.settings import Settings
+from ..runs.store.results import FORMAT, Result
+from ..runs.studies.campaign import Outcome, raise_failures, run_cells
+from ..runs.train.outcome import SILENT_BELOW
+from ..runs.train.progress import Screen
+from ..runs.workers.pool import open_slots
 from . import figures
 from .chance import chance_level
 from .frames import examples

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from ..options import as_typed
-from ..ownership import DEFAULT_METHODS, METHOD_KINDS
+from ..plugin.options import as_typed
+from ..plugin.ownership import DEFAULT_METHODS, METHOD_KINDS
 from .records import Record
 
 Facts = Mapping[str, Any]

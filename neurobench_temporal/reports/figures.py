@@ -15,7 +15,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..runs.results import HISTORY_FILE
+from ..runs.store.results import HISTORY_FILE
 from .comparison import Column, Comparison, Group, Row
 from .tables import printable, wrapped
 

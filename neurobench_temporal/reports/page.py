@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from ..options import as_typed
+from ..plugin.options import as_typed
 from .comparison import Comparison, settings_of
 from .figures import Plot
 from .tables import Table, printable

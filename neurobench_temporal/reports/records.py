@@ -9,8 +9,8 @@ from typing import Any
 import pydantic
 from pydantic import FiniteFloat
 
-from ..errors import UserError
-from ..runs.results import RESULT_FILE, check_format, finished_runs
+from ..base.errors import UserError
+from ..runs.store.results import RESULT_FILE, check_format, finished_runs
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 """A folder with runs, a file with one `result.json` object a line, or one such object."""

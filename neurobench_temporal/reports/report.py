@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from ..downloads import PathLike
-from ..errors import UserError, unknown
-from ..ownership import METHOD_KINDS
-from ..runs.results import write_beside_runs
+from ..base.errors import UserError, unknown
+from ..base.files import PathLike
+from ..plugin.ownership import METHOD_KINDS
+from ..runs.store.results import write_beside_runs
 from .comparison import Comparison, leading_kind, task_name
 from .records import Record, Source, read_records
 from .tables import TABLES, Table, printable
 from .text_formats import as_csv, as_latex, as_markdown, print_table
 
 if TYPE_CHECKING:
-    from ..registry import PluginRef
+    from ..plugin.registry import PluginRef
     from .figures import Plot
 
 FORMAT_OF_SUFFIX = {
@@ -163,7 +163,7 @@ def _as_list(given: Any) -> list[Any]:
 
 def _baselines(own: Sequence[Record], problems: list[str]) -> list[Record]:
     """Those that had the data of one of the user's runs, or all if the user has none."""
-    from ..registry import installed
+    from ..plugin.registry import installed
 
     files = [study().baselines() for study in installed().of_kind("study").values()]
     data = {record.data.hash for record in own}

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import jinja2
 
+from ..base.errors import UserError
 from ..contracts.version import CONTRACT
-from ..errors import UserError
-from ..hookspecs import HOOK_OF_KIND
+from ..plugin.hookspecs import HOOK_OF_KIND
 
 _PREFIX = "ntb-"
 
 
 def write_package(folder: Path, kind: str) -> str:
     """Create the package `folder`, and return the name of its one component."""
-    from ..registry import installed
+    from ..plugin.registry import installed
 
     package = folder.name
     name = re.sub(r"[-_]+", "-", package.lower()).removeprefix(_PREFIX)

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from ..component import Choice, Component
-from ..dispatch import AUTO
-from ..downloads import PathLike
-from ..errors import UserError
-from ..network import Network
-from ..ownership import METHOD_KINDS
-from ..registry import DISTRIBUTION, PluginRef, installed, logger
-from ..runs.assembly import build_network, load_task
-from ..runs.folder import DamagedCheckpoint, parse_checkpoint
-from ..runs.grid import as_list
-from ..runs.keys import RunKeys
-from ..runs.results import CHECKPOINT_FILE, RESULT_FILE, read_result
-from ..runs.settings import Settings
+from ..base.errors import UserError
+from ..base.files import PathLike
+from ..layers.backend_choice import AUTO
+from ..network.network import Network
+from ..plugin.component import Choice, Component
+from ..plugin.ownership import METHOD_KINDS
+from ..plugin.registry import DISTRIBUTION, PluginRef, installed, logger
+from ..runs.config.assembly import build_network, load_task
+from ..runs.config.grid import as_list
+from ..runs.config.keys import RunKeys
+from ..runs.config.settings import Settings
+from ..runs.store.folder import DamagedCheckpoint, parse_checkpoint
+from ..runs.store.results import CHECKPOINT_FILE, RESULT_FILE, read_result
 from .model import TrainedModel
 
 _SHAPE = ("features", "classes", "steps", "frame", "scaling")

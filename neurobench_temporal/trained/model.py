@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..data import Batch, Data, Split, padding_mask
-from ..downloads import PathLike
-from ..errors import UserError
-from ..layer import SpikingLayer
-from ..network import Network, NetworkState
-from ..runs.assembly import load_task
-from ..runs.settings import Settings
-from ..state import TRACES, detached
+from ..base.errors import UserError
+from ..base.files import PathLike
+from ..contracts.state import TRACES, detached
+from ..data.batches import Batch, Data, Split, padding_mask
+from ..layers.layer import SpikingLayer
+from ..network.network import Network, NetworkState
+from ..runs.config.assembly import load_task
+from ..runs.config.settings import Settings
 from .recording import Recording, record
 
 

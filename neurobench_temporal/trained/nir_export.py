@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..downloads import PathLike
-from ..errors import UserError
-from ..layer import SpikingLayer
-from ..registry import PluginRef
-from ..runs.results import write_beside_runs
+from ..base.errors import UserError
+from ..base.files import PathLike
+from ..layers.layer import SpikingLayer
+from ..plugin.registry import PluginRef
+from ..runs.store.results import write_beside_runs
 from .loading import load_model
 from .model import TrainedModel
 from .recording import plain_loop

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..dispatch import AUTO, candidates
-from ..layer import SpikingLayer
-from ..state import State
+from ..contracts.state import State
+from ..layers.backend_choice import AUTO, candidates
+from ..layers.layer import SpikingLayer
 
 Pieces = dict[str, list[Tensor]]
 """By variable, its tensors in the order of time. Those of a spiking layer have no time axis."""

@@ -1,0 +1,1 @@
+"""Errors, files, devices and other tools that know nothing of spiking networks."""

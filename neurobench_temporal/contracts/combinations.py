@@ -1,0 +1,42 @@
+"""Which methods have a meaning together."""
+
+from ..base.errors import Incompatible
+from .neuron import Neuron
+from .normalization import Normalization
+from .rule import LearningRule
+
+
+def check_combination(neuron: type[Neuron], rule: type[LearningRule], recurrent: bool) -> None:
+    """Refuse what has no meaning."""
+    if not neuron.stepwise and recurrent:
+        raise Incompatible(f"{neuron.name} is parallel over time, so it has no recurrent form.")
+    if not neuron.stepwise and rule.alters_time():
+        raise Incompatible(
+            f"{neuron.name} is parallel over time, so it has no steps for {rule.name} to act on."
+        )
+    if not rule.keeps_state and recurrent:
+        raise Incompatible(
+            f"{rule.name} passes nothing between steps, so it has no recurrent form."
+        )
+
+
+def check_trace_decay(neuron: type[Neuron], rule: type[LearningRule]) -> None:
+    """For a rule with traces that was given no decay for them."""
+    if neuron.trace_decay is Neuron.trace_decay:
+        raise Incompatible(
+            f"{rule.name} needs a decay for its traces, and {neuron.name} has no single decay of "
+            "its own. Set trace_decay."
+        )
+
+
+def has_stage(neuron: type[Neuron]) -> bool:
+    return neuron.prepare is not Neuron.prepare
+
+
+def whole_sequence_method(
+    neuron: type[Neuron], normalization: type[Normalization] | None
+) -> str | None:
+    """The name of a layer's method that needs the whole sequence at once, if one does."""
+    if has_stage(neuron) or not (neuron.stepwise and neuron.carries_state):
+        return neuron.name
+    return normalization.name if normalization and normalization.spans_time else None

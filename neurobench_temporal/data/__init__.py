@@ -1,0 +1,1 @@
+"""Batches, splits and downloaded files."""

@@ -1,0 +1,63 @@
+"""Building a spiking layer from the names of its methods."""
+
+from typing import Any
+
+from ..base.errors import UserError
+from ..contracts.neuron import LayerSpec
+from ..plugin.component import Choice, option
+from ..plugin.options import Options
+from ..plugin.ownership import DEFAULT_METHODS, qualify
+from ..plugin.registry import PluginRef, installed
+from .backend_choice import AUTO, candidates
+from .layer import Methods, SpikingLayer
+
+
+class _Shape(Options):
+    size: int = option(1, "Neurons", gt=0)
+    in_features: int | None = option(None, "Inputs", gt=0)
+    max_steps: int | None = option(None, "Longest sequence", gt=0)
+    recurrent: bool = False
+
+
+def spiking_layer(
+    neuron: PluginRef,
+    size: int,
+    *,
+    in_features: int | None = None,
+    recurrent: bool = False,
+    surrogate: PluginRef = DEFAULT_METHODS["surrogate"],
+    rule: PluginRef = DEFAULT_METHODS["rule"],
+    normalization: PluginRef | None = None,
+    max_steps: int | None = None,
+    backend: str = AUTO,
+    **options: Any,
+) -> SpikingLayer:
+    """Make a layer of `size` neurons for any PyTorch model.
+
+    With `in_features` the layer owns its input synapses; without, its input is the current.
+    `options` go to the methods that declare them. No recipe applies.
+    """
+    shape = _Shape.parse(
+        {"size": size, "in_features": in_features, "max_steps": max_steps, "recurrent": recurrent}
+    )
+    candidates(backend)
+    named = {"neuron": neuron, "surrogate": surrogate, "rule": rule, "normalization": normalization}
+    chosen = {kind: _only(ref, kind) for kind, ref in named.items() if ref is not None}
+    values: dict[str, dict[str, Any]] = {component.name: {} for component in chosen.values()}
+    values[chosen["surrogate"].name] |= chosen["neuron"].surrogate_defaults
+    for key, value in options.items():
+        owner, _, name = qualify(key, list(chosen.values())).rpartition(".")
+        values[owner][name] = value
+    if values[chosen["rule"].name].get("update_every_step"):
+        raise UserError("A layer does not update weights: call it step by step in your own loop.")
+    choices: dict[str, Any] = {kind: Choice(c, values[c.name]) for kind, c in chosen.items()}
+    spec = LayerSpec(**dict(shape), widest=shape.size)
+    return SpikingLayer(spec, Methods(**choices, backend=backend))
+
+
+def _only(reference: PluginRef, kind: str) -> Any:
+    found = installed().resolve(reference, kind)
+    if len(found) > 1:
+        names = ", ".join(component.name for component in found)
+        raise UserError(f"{reference} defines several of kind {kind} ({names}); pass one class.")
+    return found[0]

@@ -1,0 +1,1 @@
+"""Components, their options, the pluggy hooks and the registry that finds them."""

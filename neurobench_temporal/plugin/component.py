@@ -1,0 +1,129 @@
+"""What every kind of component has: a name, a summary, a citation and typed options."""
+
+import copy
+import inspect
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+import pydantic
+from pydantic.fields import FieldInfo
+
+from ..base.errors import UserError
+from ..base.sources import module_digest, package_digest
+from .options import Options
+
+
+@dataclass(frozen=True)
+class Between:
+    """The numbers from `low` to `high`; whole ones if the option is an `int`."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        if not (0 if self.log else -math.inf) < self.low < self.high < math.inf:
+            raise UserError(
+                f"Cannot search from {self.low} to {self.high}: expected a low end under the "
+                "high end, and over 0 on a log scale."
+            )
+
+
+Space = Between | Sequence[Any]
+"""What `ntb tune` tries for one key: a range, or a list of values."""
+
+
+@dataclass(frozen=True)
+class _Searched:
+    space: Space
+
+
+def option(default: Any, description: str, *, search: Space | None = None, **limits: Any) -> Any:
+    """Declare an option as a class attribute. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`."""
+    declared = pydantic.Field(default, description=description, **limits)
+    if search is not None:
+        declared.metadata.append(_Searched(search if isinstance(search, Between) else (*search,)))
+    return declared
+
+
+class Component:
+    """Base of all components. An instance has the value of each option as an attribute."""
+
+    kind: ClassVar[str]
+    name: ClassVar[str]
+    citation: ClassVar[str] = ""
+    options: ClassVar[type[Options]] = Options
+    source_digest: ClassVar[str] = ""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        fields: dict[str, Any] = {}
+        for base in reversed(cls.__mro__[1:]):
+            if issubclass(base, Component):
+                fields |= {k: (f.annotation, f) for k, f in base.options.model_fields.items()}
+        for key, value in vars(cls).items():
+            if isinstance(value, FieldInfo):
+                annotation = inspect.get_annotations(cls).get(key, type(value.default))
+                if isinstance(annotation, str):
+                    annotation = eval(annotation, vars(sys.modules[cls.__module__]))
+                fields[key] = (annotation, value)
+            elif key in fields:  # A plain value gives an inherited option a new default.
+                annotation, inherited = fields[key]
+                fields[key] = (annotation, copy.copy(inherited))
+                fields[key][1].default = value
+        cls.options = pydantic.create_model(f"{cls.__name__}Options", __base__=Options, **fields)
+        # Read now: the file may be edited while this process goes on running the old code.
+        cls.source_digest = module_digest(cls.__module__)
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        for key, value in self.options.parse(options, self.name):
+            setattr(self, key, value)
+
+    @classmethod
+    def summary(cls) -> str:
+        """The first line of the class's own docstring."""
+        return (cls.__doc__ or "").strip().partition("\n")[0]
+
+    @classmethod
+    def search_space(cls) -> dict[str, Space]:
+        """What `ntb tune` tries by default, by option."""
+        return {
+            name: entry.space
+            for name, declared in cls.options.model_fields.items()
+            for entry in declared.metadata
+            if isinstance(entry, _Searched)
+        }
+
+    def start_epoch(self, epoch: int, epochs: int) -> None:
+        """Follow a schedule. `epoch` counts from 0; a resumed run skips the earlier calls."""
+
+
+def describes(method: type, shortcut: str, original: str) -> bool:
+    """Whether a class defines the shortcut, and no subclass has changed the original since."""
+    definer = next(c for c in method.__mro__ if {shortcut, original} & vars(c).keys())
+    return shortcut in vars(definer)
+
+
+def code_digests(components: Sequence[type[Component]]) -> tuple[list[str], list[str]]:
+    """The digests of these classes' modules, and of the packages that hold them."""
+    classes = [c for component in components for c in component.__mro__ if issubclass(c, Component)]
+    packages = sorted({c.__module__.partition(".")[0] for c in classes})
+    return [c.source_digest for c in classes], sorted(map(package_digest, packages))
+
+
+C = TypeVar("C", bound=Component)
+
+
+@dataclass(frozen=True)
+class Choice(Generic[C]):
+    """A component with values for its options, from which each layer makes its own instance."""
+
+    component: type[C]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def create(self, *args: Any) -> C:
+        return self.component(*args, **self.options)

@@ -1,0 +1,43 @@
+"""Which component an option belongs to."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..base.errors import UserError, unknown
+from .component import Component
+
+METHOD_KINDS = ("architecture", "neuron", "normalization", "surrogate", "rule")
+DEFAULT_METHODS = {"architecture": "mlp", "neuron": "lif", "surrogate": "rectangle", "rule": "stbp"}
+
+
+def default_methods(task: Any, architecture: Any) -> dict[str, str]:
+    """By kind, the methods of a run that names none but, perhaps, the architecture."""
+    return {**DEFAULT_METHODS, **task.methods, **getattr(architecture, "default_methods", {})}
+
+
+def owners(key: str, components: Sequence[type[Component]]) -> list[str]:
+    """The options, as `component.option`, that a key could mean."""
+    owner, _, name = key.rpartition(".")
+    return [
+        f"{component.name}.{name}"
+        for component in components
+        if name in component.options.model_fields and owner in ("", component.name)
+    ]
+
+
+def qualify(key: str, components: Sequence[type[Component]], plain: Collection[str] = ()) -> str:
+    """`key` as `component.option`, or as it is if it is one of the `plain` keys."""
+    if key in plain:
+        return key
+    found = owners(key, components)
+    if len(found) > 1:
+        raise UserError(f"{key!r} could mean {' or '.join(found)}. Write the full name.")
+    if not found:
+        names = [
+            f"{component.name}.{name}" if "." in key else name
+            for component in components
+            for name in component.options.model_fields
+        ]
+        chosen = ", ".join(component.name for component in components)
+        raise unknown(f"setting (with {chosen})", key, [*names, *plain])
+    return found[0]

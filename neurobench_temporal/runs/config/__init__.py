@@ -1,0 +1,1 @@
+"""From a request to each run's settings, data and untrained network."""

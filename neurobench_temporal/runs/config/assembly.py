@@ -1,0 +1,134 @@
+"""Builds a run's network, and checks that it can run here."""
+
+from typing import Any
+
+import torch
+
+from ...base.devices import usable_device
+from ...base.errors import UserError
+from ...base.files import PathLike
+from ...base.memory import FLOAT_BYTES, require_memory
+from ...base.precision import has_bf16
+from ...contracts.architecture import Blueprint
+from ...contracts.neuron import LayerSpec, Neuron
+from ...contracts.rule import LearningRule
+from ...contracts.task import Task
+from ...data.batches import Data
+from ...data.downloads import data_directory
+from ...layers.backend_choice import candidates, choose_backend
+from ...layers.layer import Methods, SpikingLayer
+from ...layers.synapses import Synapses
+from ...network.network import PIECE_STEPS, Network, NoDecoder
+from ...network.online import OnlineRule
+from ...plugin.component import Choice
+from .settings import Settings
+
+_SAMPLES_TO_SHOW_PADDING = 16
+
+
+def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data]:
+    task = settings.task.create()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # A task that draws from this generator still has one data set.
+        return task, task.load(data_directory(data_dir))
+
+
+def build_network(settings: Settings, task: Task, data: Data) -> Network:
+    keys = settings.keys
+    candidates(keys.backend)
+    choices: dict[str, Any] = {"rule": Choice(LearningRule), **settings.methods}
+    architecture = choices.pop("architecture")
+    shared: dict[str, Any] = {}
+
+    def spiking_layer(
+        size: int,
+        in_features: int | None = None,
+        recurrent: bool = False,
+        *,
+        max_steps: int = data.steps,
+        neuron: type[Neuron] | None = None,
+        **options: Any,
+    ) -> SpikingLayer:
+        spec = LayerSpec(size, in_features, recurrent, max_steps, max(size, *keys.hidden), shared)
+        own = choices | {"neuron": Choice(neuron, options)} if neuron else choices
+        return SpikingLayer(spec, Methods(**own, backend=keys.backend))
+
+    encoder: Any = task.encoder(data, keys.hidden)
+    blueprint = Blueprint(
+        in_features=data.features if encoder is None else encoder.out_features,
+        hidden=keys.hidden,
+        steps=data.steps,
+        recurrent=keys.recurrent,
+        recurrent_last=keys.recurrent_last,
+        dropout=keys.dropout,
+        spiking_layer=spiking_layer,
+        frame=data.frame,
+        per_step=task.per_step,
+        embedded=encoder is not None,
+        classes=data.classes,
+        readout=keys.readout,
+    )
+    body = architecture.create(blueprint)
+    network = Network(
+        task,
+        encoder,
+        body,
+        NoDecoder() if body.has_readout else _decoder(task, data, body.out_features, encoder),
+        readout=keys.readout,
+        readout_decay=keys.readout_decay,
+        rate_penalty=keys.rate_penalty,
+        precision=keys.precision,
+    )
+    for module in network.modules():
+        if isinstance(module, Synapses):
+            module.backend = keys.backend
+    if not blueprint.embedded:
+        body.init_decoder(network.decoder)
+    return network.to(usable_device(keys.device))
+
+
+def _decoder(task: Task, data: Data, features: int, encoder: Any) -> torch.nn.Linear:
+    """The task's own decoder, or the default one as synapses that can skip silent inputs."""
+    if type(task).decoder is Task.decoder:
+        return Synapses(features, data.classes)
+    return task.decoder(data, features, encoder)
+
+
+def check_fit(network: Network, data: Data, batch_size: int) -> None:
+    """Refuse a batch that cannot fit in memory, and a precision that the device lacks."""
+    device = network.decoder.weight.device
+    if network.precision == "bf16" and not has_bf16(device):
+        raise UserError(f"precision=bf16: this {device.type} has no such products. Use float32.")
+    batch = min(batch_size, len(data.train))
+    layers = list(network.spiking_layers().values())
+    in_pieces = network.streams and all(isinstance(layer.rule, OnlineRule) for layer in layers)
+    steps = min(data.steps, PIECE_STEPS) if in_pieces else data.steps
+    sample = next(data.train.batches(min(batch, _SAMPLES_TO_SHOW_PADDING)))
+    full = sample._replace(inputs=torch.empty(data.steps, batch, device="meta"))
+    kept = FLOAT_BYTES * batch * network.body.kept_floats(steps)
+    if stacked := network.stacked(full):
+        needed = kept + stacked.backend.stack_bytes(layers, steps, batch)
+    elif network.skips_to_last(full):
+        # Counting energy still runs every step, and holds a layer's input and output.
+        whole = 0 if network.streams else 2 * steps * network.body.out_features
+        counted = min(batch_size, len(data.test)) * whole
+        needed = FLOAT_BYTES * max(batch * network.body.kept_for_last(steps), counted)
+    else:
+        like = network.decoder.weight
+        needed = kept + sum(
+            choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers
+        )
+    if network.task.per_step:  # Evaluation holds the logits and their softmax.
+        needed += 2 * FLOAT_BYTES * steps * batch * data.classes
+    require_memory(
+        needed + FLOAT_BYTES * data.steps * batch * data.features,
+        f"Training on batches of {batch:,} samples and {data.steps:,} steps",
+        "Lower batch_size, steps or hidden.",
+        device,
+    )
+
+
+def rehearse(network: Network, data: Data) -> None:
+    """Run a few samples, which compiles the kernels and shows mistakes before a run starts."""
+    with torch.no_grad():
+        network.eval().predict(next(data.valid.batches(2)).to(network.decoder.weight.device))

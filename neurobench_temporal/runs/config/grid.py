@@ -1,0 +1,226 @@
+"""Turns a request into runs: plugins of different kinds combine, several of one kind cross."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import Incompatible, UserError, unknown
+from ...base.files import PathLike
+from ...contracts.combinations import check_combination, check_trace_decay, whole_sequence_method
+from ...contracts.path_task import PathTask
+from ...plugin.hookspecs import HOOK_OF_KIND
+from ...plugin.ownership import METHOD_KINDS, default_methods, owners, qualify
+from ...plugin.registry import PluginRef, installed
+from .assembly import load_task
+from .config_file import ConfigFile, Several, read_config
+from .keys import RunKeys
+from .matching import matched_widths
+from .settings import Settings, Source, resolve
+
+MOST_CELLS = 10_000
+
+
+@dataclass
+class Grid:
+    cells: list[Settings] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """Why each combination without a meaning was left out."""
+    used: dict[Any, None] = field(default_factory=dict)
+    """The components whose options the request may set."""
+
+
+def expand(
+    tasks: Sequence[PluginRef],
+    plugins: Sequence[PluginRef],
+    values: Mapping[str, Any],
+    config: Path | None = None,
+    seeds: int | None = None,
+    *,
+    match_params: bool = False,
+    data_dir: PathLike | None = None,
+) -> Grid:
+    """Resolve every cell, so that a mistake in any stops the request before training starts."""
+    file = read_config(config) if config else ConfigFile([], [], {})
+    sources = [Source(str(config), file.values), Source("argument", values)]
+    found_tasks = _choose(tasks, file.tasks, ("task",))
+    if not found_tasks:
+        raise UserError(f"Name a task with --task: {', '.join(installed().of_kind('task'))}.")
+    found = _choose(plugins, file.plugins, METHOD_KINDS)
+    seeds = file.seeds if seeds is None else seeds
+    grid = cross(found_tasks, found, sources, seeds, match_params=match_params, data_dir=data_dir)
+    if not grid.cells:
+        raise Incompatible(grid.skipped[0])
+    refuse_unused([key for source in sources for key in source.values], list(grid.used))
+    return grid
+
+
+def cross(
+    found_tasks: Sequence[Any],
+    found: Sequence[Any],
+    listed: Sequence[Source],
+    seeds: int,
+    *,
+    match_params: bool = False,
+    data_dir: PathLike | None = None,
+) -> Grid:
+    """Every distinct cell of these tasks, methods and values."""
+    by_kind = [[m for m in found if m.kind == kind] or [None] for kind in METHOD_KINDS]
+    axes = _axes(listed)
+    if seeds < 1 or (seeds > 1 and "seed" in axes):
+        raise UserError("Give either a number of seeds, from 1, or several values of seed.")
+    refuse_too_many(len(found_tasks) * math.prod(map(len, [*by_kind, *axes.values()])) * seeds)
+
+    grid, cells = Grid(used=dict.fromkeys(found_tasks)), dict[str, Settings]()
+    points = [
+        _at(listed, dict(zip(axes, p, strict=True))) for p in itertools.product(*axes.values())
+    ]
+    for task, chosen, sources in itertools.product(
+        found_tasks, itertools.product(*by_kind), points
+    ):
+        try:
+            methods = _with_defaults(task, dict(zip(METHOD_KINDS, chosen, strict=True)))
+            grid.used |= dict.fromkeys(methods.values())
+            first = resolve(task, methods, sources)
+            _check(first)
+            own_sources = (
+                [*sources, _matching(first, sources, data_dir)] if match_params else sources
+            )
+        except Incompatible as error:
+            grid.skipped.append(str(error))
+            continue
+        for seed in range(first.keys.seed, first.keys.seed + seeds):
+            later = [Source("argument", {"seed": seed})] if seed > first.keys.seed else []
+            cell = resolve(task, methods, [*own_sources, *later])
+            # Several values of one method's option give the other methods the same cell again.
+            cells.setdefault(run_key(cell), cell)
+    grid.cells = list(cells.values())
+    return grid
+
+
+def run_key(settings: Settings) -> str:
+    """Equal for the cells of one request that are the same run."""
+    return repr(settings.config())
+
+
+def refuse_too_many(count: int) -> None:
+    if count > MOST_CELLS:
+        raise UserError(f"This grid has {count:,} cells, and the limit is {MOST_CELLS:,}.")
+
+
+def refuse_unused(keys: Iterable[str], components: Sequence[Any]) -> None:
+    for key in keys:
+        if not owners(key, components):
+            qualify(key, components, RunKeys.model_fields)
+
+
+def as_list(references: Sequence[PluginRef] | PluginRef) -> Sequence[PluginRef]:
+    return [references] if isinstance(references, str | os.PathLike | type) else references
+
+
+def components_of(reference: PluginRef, kinds: tuple[str, ...]) -> list[Any]:
+    """As the registry resolves it, and also `all-neurons` and the like, and `FILE.py:NAME`."""
+    if not isinstance(reference, str) or reference in installed().components:
+        return installed().resolve(reference, *kinds)
+    wholes = {HOOK_OF_KIND[kind].replace("register_", "all-"): kind for kind in kinds}
+    if reference.lower() in wholes:
+        whole = installed().of_kind(wholes[reference.lower()]).values()
+        return [component for component in whole if not issubclass(component, PathTask)]
+    if reference.startswith("all-") and not Path(reference.partition(":")[0]).exists():
+        raise unknown("kind", reference, wholes)
+    stem, is_picked, name = reference.partition(".py:")
+    if not is_picked:
+        return installed().resolve(reference, *kinds)
+    in_file = {found.name: found for found in installed().resolve(f"{stem}.py", *kinds)}
+    if name not in in_file:
+        raise unknown(f"component of {stem}.py", name, in_file)
+    return [in_file[name]]
+
+
+def _axes(sources: Sequence[Source]) -> dict[str, Several]:
+    strongest = {key: value for source in sources for key, value in source.values.items()}
+    return {key: value for key, value in strongest.items() if isinstance(value, Several)}
+
+
+def _at(sources: Sequence[Source], point: Mapping[str, Any]) -> list[Source]:
+    """The sources, with one value in place of several."""
+    return [
+        Source(origin, {key: point.get(key, value) for key, value in values.items()})
+        for origin, values in sources
+    ]
+
+
+def _check(settings: Settings) -> None:
+    """Refuse what has no meaning."""
+    task, keys = settings.task.component, settings.keys
+    methods = {kind: choice.component for kind, choice in settings.methods.items()}
+    if task.per_step and keys.readout != RunKeys.model_fields["readout"].default:
+        raise Incompatible(f"{task.name} has a target at every step, so readout does not apply.")
+    if keys.optimizer != "sgd" and settings.origins.get("momentum") == "argument" and keys.momentum:
+        raise Incompatible(f"momentum is for sgd, and the optimizer is {keys.optimizer}.")
+    methods["architecture"].check(methods.get("neuron"), keys.recurrent)
+    if "neuron" not in methods or "rule" not in methods:
+        return
+    neuron, rule, options = methods["neuron"], methods["rule"], settings.methods["rule"].options
+    check_combination(neuron, rule, keys.recurrent)
+    if (
+        rule.traced_synapses
+        and options.get("trace_decay", getattr(rule, "trace_decay", None)) is None
+    ):
+        check_trace_decay(neuron, rule)
+    if options.get("update_every_step"):
+        if not task.per_step:
+            raise Incompatible(
+                f"update_every_step needs a target at every step; {task.name} has only one."
+            )
+        architecture = methods["architecture"]
+        blocker = (
+            whole_sequence_method(neuron, methods.get("normalization"))
+            if architecture.streams
+            else architecture.name
+        )
+        if blocker:
+            raise Incompatible(
+                f"{blocker} needs the whole sequence, so weights cannot be updated at every step."
+            )
+
+
+def _matching(settings: Settings, sources: Sequence[Source], data_dir: PathLike | None) -> Source:
+    """The widths that give as many parameters as the default methods have."""
+    defaults = _with_defaults(settings.task.component, dict.fromkeys(METHOD_KINDS))
+    baseline = resolve(settings.task.component, defaults, sources)
+    widths = matched_widths(settings, baseline, *load_task(settings, data_dir))
+    return Source("--match-params", {"hidden": widths})
+
+
+def _choose(
+    asked: Sequence[PluginRef], in_file: Sequence[str], kinds: tuple[str, ...]
+) -> list[Any]:
+    """What was asked for directly, and from the file the kinds that were not."""
+    chosen = [found for reference in asked for found in components_of(reference, kinds)]
+    names, taken_kinds = {c.name for c in chosen}, {c.kind for c in chosen}
+    classes: set[Any] = {c for c in chosen if isinstance(c, type)}  # Paths may share a task.
+    if len({c.name for c in classes}) < len(classes):
+        raise UserError(f"Two of these share a name: {', '.join(map(str, asked))}.")
+    named = [c for name in in_file if name not in names for c in components_of(name, kinds)]
+    return list(dict.fromkeys(chosen + [c for c in named if c.kind not in taken_kinds]))
+
+
+def _with_defaults(task: Any, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    def or_default(kind: str) -> Any:
+        default = default_methods(task, chosen["architecture"]).get(kind)
+        return chosen[kind] or (default and installed().find(default, kind))
+
+    architecture = or_default("architecture")
+    methods = {"architecture": architecture}
+    for kind in METHOD_KINDS[1:]:
+        if kind in architecture.uses:
+            methods[kind] = or_default(kind)
+        elif chosen[kind]:
+            raise Incompatible(
+                f"{architecture.name} has no place for the {kind} {chosen[kind].name}."
+            )
+    return {kind: method for kind, method in methods.items() if method}

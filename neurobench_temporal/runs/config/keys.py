@@ -1,0 +1,52 @@
+"""The settings that belong to a run, not to one of its components."""
+
+from typing import Annotated, Literal
+
+import pydantic
+
+from ...base.devices import AUTO_DEVICE
+from ...base.precision import Precision
+from ...contracts.architecture import Readout, Schedule
+from ...energy import Costs
+from ...layers.backend_choice import AUTO
+from ...plugin.component import option
+from ...plugin.options import Options
+
+COMMON_RECIPE = "common"
+
+
+class TrainingKeys(Options):
+    """The keys that tasks and recipes may set."""
+
+    epochs: int = option(50, "Passes over the training split", gt=0)
+    batch_size: int = option(128, "Samples per update", gt=0)
+    optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser")
+    momentum: float = option(0.0, "Of sgd", ge=0, lt=1)
+    lr: float = option(1e-3, "Learning rate of the first epoch", gt=0, le=1e6)
+    schedule: Schedule = option(
+        "constant", "Of the learning rate; step is × 0.8 every 10 epochs; one-cycle peaks at lr"
+    )
+    weight_decay: float = option(0.0, "Decoupled under adamw, L2 under sgd", ge=0)
+    grad_clip: float = option(0.0, "Largest global norm of the gradient; 0 is no limit", ge=0)
+    hidden: tuple[Annotated[int, pydantic.Field(gt=0)], ...] = option(
+        (128, 128), "Widths of the hidden layers", min_length=1
+    )
+    readout: Readout = option("mean", "The logits that make a sequence's prediction")
+    readout_decay: float = option(
+        0.0, "Decay of a leaky integrator on the logits; 0 is none", ge=0, lt=1
+    )
+    rate_penalty: float = option(0.0, "Weight in the loss of the hidden layers' mean output", ge=0)
+    dropout: float = option(0.0, "Between hidden layers, with one mask for all steps", ge=0, lt=1)
+    recurrent_last: bool = option(
+        False, "In a recurrent network, make the last layer recurrent too"
+    )
+
+
+class RunKeys(Costs, TrainingKeys):
+    recurrent: bool = option(False, "Whether hidden layers feed their spikes back")
+    seed: int = option(0, "Seed of the weights and of the order of samples", ge=0, lt=2**63)
+    backend: str = option(AUTO, "What runs the spiking layers")
+    device: str = option(AUTO_DEVICE, "A PyTorch device; auto is an NVIDIA GPU if there is one")
+    precision: Precision = option("float32", "Of dense products outside the neurons' kernels")
+    cuda_graph: bool = option(True, "On a GPU, replay a small training step as a CUDA graph")
+    recipe: str = option("paper", f"The study whose settings apply, or {COMMON_RECIPE}")

@@ -1,0 +1,207 @@
+"""Resolves one run's settings: defaults < the task's < recipes < a config file < flags."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...base.errors import UserError, unknown
+from ...contracts.path_task import PathTask
+from ...contracts.study import Cell
+from ...contracts.task import Task
+from ...energy import Costs
+from ...plugin.component import Choice
+from ...plugin.ownership import default_methods, owners, qualify
+from ...plugin.registry import Claim, existing_path, installed
+from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
+
+LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
+
+
+class Source(NamedTuple):
+    """Values, and where they came from."""
+
+    origin: str
+    values: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    task: Choice[Task]
+    methods: Mapping[str, Choice[Any]]
+    """By kind."""
+    keys: RunKeys
+    origins: Mapping[str, str]
+    published: Cell | None
+    """The study's cell that this run repeats, if it repeats one."""
+
+    @property
+    def choices(self) -> list[Choice[Any]]:
+        return [self.task, *self.methods.values()]
+
+    @property
+    def task_name(self) -> str:
+        """The name of the data set, where one task reads many."""
+        return self.task.options.get("dataset") or self.task.component.name
+
+    def flat(self) -> dict[str, Any]:
+        """Every value, with options as `component.option`."""
+        return dict(self.keys) | {
+            f"{choice.component.name}.{name}": value
+            for choice in self.choices
+            for name, value in choice.options.items()
+        }
+
+    def config(self) -> dict[str, Any]:
+        """The content of `config.toml`."""
+        options = {
+            choice.component.name: {k: v for k, v in choice.options.items() if v is not None}
+            for choice in self.choices
+        }
+        return {
+            "task": self.task.component.name,
+            "plugins": [choice.component.name for choice in self.methods.values()],
+            **dict(self.keys),
+            "options": {name: values for name, values in options.items() if values},
+        }
+
+    def label(self) -> str:
+        defaults = default_methods(Task, self.methods["architecture"].component)
+        names = [
+            choice.component.name
+            for kind, choice in self.methods.items()
+            if kind == "neuron" or choice.component.name != defaults.get(kind)
+        ]
+        network = ["recurrent"] if self.keys.recurrent else []
+        return " ".join([self.task_name, *names, *network, f"seed {self.keys.seed}"])
+
+
+def resolve(
+    task: type[Task] | Claim, methods: Mapping[str, Any], given: Sequence[Source]
+) -> Settings:
+    """`given` are the user's sources, weakest first. Keys of other components are passed over."""
+    if isinstance(task, Claim):
+        task, given = task.task, [*given, Source("--task", {f"{task.name}.path": str(task.path)})]
+    from_data = []
+    if issubclass(task, PathTask):
+        given, sized = _read_path(task, given)
+        from_data.append(sized)
+    components = [task, *methods.values()]
+    early = {k: v for s in given for k, v in s.values.items() if k in ("recipe", "recurrent")}
+    keys = RunKeys.parse(early)
+    TrainingKeys.parse(task.training, f"{task.name}.training")
+    recipes, lead = _recipes(task, methods, keys)
+    body = methods["architecture"]
+    widths = [Source(body.name, body.training_keys)] if body.name in _chosen(task, methods) else []
+    defaults = [Source(f"task {task.name}", task.training), *from_data, *widths, *recipes]
+    defaults.append(Source(f"architecture {body.name}", body.default_options))
+    if "neuron" in methods and "surrogate" in methods:
+        neuron, surrogate = methods["neuron"], methods["surrogate"]
+        own = {f"{surrogate.name}.{k}": v for k, v in neuron.surrogate_defaults.items()}
+        defaults.append(Source(f"neuron {neuron.name}", own))
+
+    def merge(sources: Sequence[Source], published: Cell | None) -> Settings:
+        values, origins = {}, {}
+        for source in sources:
+            for key, value in source.values.items():
+                if key in RunKeys.model_fields or owners(key, components):
+                    full = qualify(key, components, RunKeys.model_fields)
+                    values[full], origins[full] = value, source.origin
+        choices = {}
+        for component in components:
+            own = {
+                n: values[k]
+                for n in component.options.model_fields
+                if (k := f"{component.name}.{n}") in values
+            }
+            choices[component.kind] = Choice(
+                component, dict(component.options.parse(own, component.name))
+            )
+        plain = RunKeys.parse({k: v for k, v in values.items() if k in RunKeys.model_fields})
+        return Settings(choices.pop("task"), choices, plain, origins, published)
+
+    wanted = merge([*defaults, *given], None)
+    if lead is None or lead.value is None:
+        return wanted
+    as_published = merge(
+        [*defaults, Source("", {**early, **lead.settings, **lead.quirks})], None
+    ).flat()
+    differs = any(
+        v != as_published[k] for k, v in wanted.flat().items() if k not in LEAVE_RECIPE_INTACT
+    )
+    return (
+        wanted if differs or len(_chosen(task, methods)) > 1 else merge([*defaults, *given], lead)
+    )
+
+
+def _read_path(task: Any, given: Sequence[Source]) -> tuple[list[Source], Source]:
+    """`given` with an absolute path and a name for the data, and the keys that they suggest."""
+    options: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for source in given:
+        own = {k.rpartition(".")[2]: v for k, v in source.values.items() if owners(k, [task])}
+        if "path" in own:
+            own["path"] = str(own["path"])
+            if "path" in options and not _same_path(options["path"], own["path"]):
+                options.pop("dataset", None)  # It named other data.
+        options |= own
+        origins |= dict.fromkeys(own, source.origin)
+    if not (named := options.get("path") or task.options.model_fields["path"].default):
+        return list(given), Source("", {})
+    path = existing_path(named)
+    if not options.get("dataset"):
+        options["dataset"], origins["dataset"] = task.name_of(path), "the path"
+    options["path"] = str(path)
+    sized = task(**options).training_for_data()
+    TrainingKeys.parse(sized, f"{task.name}.training_for_data")
+    located = [
+        Source(origins.get(key, "default"), {f"{task.name}.{key}": options[key]})
+        for key in ("path", "dataset")
+    ]
+    return [*given, *located], Source(f"task {task.name}, for these data", sized)
+
+
+def _same_path(first: str, second: str) -> bool:
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+
+
+def _chosen(task: type[Task], methods: Mapping[str, Any]) -> list[str]:
+    """The methods that are not their kind's default."""
+    defaults = default_methods(task, methods["architecture"])
+    return [m.name for kind, m in methods.items() if m.name != defaults.get(kind)]
+
+
+def _recipes(
+    task: type[Task], methods: Mapping[str, Any], keys: RunKeys
+) -> tuple[list[Source], Cell | None]:
+    """Each method's options from its own cell, then the rest from the leading method's cell."""
+    studies = installed().of_kind("study")
+    is_common = keys.recipe == COMMON_RECIPE
+    study = RunKeys.model_fields["recipe"].default if is_common else keys.recipe
+    if study not in studies:
+        raise unknown("recipe", study, [*studies, COMMON_RECIPE])
+    cells: dict[str, Cell] = {}
+    for cell in studies[study]().cells():
+        if cell.task == task.name and cell.recurrent == keys.recurrent:
+            cells.setdefault(cell.method, cell)
+
+    def source(cell: Cell, values: Mapping[str, Any]) -> Source:
+        status = "inferred" if cell.inferred else "published"
+        return Source(f"recipe {study}: table {cell.table}, {cell.method} ({status})", values)
+
+    names, chosen = [method.name for method in methods.values()], _chosen(task, methods)
+    sources = [
+        source(cell, {k: v for k, v in cell.settings.items() if k.rpartition(".")[0] == name})
+        for name in names
+        if (cell := cells.get(name))
+    ]
+    known = sorted((n for n in names if n in cells), key=lambda n: cells[n].value is None)
+    leader = next(iter(chosen or known), "")
+    lead = cells.get(leader)
+    if lead is None or is_common:
+        return sources, None
+    rest = {k: v for k, v in lead.settings.items() if k.rpartition(".")[0] not in chosen}
+    for key in rest:
+        if "." not in key and key not in TrainingKeys.model_fields:
+            raise UserError(f"The study {study} sets {key!r}, which is no training key.")
+    return [*sources, source(lead, rest)], lead

@@ -1,0 +1,1 @@
+"""Run folders: their names, files and results."""

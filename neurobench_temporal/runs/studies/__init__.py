@@ -1,0 +1,1 @@
+"""Many runs at once: grids, searches, reproductions and timings."""

@@ -1,0 +1,149 @@
+"""Runs the cells of a grid: here, in local processes or on a cluster."""
+
+import collections
+import functools
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import Incompatible, RunError, UserError
+from ...base.files import PathLike
+from ...plugin.options import as_typed
+from ...plugin.registry import PluginRef
+from ..config.config_file import several
+from ..config.grid import as_list, expand
+from ..config.settings import Settings
+from ..store.folder import Disk
+from ..store.results import Result
+from ..train.progress import Line, Progress, Screen
+from ..train.runner import execute
+from ..workers.pool import Call, Slot, open_slots, spread
+
+Outcome = Result | Exception
+
+
+def run_grid(
+    tasks: Sequence[PluginRef] | PluginRef = (),
+    plugins: Sequence[PluginRef] | PluginRef = (),
+    *,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    seeds: int | None = None,
+    jobs: int | None = None,
+    ray: str | None = None,
+    config: PathLike | None = None,
+    out: PathLike = "runs",
+    data_dir: PathLike | None = None,
+    match_params: bool = False,
+    progress: bool = True,
+    settings: Mapping[str, Any] | None = None,
+    **keys: Any,
+) -> list[Result]:
+    """Train every cell of a grid, as `ntb run` does, and return the results in the grid's order.
+
+    `grid` gives keys several values, as in `{"lr": [1e-3, 1e-2], "recurrent": [False, True]}`.
+    If a cell fails, the others still run, and a `RunError` is raised at the end.
+    """
+    values = {**(settings or {}), **keys}
+    for key, listed in (grid or {}).items():
+        if key in values:
+            raise UserError(f"{key} is set twice: by itself, and in `grid`.")
+        values[key] = several(f"grid[{key!r}]", listed)
+    file = Path(config) if config else None
+    found = expand(
+        as_list(tasks),
+        as_list(plugins),
+        values,
+        file,
+        seeds,
+        match_params=match_params,
+        data_dir=data_dir,
+    )
+    screen = Screen(quiet=not progress)
+    for reason in dict.fromkeys(found.skipped):
+        screen.say(f"Skipped: {reason}")
+    with open_slots([cell.keys.device for cell in found.cells], jobs, ray) as slots:
+        outcomes = run_cells(found.cells, Path(out), data_dir, slots, screen)
+    raise_failures(found.cells, outcomes)
+    return [outcome for outcome in outcomes if isinstance(outcome, Result)]
+
+
+def run_cells(
+    cells: Sequence[Settings],
+    out: Path,
+    data_dir: PathLike | None,
+    slots: Sequence[Slot],
+    screen: Screen,
+    on_result: Callable[[str, Result], None] | None = None,
+) -> list[Outcome]:
+    """Each cell's result or error, in order. A lone cell's error is raised instead.
+
+    `on_result(label, result)` is called as each cell ends, and may print.
+    """
+    names, is_alone = labels(cells), len(cells) == 1
+
+    def run_one(number: int, call: Call) -> Result:
+        line = Line(screen, "" if is_alone else names[number])
+        with closing(line), closing(Disk()) as disk:
+            return call(functools.partial(_execute, cells[number], out, data_dir), line, disk)
+
+    outcomes: dict[int, Outcome] = {}
+    tally = Line(screen)
+    ended = spread(run_one, len(cells), slots, lambda n, text: screen.say(f"{names[n]}: {text}"))
+    with screen, closing(tally), closing(ended):
+        for number, outcome in ended:
+            if is_alone and isinstance(outcome, Exception):
+                raise outcome
+            if not is_alone:
+                count = len(outcomes) + 1
+                tally.say(f"[{count}/{len(cells)}] {_news(names[number], outcome)}")
+                tally.show(count, len(cells), f"{count} of {len(cells)} runs")
+            if isinstance(outcome, Exception):
+                traceback.clear_frames(outcome.__traceback__)  # They hold the network and data.
+                outcome.__context__ = outcome.__cause__ = None
+            elif on_result:
+                with screen.paused():
+                    on_result(names[number], outcome)
+            outcomes[number] = outcome
+    return [outcomes[number] for number in range(len(cells))]
+
+
+def raise_failures(cells: Sequence[Settings], outcomes: Sequence[Outcome]) -> None:
+    failed = [
+        f"\n  {label}: {str(outcome).strip().rpartition(chr(10))[2]}"
+        for label, outcome in zip(labels(cells), outcomes, strict=True)
+        if isinstance(outcome, Exception) and not isinstance(outcome, Incompatible)
+    ]
+    if failed:
+        raise RunError(f"{len(failed)} of {len(cells)} runs failed.{''.join(failed)}")
+
+
+def labels(cells: Sequence[Settings]) -> list[str]:
+    """Each cell's label, with the values that tell it from cells of the same label."""
+    seen: dict[str, dict[str, set[str]]] = collections.defaultdict(dict)
+    typed = [{key: as_typed(value) for key, value in cell.flat().items()} for cell in cells]
+    for cell, values in zip(cells, typed, strict=True):
+        for key, value in values.items():
+            seen[cell.label()].setdefault(key, set()).add(value)
+    return [
+        cell.label()
+        + "".join(f" {k}={v}" for k, v in values.items() if len(seen[cell.label()][k]) > 1)
+        for cell, values in zip(cells, typed, strict=True)
+    ]
+
+
+def _execute(
+    settings: Settings, out: Path, data_dir: PathLike | None, line: Line, disk: Disk
+) -> Result:
+    return execute(settings, out, data_dir, Progress(line), disk)
+
+
+def _news(label: str, outcome: Outcome) -> str:
+    if isinstance(outcome, Result):
+        return f"{label}: test {outcome.metric} {outcome.test:.2f}"
+    if isinstance(outcome, Incompatible):
+        return f"Skipped: {label}: {outcome}"
+    if isinstance(outcome, UserError | RunError):
+        return f"Failed: {label}: {outcome}"
+    return f"Failed: {label}: {''.join(traceback.format_exception(outcome))}"

@@ -1,0 +1,106 @@
+"""How long runs will take, from timing a few batches of each."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from ...base.files import PathLike
+from ...data.batches import Batch, Split
+from ..config.assembly import check_fit
+from ..config.grid import run_key
+from ..config.settings import Settings
+from ..store.folder import Disk, RunFolder
+from ..train.progress import Line, Progress, Screen
+from ..train.runner import prepare
+from ..workers.pool import Call, Slot, spread
+
+_TIMED_BATCHES = 3
+_LONGEST_REPLAYED_SECONDS = 0.015
+
+
+def estimate(
+    cells: Sequence[Settings],
+    out: Path,
+    data_dir: PathLike | None,
+    slots: Sequence[Slot],
+    screen: Screen,
+) -> list[float | Exception]:
+    """The seconds that each cell has left, or why it cannot run."""
+    by_seed: dict[str, list[Settings]] = {}
+    for cell in cells:
+        unseeded = dataclasses.replace(cell, keys=cell.keys.model_copy(update={"seed": 0}))
+        by_seed.setdefault(run_key(unseeded), []).append(cell)
+    groups = list(by_seed.values())
+
+    def time_one(number: int, call: Call) -> list[float]:
+        return call(functools.partial(_seconds_left, groups[number], out, data_dir), Disk())
+
+    found: dict[str, float | Exception] = {}
+    ended = spread(time_one, len(groups), slots, lambda _, text: screen.say(text))
+    with screen, closing(Line(screen)) as tally, closing(ended):
+        for done, (number, outcome) in enumerate(ended, 1):
+            tally.show(done, len(groups), f"timed {done} of {len(groups)}")
+            for position, cell in enumerate(groups[number]):
+                found[run_key(cell)] = (
+                    outcome if isinstance(outcome, Exception) else outcome[position]
+                )
+    return [found[run_key(cell)] for cell in cells]
+
+
+@torch.enable_grad()
+def _seconds_left(
+    seeds: Sequence[Settings], out: Path, data_dir: PathLike | None, disk: Disk
+) -> list[float]:
+    with torch.random.fork_rng(devices=[]):
+        trainer = prepare(seeds[0], data_dir)
+        data, size = trainer.data, trainer.keys.batch_size
+        data_hash = data.describe()["hash"]
+        folders = [RunFolder(out, settings, data_hash, disk) for settings in seeds]
+        if all(folder.result() for folder in folders):
+            return [0.0] * len(seeds)
+        check_fit(trainer.network, data, size)
+        progress, scored = Progress(quiet=True), _Head(data.valid, 1)
+
+        def short_epoch(batches: int) -> tuple[float, float]:
+            """The seconds of a training step, and of scoring a batch."""
+            train = _Head(data.train, batches)
+            trainer.data = dataclasses.replace(data, train=train, valid=scored, test=scored)
+            trainer.history.clear()
+            with progress.training(0, 1, batches):
+                row = trainer.run_epoch(progress)
+            step = row["seconds_per_step"]
+            return step, max(0, row["seconds"] - step * train.batch_count(size)) / 2
+
+        short_epoch(1)  # Compiles.
+        per_step, per_scoring = short_epoch(_TIMED_BATCHES)
+        if trainer.recorder and per_step < _LONGEST_REPLAYED_SECONDS:
+            # A few batches end before a CUDA graph takes over, which may be ten times faster.
+            per_step, _ = short_epoch(_TIMED_BATCHES * trainer.steps_ahead)
+    scorings = data.valid.batch_count(size) + data.test.batch_count(size)
+    per_epoch = per_step * data.train.batch_count(size) + per_scoring * scorings
+    return [per_epoch * (trainer.keys.epochs - folder.epochs_done()) for folder in folders]
+
+
+@dataclasses.dataclass
+class _Head(Split):
+    """The first batches of a split."""
+
+    whole: Split
+    count: int
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    def batches(self, size: int, shuffle: torch.Generator | None = None) -> Iterator[Batch]:
+        return itertools.islice(self.whole.batches(size, shuffle), self.count)
+
+    def batch_count(self, size: int) -> int:
+        return min(self.count, self.whole.batch_count(size))
+
+    def digest(self) -> str:
+        return f"{self.count} of {self.whole.digest()}"

@@ -1,0 +1,38 @@
+"""One trial of a search: training that has no test split."""
+
+import dataclasses
+from typing import Protocol
+
+import torch
+
+from ...base.errors import RunError
+from ...base.files import PathLike
+from ..config.assembly import check_fit
+from ..config.settings import Settings
+from ..train.progress import Line, Progress
+from ..train.runner import prepare
+
+COMPLETE, PRUNED, DIVERGED = "complete", "pruned", "diverged"
+
+
+class Referee(Protocol):
+    def goes_on(self, epoch: int, best_valid: float) -> bool: ...
+
+
+@torch.enable_grad()
+def run_trial(settings: Settings, data_dir: PathLike | None, line: Line, referee: Referee) -> str:
+    """Train for as long as the referee allows, and say how it ended."""
+    with torch.random.fork_rng(devices=[]):
+        trainer, keys, progress = prepare(settings, data_dir), settings.keys, Progress(line)
+        # The trainer scores a test split after each epoch. It must not have the real one.
+        data = trainer.data = dataclasses.replace(trainer.data, test=trainer.data.valid)
+        check_fit(trainer.network, data, keys.batch_size)
+        with progress.training(0, keys.epochs, data.train.batch_count(keys.batch_size)):
+            for epoch in range(1, keys.epochs + 1):
+                try:
+                    trainer.run_epoch(progress)
+                except RunError:
+                    return DIVERGED
+                if not referee.goes_on(epoch, trainer.best["valid"]) and epoch < keys.epochs:
+                    return PRUNED
+    return COMPLETE

@@ -1,0 +1,95 @@
+"""What `result.json` says about a trained network."""
+
+import importlib.metadata
+import platform
+import statistics
+from typing import Any
+
+import torch
+
+from ...contracts.architecture import Architecture
+from ...energy import estimate_energy
+from ...plugin.registry import DISTRIBUTION, installed
+from ..config.settings import Settings
+from .training import Trainer, seed_everything
+
+SILENT_BELOW = 1e-4
+_SATURATED_ABOVE = 0.95
+
+
+def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
+    """Scores and energy at the epoch with the best validation score."""
+    network, best, test = trainer.network, trainer.best, trainer.data.test
+    network.load_state_dict(trainer.best_weights)
+    seed_everything(settings.keys.seed, settings.keys.epochs + 1)
+    energy = estimate_energy(network, test, settings.keys.batch_size, settings.keys)
+    layers = network.spiking_layers()
+    cell = None if trainer.data.caveat else settings.published
+    return {
+        "methods": {kind: choice.component.name for kind, choice in settings.methods.items()},
+        "metric": network.task.metric,
+        "higher_is_better": network.task.higher_is_better,
+        "valid": best["valid"],
+        "test": best["test"],
+        "test_best": trainer.best_by("test")["test"],
+        "best_epoch": best["epoch"],
+        "published": cell
+        and {
+            "study": settings.keys.recipe,
+            **{key: getattr(cell, key) for key in ("table", "value", "statistic", "inferred")},
+            "caveat": cell.caveat,
+        },
+        "parameters": network.parameter_count(),
+        "receptive_field": network.body.receptive_field,
+        "backends": {name: layer.backend_used for name, layer in layers.items()},
+        "seconds_per_step": statistics.median(row["seconds_per_step"] for row in trainer.history),
+        "seconds": sum(row["seconds"] for row in trainer.history),
+        "device": str(trainer.device),
+        "threads": torch.get_num_threads(),
+        "energy": energy,
+        "warnings": [
+            warning
+            for row in energy["layers"]
+            if row["firing_rate"] is not None
+            and (warning := rate_warning(row["name"], row["firing_rate"]))
+        ],
+        "versions": _versions(settings),
+        "plugin_sources": {c.component.name: c.component.source_digest for c in settings.choices},
+    }
+
+
+def rate_warning(layer: str, rate: float) -> str | None:
+    if rate < SILENT_BELOW:
+        return f"{layer} is silent (firing rate {rate:.2g}). Try a lower threshold."
+    if rate > _SATURATED_ABOVE:
+        return (
+            f"{layer} is saturated (firing rate {rate:.2g}). Try a higher threshold or a lower lr."
+        )
+    return None
+
+
+def receptive_field_notice(body: Architecture, steps: int) -> str | None:
+    field = body.receptive_field
+    if field is None or field >= steps:
+        return None
+    return (
+        f"Note: the receptive field of {body.name} is {field:,} steps, and sequences have "
+        f"{steps:,}. The last output cannot see the first {steps - field:,}."
+    )
+
+
+def _versions(settings: Settings) -> dict[str, str]:
+    providers = {installed().packages.get(choice.component.name) for choice in settings.choices}
+    packages = [
+        DISTRIBUTION,
+        "torch",
+        "numpy",
+        "numba",
+        settings.keys.backend,
+        *sorted(filter(None, providers)),
+    ]
+    return {"python": platform.python_version()} | {
+        package: found.version
+        for package in packages
+        for found in importlib.metadata.distributions(name=package)
+    }

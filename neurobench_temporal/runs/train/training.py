@@ -1,0 +1,190 @@
+"""The training loop."""
+
+import copy
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...base.errors import RunError
+from ...base.precision import without_tf32
+from ...base.torch_private import tree_map_only
+from ...contracts.rule import LearningRule
+from ...data.batches import Batch, Data
+from ...layers.backend_choice import candidates
+from ...network.network import Network
+from ...network.online import OnlineRule
+from ...plugin.component import Component
+from ..config.keys import RunKeys
+from .evaluation import evaluate, metric_and_loss
+from .optimization import follow_schedule, make_optimizer
+from .progress import Progress
+from .replay import CudaRecorder, Replayed
+
+_STEPS_AHEAD_ON_CUDA = 32
+
+Row = dict[str, float]
+"""One epoch's line of `history.csv`."""
+
+
+def seed_everything(seed: int, epoch: int) -> torch.Generator:
+    """Seed an epoch from its number, so that resuming needs no random state. Epoch 0 is the start.
+
+    The returned generator orders the samples, whatever random numbers the methods draw.
+    """
+    for_methods, for_order = np.random.SeedSequence([seed, epoch]).generate_state(2).tolist()
+    torch.manual_seed(for_methods)
+    return torch.Generator().manual_seed(for_order)
+
+
+def _norm_without_overflow(gradients: Sequence[Tensor]) -> Tensor:
+    joined = torch.cat([gradient.flatten() for gradient in gradients])
+    return torch.linalg.vector_norm(joined, dtype=torch.float64)
+
+
+def _median_step(clock: Sequence[float], together: int) -> float:
+    """Seconds per step, from the times at which steps were reported, `together` at once."""
+    together = min(together, len(clock) - 1)
+    return float(np.median(np.diff(clock[::together]))) / together
+
+
+class Trainer:
+    def __init__(self, network: Network, rule: LearningRule, data: Data, keys: RunKeys) -> None:
+        self.network, self.rule, self.data, self.keys = network, rule, data, keys
+        self.parameters = [p for p in network.parameters() if p.requires_grad]
+        self.device = network.decoder.weight.device
+        rule.to(self.device)
+        self.steps_ahead = 1
+        """How many steps are queued before their losses are read, which waits for the device."""
+        self.recorder: CudaRecorder | None = None
+        if self.device.type == "cuda":
+            self.steps_ahead = _STEPS_AHEAD_ON_CUDA
+            self.recorder = CudaRecorder(self.device) if self._is_fixed() else None
+            self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
+        self._norms: list[Tensor] = []
+        self.groups = network.body.parameter_groups(keys.lr)
+        self.optimizer = make_optimizer(self.parameters, self.groups, keys)
+        self.history: list[Row] = []
+        self.best_weights: dict[str, Any] = {}
+
+    @property
+    def best(self) -> Row:
+        """The epoch with the best validation score. Of several, that with the lowest loss."""
+        score = self.best_by("valid")["valid"]
+        return min((r for r in self.history if r["valid"] == score), key=lambda r: r["valid_loss"])
+
+    def best_by(self, column: str) -> Row:
+        choose = max if self.network.task.higher_is_better else min
+        return choose(self.history, key=lambda row: row[column])
+
+    def _is_fixed(self) -> bool:
+        """Whether every step does the same work. A rule that owns its step might not."""
+        known = type(self.rule).train_step in (LearningRule.train_step, OnlineRule.train_step)
+        backends = candidates(self.keys.backend)
+        replayable = all(b.replayable for b in backends if b.device_type in (None, "cuda"))
+        return self.keys.cuda_graph and known and replayable
+
+    def update(self) -> None:
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        # A spike hides a non-finite potential from the loss, but not from the gradient.
+        if self.steps_ahead > 1:
+            self._norms.append(norm := _norm_without_overflow(gradients))
+        elif not (norm := torch.nn.utils.get_total_norm(gradients)).isfinite():
+            self._stop_unless_finite()
+            norm = _norm_without_overflow([gradient.cpu() for gradient in gradients])
+        if self.keys.grad_clip:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.keys.grad_clip, norm.float())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _stop_unless_finite(self) -> None:
+        for name, parameter in self.network.named_parameters():
+            if parameter.grad is not None and not parameter.grad.isfinite().all():
+                raise FloatingPointError(f"The gradient of {name} is not finite")
+
+    def queued_steps(self, order: torch.Generator) -> Iterator[Tensor]:
+        """Learn from the training split, and yield each batch's loss without waiting for it."""
+        network = self.network.train()
+
+        def learn(batch: Batch, state: Any) -> tuple[Tensor, Any]:
+            self._norms = []
+            with without_tf32(self.device):
+                loss, state = self.rule.train_step(network, batch, state, self.update)
+            return loss + 0 * torch.stack(self._norms).sum() if self._norms else loss, state
+
+        for group in self.optimizer.param_groups:
+            group["capturable"] = self.recorder is not None
+        step = Replayed(learn, self.recorder, network.task.continuous)
+        for batch in self.data.train.batches(self.keys.batch_size, order):
+            yield step(batch.to(self.device)).detach()
+
+    def train_steps(self, order: torch.Generator) -> Iterator[float]:
+        """The same, as numbers, stopping at the first that is not finite."""
+        queued = self.queued_steps(order)
+        while losses := list(itertools.islice(queued, self.steps_ahead)):
+            for value in torch.stack(losses).tolist():
+                if not math.isfinite(value):
+                    what = "loss" if self.steps_ahead == 1 else "loss or its gradient"
+                    raise FloatingPointError(f"The {what} is {value}")
+                yield value
+
+    def run_epoch(self, progress: Progress) -> Row:
+        started = time.perf_counter()
+        network, keys, epoch = self.network, self.keys, len(self.history) + 1
+        order = seed_everything(keys.seed, epoch)
+        lr = follow_schedule(self.optimizer, self.groups, keys, epoch - 1)
+        for module in (self.rule, *network.modules()):
+            if isinstance(module, Component):
+                module.start_epoch(epoch - 1, keys.epochs)
+        losses: list[float] = []
+        clock = [time.perf_counter()]
+        try:
+            for loss in self.train_steps(order):
+                losses.append(loss)
+                progress.advance()
+                clock.append(time.perf_counter())
+        except FloatingPointError as error:
+            raise RunError(f"{error} in epoch {epoch}, batch {len(losses) + 1}.") from None
+
+        valid = evaluate(network, self.data.valid, keys.batch_size)
+        if not math.isfinite(valid.loss + valid.metric):
+            raise RunError(f"The validation loss is {valid.loss:.3g} after epoch {epoch}.")
+        rates = zip(network.spiking_layers(), valid.activities, strict=True)
+        row = {
+            "epoch": epoch,
+            "lr": lr,
+            "train_loss": statistics.fmean(losses),
+            "valid_loss": valid.loss,
+            "valid": valid.metric,
+            "test": metric_and_loss(network, self.data.test, keys.batch_size, self.recorder)[0],
+            **{f"rate.{name}": activity.output.rate for name, activity in rates},
+            "seconds_per_step": _median_step(clock, self.steps_ahead),
+            "seconds": time.perf_counter() - started,
+        }
+        self.history.append(row)
+        if self.best is row:
+            self.best_weights = copy.deepcopy(network.state_dict())
+        return row
+
+    def checkpoint(self) -> dict[str, Any]:
+        content = {
+            "model": self.best_weights,
+            "last_model": self.network.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "rule": self.rule.state_dict(),
+            "history": self.history,
+        }
+        return tree_map_only(Tensor, Tensor.cpu, content)
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        self.best_weights = checkpoint["model"]
+        self.network.load_state_dict(checkpoint["last_model"])
+        self.optimizer.load_state_dict(checkpoint["optimizer"])
+        self.rule.load_state_dict(checkpoint.get("rule", {}))
+        self.history = checkpoint["history"]

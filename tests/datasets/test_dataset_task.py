@@ -1,0 +1,193 @@
+"""Any PyTorch or tonic data set as a task."""
+
+import json
+import random
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from official_formats import heidelberg
+from PIL import Image
+from places import ROOT
+from torch.utils.data import Subset, TensorDataset
+
+import neurobench_temporal as ntb
+
+EVENT = np.dtype([("t", "i8"), ("x", "i2"), ("y", "i2"), ("p", "i1")])
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("neurobench_temporal.datasets.cache.cache_directory", lambda: tmp_path)
+    return tmp_path / "frames"
+
+
+def task_of(*sets, per_step=False, **more):
+    body = {"name": "mine", "datasets": lambda *_: ntb.Datasets(*sets, **more)}
+    return type("Mine", (ntb.DatasetTask,), {**body, "per_step": per_step, "__module__": __name__})
+
+
+def everything(split, seed=None):
+    return next(split.batches(len(split), seed and torch.Generator().manual_seed(seed)))
+
+
+class Counting(list):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        time.sleep(0.001)  # Lets another thread run.
+        return super().__getitem__(index)
+
+
+def test_the_example_in_the_docs_learns(cli, tmp_path):
+    page = (ROOT / "docs/datasets.md").read_text(encoding="utf-8")
+    (tmp_path / "drift.py").write_text(re.search('"drift.py"\n(.*?)```', page, re.DOTALL)[1])
+    result = json.loads(cli("run --task drift.py --epochs 5 --json").stdout)
+    assert result["data"]["sizes"] == {"train": 720, "valid": 80, "test": 200}
+    assert result["test"] > 90 and not result["data"]["caveat"]
+
+
+def test_splits_share_no_sample_and_a_subset_is_marked():
+    task = task_of(TensorDataset(torch.arange(50.0)[:, None], torch.arange(50) % 2))
+    whole, part = task().load(Path()), task(train_size=5).load(Path())
+    seen = [everything(s).inputs.flatten().tolist() for s in (whole.train, whole.valid, whole.test)]
+    assert list(map(len, seen)) == [36, 4, 10]
+    assert sorted(seen[0] + seen[1] + seen[2]) == list(range(50))
+    assert part.test.digest() == whole.test.digest() != task(data_seed=1).load(Path()).test.digest()
+    assert part.caveat and not whole.caveat
+
+
+def test_unequal_lengths_and_words():
+    items = [(np.ones((n, 2)), word) for n, word in [(3, "up"), (5, "down")]]
+    data = task_of(items, items, valid=items)().load(Path())
+    inputs, targets, lengths = everything(data.test)
+    assert (data.steps, data.features, data.classes) == (5, 2, 2)
+    assert (targets.tolist(), lengths.tolist()) == ([1, 0], [3, 5])
+    assert inputs.sum((0, 2)).tolist() == [6, 10]
+
+
+def test_a_label_at_each_step(tmp_path):
+    items = [(torch.rand(n), torch.arange(n) % 2 + 7) for n in (2, 3)]
+    task = task_of(items, items, valid=items, per_step=True)
+    assert everything(task().load(Path()).test).targets.tolist() == [[0, 0], [1, 1], [0, 0]]
+    assert ntb.run(task, out=tmp_path, epochs=1, hidden=(4,)).data["steps"] == 3
+
+
+@pytest.mark.parametrize(
+    ("picture", "frame"),
+    [(Image.new("RGB", (5, 4), "white"), (3, 4, 5)), (torch.ones(1, 4, 5), (1, 4, 5))],
+)
+def test_a_picture_is_shown_at_every_step(picture, frame):
+    data = task_of([(picture, n % 2) for n in range(10)])(steps=3).load(Path())
+    assert data.frame == frame
+    assert torch.equal(everything(data.test).inputs, torch.ones(3, 2, data.features))
+
+
+def test_a_tonic_data_set(tmp_path):
+    tonic = pytest.importorskip("tonic")
+    heidelberg(tmp_path, "shd", ["train"])
+    (tmp_path / "shd").rename(tmp_path / "SHD")
+    digits = tonic.datasets.SHD.__new__(tonic.datasets.SHD)  # Its constructor may download.
+    tonic.Dataset.__init__(digits, str(tmp_path))
+    digits.data_filename = "shd_train.h5"
+    data = task_of(Subset(digits, range(10)))().load(tmp_path)
+    assert (data.steps, data.features, data.frame) == (20, 700, None)
+    assert everything(data.test).inputs.sum((0, 2)).tolist() == [90, 90]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_binning_keeps_every_event_and_agrees_with_tonic(seed):
+    draw = np.random.default_rng(seed)
+    events = np.zeros(draw.integers(20, 300), EVENT)
+    for name, limit in [("x", 6), ("y", 4), ("p", 2)]:
+        events[name] = draw.integers(limit, size=len(events))
+    events["t"] = 10**15 + np.sort(draw.integers(1000, size=len(events)))
+    by_time, by_count = (ntb.bin_events(events, (6, 4, 2), 7, by_count=b) for b in (False, True))
+    assert by_time.sum() == len(events) and by_time[0].any() and by_time[-1].any()
+    assert np.array_equal(by_time.sum(0), by_count.sum(0))
+    theirs = pytest.importorskip("tonic").transforms.ToFrame((6, 4, 2), n_event_bins=7)(events)
+    assert np.array_equal(by_count[:-1], theirs[:-1])
+
+
+def test_random_transforms_vary_by_epoch_and_repeat_by_seed():
+    class Noisy(list):
+        def __getitem__(self, index):
+            return [[random.random(), np.random.rand(), float(torch.rand(()))]], index % 2
+
+    first, second = (task_of(Noisy(range(10)))().load(Path()) for _ in range(2))
+    assert first.describe() == second.describe()
+    assert torch.equal(everything(first.train, 1).inputs, everything(second.train, 1).inputs)
+    assert (everything(first.train, 1).inputs != everything(first.train, 2).inputs).all()
+
+
+@pytest.fixture
+def cached(tmp_path):
+    """Spikes, counts past a byte, real numbers and silence, with a task that caches them."""
+    draw = np.random.default_rng(0)
+    spikes = draw.random((9, 30)) < 0.05
+    arrays = [spikes, spikes * 300, -1.0 * spikes, draw.normal(size=(4, 30)), ~spikes, spikes * 0]
+    items = Counting((array, n % 2) for n, array in enumerate(arrays))
+    (source := tmp_path / "source").write_text("one")
+    return items, source, task_of(items, items, valid=items, sources=[source])
+
+
+def test_the_cache_gives_what_the_data_set_gives(cached):
+    items, _, task = cached
+    found, expected = task().load(Path()), task_of(items, items, valid=items)().load(Path())
+    assert found.describe() == expected.describe()
+    for ours, theirs in zip(everything(found.train, 1), everything(expected.train, 1), strict=True):
+        assert torch.equal(ours, theirs)
+
+
+def test_frames_are_made_once_for_their_options_and_files(cached, cache):
+    items, source, task = cached
+
+    def reads(**options):
+        items.reads = 0
+        everything(task(**options).load(Path()).train)
+        return items.reads
+
+    assert [reads(), reads(), reads(label_smoothing=0.1), reads(steps=3)] == [18, 0, 0, 18]
+    assert reads(data_seed=1) == 18
+    source.write_text("another")
+    assert reads() == 18
+    for path in cache.glob("*.bin"):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert reads() == 18
+
+
+def test_concurrent_runs_fill_the_cache_once(cached):
+    items, _, task = cached
+    with ThreadPoolExecutor(3) as pool:
+        hashes = set(pool.map(lambda _: task().load(Path()).describe()["hash"], range(3)))
+    assert (len(hashes), items.reads) == (1, 18)
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        (([[1.0, np.nan]], 0), "sample 9: The inputs hold a missing"),
+        (([[1, 2, 3]], 0), r"shape \[1, \d\], and another has"),
+        (([[1, 2]], 0.5), "sample 9: Expected a whole number"),
+        (([[1, 2]], [0, 1]), "sample 9: Found 2 labels"),
+        (("text", 0), "sample 9: Expected a picture, events or numbers"),
+        (np.ones(3), r"sample 9: Expected \(inputs, label\)"),
+        ((np.ones((8, 8, 3)), 0), "may be a picture or a sequence"),
+        ((Image.new("I;16", (4, 4)), 0), "8 bits a channel"),
+        ((np.zeros(3, EVENT), 0), "sensor_size"),
+        (([[1, 2]], 1), "Every sample of mine has the label 1"),
+    ],
+)
+def test_bad_items(last, message):
+    with pytest.raises(ntb.UserError, match=message):
+        task_of([([[1, 2]], 1)] * 9 + [last])().load(Path())
+
+
+def test_more_samples_than_there_are():
+    with pytest.raises(ntb.UserError, match="8 samples left for the train split, and train_size"):
+        task_of([([1], 0), ([2], 1)] * 5)(train_size=9, test_size=1).load(Path())
