@@ -41,11 +41,29 @@ class _Searched:
     space: Space
 
 
-def option(default: Any, description: str, *, search: Space | None = None, **limits: Any) -> Any:
-    """Declare an option as a class attribute. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`."""
+@dataclass(frozen=True)
+class _Legacy:
+    value: Any
+
+
+def option(
+    default: Any,
+    description: str,
+    *,
+    search: Space | None = None,
+    legacy: Any = None,
+    **limits: Any,
+) -> Any:
+    """Declare an option as a class attribute. `limits` are pydantic's: `gt`, `ge`, `lt`, `le`.
+
+    `search` is what `ntb tune` tries. `legacy` is for a new option whose default changes what the
+    component computes: runs that were stored without the option are loaded with this value.
+    """
     declared = pydantic.Field(default, description=description, **limits)
     if search is not None:
         declared.metadata.append(_Searched(search if isinstance(search, Between) else (*search,)))
+    if legacy is not None:
+        declared.metadata.append(_Legacy(legacy))
     return declared
 
 
@@ -96,6 +114,16 @@ class Component:
             for name, declared in cls.options.model_fields.items()
             for entry in declared.metadata
             if isinstance(entry, _Searched)
+        }
+
+    @classmethod
+    def legacy_options(cls) -> dict[str, Any]:
+        """The value of each option in runs that were stored before it existed, where declared."""
+        return {
+            name: entry.value
+            for name, declared in cls.options.model_fields.items()
+            for entry in declared.metadata
+            if isinstance(entry, _Legacy)
         }
 
     def start_epoch(self, epoch: int, epochs: int) -> None:

@@ -11,13 +11,12 @@ from ..base.errors import UserError
 from ..base.files import PathLike
 from ..layers.backend_choice import AUTO
 from ..network.network import Network
-from ..plugin.component import Choice, Component
-from ..plugin.ownership import METHOD_KINDS
+from ..plugin.component import Component
 from ..plugin.registry import DISTRIBUTION, PluginRef, installed, logger
 from ..runs.config.assembly import build_network, load_task
 from ..runs.config.grid import as_list
-from ..runs.config.keys import RunKeys
 from ..runs.config.settings import Settings
+from ..runs.config.stored import stored_settings
 from ..runs.store.folder import DamagedCheckpoint, parse_checkpoint
 from ..runs.store.results import CHECKPOINT_FILE, RESULT_FILE, read_result
 from .model import TrainedModel
@@ -43,7 +42,7 @@ def load_model(
     if not result:
         logger.warning("%s has not finished. These are its best weights so far.", folder)
     config = checkpoint["config"] | {"device": str(device), "backend": backend}
-    settings = _stored_settings(config, as_list(plugins))
+    settings = stored_settings(config, as_list(plugins))
     _warn_of_edits(settings, result.get("plugin_sources", {}))
     with torch.random.fork_rng(devices=[]):
         network, data = _build(settings, result.get("data", {}), data_dir)
@@ -72,25 +71,6 @@ def _read_checkpoint(folder: Path) -> dict[str, Any]:
         return parse_checkpoint(path.read_bytes(), path)
     except (DamagedCheckpoint, OSError) as error:
         raise UserError(f"{path} is damaged, or is no checkpoint of a run.") from error
-
-
-def _stored_settings(config: Mapping[str, Any], plugins: Sequence[PluginRef]) -> Settings:
-    """Just what was stored: no recipe applies, since recipes may have changed since."""
-    keys = dict(config)
-    names, options = [keys.pop("task"), *keys.pop("plugins")], keys.pop("options")
-    given = [c for ref in plugins for c in installed().resolve(ref, "task", *METHOD_KINDS)]
-    known = installed().components | {component.name: component for component in given}
-    choices: dict[str, Choice[Any]] = {}
-    for name in names:
-        if name not in known:
-            raise UserError(
-                f"This run uses {name!r}, which is not installed. Install its package, or pass its "
-                'file again: --plugin FILE.py, or plugins=["FILE.py"] in Python.'
-            )
-        component = known[name]
-        values = component.options.parse(options.get(name, {}), name)
-        choices[component.kind] = Choice(component, dict(values))
-    return Settings(choices.pop("task"), choices, RunKeys.parse(keys), {}, None)
 
 
 def _warn_of_edits(settings: Settings, digests: Mapping[str, str]) -> None:
