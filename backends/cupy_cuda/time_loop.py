@@ -10,14 +10,14 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from neurobench_temporal.compiler import Field, Node, Place, Pointwise
+from neurobench_temporal.compiler import Field, Node, Op, Place, Pointwise
 
 from .signature import Signature, block
 
 CARRIED = ("state", "state_gradient")
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
-_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_FUNCTIONS = {"absolute": "fabsf", "nearest": "rintf", "power": "powf"}
+_INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
+_INFIX |= {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
+_FUNCTIONS = {Op.ABSOLUTE: "fabsf", Op.NEAREST: "rintf", Op.POWER: "powf"}
 
 
 def _literal(number: float) -> str:
@@ -144,21 +144,21 @@ class TimeLoop:
     def expression(self, node: Node, width: int, args: list[str]) -> str:
         key, slot = (node.op, node.key, width), self.signature.slot
         match node.op:
-            case "literal":
+            case Op.LITERAL:
                 return _literal(node.key)
-            case "constant":
+            case Op.CONSTANT:
                 return self.register(key, width, f"{slot('constants')}[{node.key}]")
-            case "vector":
+            case Op.VECTOR:
                 element = f"{slot('vectors')}[{node.key * self.widest} + at.n]"
                 return self.register(key, width, element)
-            case "time":
+            case Op.TIME:
                 return f"{slot('start')} + t"
-            case "signal":
+            case Op.SIGNAL:
                 signal = slot("signal", node.key, f"signal_{node.key.name}")
                 per_step, per_sample = (slot(k, node.key) for k in ("per_step", "per_sample"))
                 element = f"{signal}[t * {per_step} + at.b * {per_sample} + at.n]"
                 return self.fetched(key, width, element)
-            case "where":
+            case Op.WHERE:
                 return "{} != 0.0f ? {} : {}".format(*args)
             case op if op in _INFIX:
                 return f" {_INFIX[op]} ".join(args)

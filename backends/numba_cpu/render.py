@@ -13,6 +13,7 @@ from neurobench_temporal.compiler import (
     Field,
     Loop,
     Node,
+    Op,
     Outer,
     Pass,
     Place,
@@ -23,8 +24,8 @@ from neurobench_temporal.compiler import (
 
 _IMPORTS = {"compilation": "command", "simd": "*", "vector_math": "exp"}
 _STEPS_PREFETCHED = 3
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
-_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
+_INFIX |= {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 _ADDRESSES = {
     "buffer",
     "constants",
@@ -154,7 +155,7 @@ class _Renderer:
         for node in step.nodes:
             if node in step.loads:
                 expression = f"load({address(step.loads[node])}, LANES)"
-            elif node.op == "signal":
+            elif node.op == Op.SIGNAL:
                 expression = f"load({signal('signal', node.key)}, LANES)"
             else:
                 expression = self.expression(node, [values[arg] for arg in node.args])
@@ -180,16 +181,16 @@ class _Renderer:
         return ["for b in range(samples):", *_indented(lines)]
 
     def expression(self, node: Node, args: list[str]) -> str:
-        if node.op == "literal":
+        if node.op == Op.LITERAL:
             number = node.key if math.isfinite(node.key) else f"float('{node.key}')"
             return f"splat({number}, LANES)"
-        if node.op == "constant":
+        if node.op == Op.CONSTANT:
             constants, name = self.slot("constants"), f"c{node.key}"
             self.preamble[f"{name} = splat({constants}[{node.key}], LANES)"] = None
             return name
-        if node.op == "vector":
+        if node.op == Op.VECTOR:
             return f"load({self.slot('vector', node.key)}, n, LANES)"
-        if node.op == "time":
+        if node.op == Op.TIME:
             return f"splat({self.slot('start')} + first_step + t, LANES)"
         if node.op in _INFIX:
             return f" {_INFIX[node.op]} ".join(args)

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from neurobench_temporal.compiler import Loop, Node, Pointwise, Program
+from neurobench_temporal.compiler import Loop, Node, Op, Pointwise, Program
 
 Leaf = tuple[str, Any]
-"""A leaf's operation and key, such as ("vector", 0)."""
+"""A leaf's operation and key, such as (Op.VECTOR, 0)."""
 
-_OPERATORS: dict[str, Callable[..., Tensor]] = {
-    "where": lambda condition, x, y: torch.where(condition != 0, x, y),
-    "power": torch.pow,
-    "absolute": torch.abs,
+_OPERATORS: dict[Op, Callable[..., Tensor]] = {
+    Op.WHERE: lambda condition, x, y: torch.where(condition != 0, x, y),
+    Op.POWER: torch.pow,
+    Op.ABSOLUTE: torch.abs,
     # FlexSN would fuse a plain `round`, and take halves away from zero.
-    "nearest": lambda x: torch.round(x, decimals=0),
+    Op.NEAREST: lambda x: torch.round(x, decimals=0),
 }
 """Every other operation has the name of its function in `torch`."""
 
@@ -29,14 +29,14 @@ class Core:
         self.constants = program.constants
         self.results = _results(program.forward)
         self.gradients = _results(program.backward)
-        self.inputs: list[Leaf] = [("input", field) for field in program.inputs]
-        self.inputs += [*(("signal", field) for field in program.signals), ("time", None)]
-        self.states: list[Leaf] = [("state", field) for field in program.states]
-        vectors = {n.key for step in _passes(program) for n in step.nodes if n.op == "vector"}
-        self.statics: list[Leaf] = [("vector", number) for number in sorted(vectors)]
+        self.inputs: list[Leaf] = [(Op.INPUT, field) for field in program.inputs]
+        self.inputs += [*((Op.SIGNAL, field) for field in program.signals), (Op.TIME, None)]
+        self.states: list[Leaf] = [(Op.STATE, field) for field in program.states]
+        vectors = {n.key for step in _passes(program) for n in step.nodes if n.op == Op.VECTOR}
+        self.statics: list[Leaf] = [(Op.VECTOR, number) for number in sorted(vectors)]
         self.statics += [("sum", number) for number in range(program.sum_count)]
         self.operands = [*self.inputs, *self.states, *self.statics]
-        self.output: Leaf = ("state", program.output.buffer.field)
+        self.output: Leaf = (Op.STATE, program.output.buffer.field)
 
     def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
         return _Step.apply(self, *operands)
@@ -46,8 +46,8 @@ class Core:
         known: dict[Node, Tensor] = {}
 
         def value(node: Node) -> Tensor:
-            if node.op in ("literal", "constant"):
-                number = node.key if node.op == "literal" else self.constants[node.key]
+            if node.op in (Op.LITERAL, Op.CONSTANT):
+                number = node.key if node.op == Op.LITERAL else self.constants[node.key]
                 return torch.scalar_tensor(number, dtype=zeros.dtype, device=zeros.device)
             if not node.args:
                 return leaves[node.op, node.key]
@@ -89,7 +89,7 @@ class _Step(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *incoming: Tensor) -> Any:
         core = ctx.core
-        names = [*core.operands, ("output_gradient", None)]
-        names += [("state_gradient", field) for _, field in core.states]
+        names = [*core.operands, (Op.OUTPUT_GRADIENT, None)]
+        names += [(Op.STATE_GRADIENT, field) for _, field in core.states]
         leaves = dict(zip(names, (*ctx.saved_tensors, *incoming), strict=True))
         return None, *core.evaluate(map(core.gradients.get, core.operands), leaves)

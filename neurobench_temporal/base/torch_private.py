@@ -16,5 +16,12 @@ def schema(operator: Any) -> Any:
     return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
 
 
+def decomposition_table() -> dict[Any, Any]:
+    """PyTorch's definitions of operators in terms of other operators."""
+    from torch._decomp import decomposition_table  # Slow to import.
+
+    return decomposition_table
+
+
 def onednn_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -6,7 +6,7 @@ passes of a time loop.
 """
 
 from .cache import compile_layer
-from .ir import Field, Node, Unsupported, join_branches
+from .ir import Field, Node, Op, Unsupported, join_branches
 from .program import Binding, Program
 from .schedule import Buffer, Loop, Outer, Pass, Place, Pointwise, Product
 from .trace import layer_tensors
@@ -17,6 +17,7 @@ __all__ = [
     "Field",
     "Loop",
     "Node",
+    "Op",
     "Outer",
     "Pass",
     "Place",

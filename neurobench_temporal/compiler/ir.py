@@ -1,31 +1,49 @@
-"""The intermediate representation: a node is a row of floats, for one sample at one step.
-
-Leaves
-    input                       a `Field` of the layer's input
-    output_gradient             the gradient that reaches its output
-    state, state_gradient       a `Field` before the step, and its gradient after the step
-    signal                      a `Field` of values known in advance
-    time                        the index of the step
-    literal                     a number that is part of the code
-    constant, vector            the number or row of that index among the kernel's arguments
-product
-    its argument times the matrix of that index among the kernel's arguments
-Everything else is pointwise. Comparisons give 0 or 1.
-"""
+"""The intermediate representation (IR): a node is a row of floats for one sample and time step."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 
 class Unsupported(Exception):
-    """The step does something that has no kernel. The message says what."""
+    """Raised when a step cannot be compiled. The message gives the reason."""
+
+    operation: fx.Node | None = None
+    """The traced operation that could not be lowered, if a single one is the cause."""
+
+
+class Op(StrEnum):
+    """The operation of a `Node`. Each member equals its name in lower case: `Op.ADD == "add"`."""
+
+    # Leaves. Their `key` is the Field to read, where there can be several.
+    INPUT = auto()
+    OUTPUT_GRADIENT = auto()
+    STATE = auto()  # Before the step.
+    STATE_GRADIENT = auto()  # After the step.
+    SIGNAL = auto()
+    TIME = auto()  # The index of the step.
+    LITERAL = auto()  # The number `key`, written into the code.
+    CONSTANT = auto()  # Program.constants[key]
+    VECTOR = auto()  # Binding.vectors[key]
+
+    PRODUCT = auto()  # Its argument times Binding.matrices[key].
+
+    # All others are pointwise. Comparisons give 0 or 1.
+    WHERE = auto()  # The second argument where the first is not 0, else the third.
+    ADD, SUB, MUL, DIV = "add", "sub", "mul", "div"
+    LT, LE, EQ, NE = "lt", "le", "eq", "ne"
+    ABSOLUTE, NEAREST, POWER = "absolute", "nearest", "power"  # In C: fabs, rint, pow.
+    # These have the same name in C's math library and in PyTorch.
+    FLOOR, FMOD, SQRT, ERF = "floor", "fmod", "sqrt", "erf"
+    EXP, EXPM1, LOG, LOG1P = "exp", "expm1", "log", "log1p"
+    SIN, COS, ATAN = "sin", "cos", "atan"
 
 
 class Field(NamedTuple):
@@ -54,35 +72,35 @@ def join_branches(rows: Mapping[Field, Tensor]) -> dict[str, Tensor]:
 class Node:
     """Make nodes with `node`: equal ones are then one object, and are computed once."""
 
-    op: str
+    op: Op
     args: tuple[Node, ...]
     width: int
     key: Any = None
 
-    def apply(self, op: str, *others: Operand) -> Node:
+    def apply(self, op: Op, *others: Operand) -> Node:
         return node(op, (self, *map(self.like, others)), self.width)
 
     def like(self, value: Operand) -> Node:
-        return value if isinstance(value, Node) else leaf("literal", self.width, float(value))
+        return value if isinstance(value, Node) else leaf(Op.LITERAL, self.width, float(value))
 
     def equals(self, number: float) -> bool:
-        return self.op == "literal" and self.key == number
+        return self.op == Op.LITERAL and self.key == number
 
     def __add__(self, other: Operand) -> Node:
         right = self.like(other)
-        return right if self.equals(0) else self if right.equals(0) else self.apply("add", right)
+        return right if self.equals(0) else self if right.equals(0) else self.apply(Op.ADD, right)
 
     def __sub__(self, other: Operand) -> Node:
-        return self if self.like(other).equals(0) else self.apply("sub", other)
+        return self if self.like(other).equals(0) else self.apply(Op.SUB, other)
 
     def __mul__(self, other: Operand) -> Node:
         right = self.like(other)
         if self.equals(0) or right.equals(1):
             return self
-        return right if right.equals(0) or self.equals(1) else self.apply("mul", right)
+        return right if right.equals(0) or self.equals(1) else self.apply(Op.MUL, right)
 
     def __truediv__(self, other: Operand) -> Node:
-        return self.apply("div", other)
+        return self.apply(Op.DIV, other)
 
     def __rsub__(self, other: float) -> Node:
         return self.like(other) - self
@@ -91,10 +109,10 @@ class Node:
         return self * -1
 
     def __lt__(self, other: Operand) -> Node:
-        return self.apply("lt", other)
+        return self.apply(Op.LT, other)
 
     def __le__(self, other: Operand) -> Node:
-        return self.apply("le", other)
+        return self.apply(Op.LE, other)
 
     def __gt__(self, other: Operand) -> Node:
         return self.like(other) < self
@@ -105,7 +123,7 @@ class Node:
     def where(self, chosen: Operand, otherwise: Operand) -> Node:
         if self.like(chosen) is self.like(otherwise):
             return self.like(chosen)
-        return self.apply("where", chosen, otherwise)
+        return self.apply(Op.WHERE, chosen, otherwise)
 
 
 Operand = Node | float
@@ -113,11 +131,11 @@ Operand = Node | float
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 
 
-def node(op: str, args: tuple[Node, ...], width: int, key: Any = None) -> Node:
+def node(op: Op, args: tuple[Node, ...], width: int, key: Any = None) -> Node:
     return _nodes.setdefault((op, args, width, key), Node(op, args, width, key))
 
 
-def leaf(op: str, width: int, key: Any = None) -> Node:
+def leaf(op: Op, width: int, key: Any = None) -> Node:
     return node(op, (), width, key)
 
 

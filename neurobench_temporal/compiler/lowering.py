@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from .ir import Field, Node, Unsupported, leaf, node
+from .ir import Field, Node, Op, Unsupported, leaf, node
 from .layout import Layout
 from .operators import RULES
 from .trace import Trace
@@ -95,7 +95,9 @@ class Lowering:
             try:
                 self._visit(operation)
             except Unsupported as error:
-                raise Unsupported(f"`{_name(operation)}` has no kernel: {error}") from None
+                error.args = (f"`{_name(operation)}` has no kernel: {error}",)
+                error.operation = operation
+                raise
         self._bind_outputs()
         return self.result
 
@@ -106,7 +108,7 @@ class Lowering:
                 self.result.hoisted[placeholder] = example
                 continue
             fields = fields_of(name, example)
-            rows = [self.layout.codes(leaf(role, f.width, f if name else None)) for f in fields]
+            rows = [self.layout.codes(leaf(Op(role), f.width, f if name else None)) for f in fields]
             self.codes[placeholder] = torch.stack(rows, -1).view(example.shape)
             if role.endswith("gradient"):
                 self.backward.add(placeholder)
@@ -204,7 +206,7 @@ class Lowering:
         if key not in self._vector_numbers:
             self._vector_numbers[key] = len(self.result.vectors)
             self.result.vectors.append((source, index[0]))
-        return leaf("vector", index.shape[1], self._vector_numbers[key])
+        return leaf(Op.VECTOR, index.shape[1], self._vector_numbers[key])
 
     def _as_codes(self, value: fx.Node, like: Tensor) -> Tensor:
         if value in self.codes:
@@ -226,13 +228,13 @@ class Lowering:
                 if isinstance(argument, float) and _name(operation) != "pow":
                     # Floats come from options. As arguments, they leave the code as it is.
                     self.result.constants.append(argument)
-                    return leaf("constant", rows[0].width, len(self.result.constants) - 1)
+                    return leaf(Op.CONSTANT, rows[0].width, len(self.result.constants) - 1)
                 return rows[0].like(argument) if isinstance(argument, int | float) else argument
 
             args, kwargs = fx.node.map_aggregate((operation.args, operation.kwargs), convert)
             value = rule(*args, **kwargs)
-            is_flag = value.op in ("lt", "le", "eq", "ne")
-            return value.apply("ne", 0) if dtype == torch.bool and not is_flag else value
+            is_flag = value.op in (Op.LT, Op.LE, Op.EQ, Op.NE)
+            return value.apply(Op.NE, 0) if dtype == torch.bool and not is_flag else value
 
         return self._map(sources, apply)
 
@@ -297,7 +299,7 @@ class Lowering:
             products = []
             for row, rows in self.layout.segments(codes):
                 block = Block(matrix, rows, slice(start, start + width), transposed)
-                products.append(node("product", (row,), width, len(self.result.matrices)))
+                products.append(node(Op.PRODUCT, (row,), width, len(self.result.matrices)))
                 self.result.matrices.append(block)
             outputs.append(self.layout.codes(sum(products[1:], products[0])))
         return torch.cat(outputs, 1)

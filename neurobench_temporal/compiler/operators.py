@@ -8,15 +8,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .ir import Node, Operand, Unsupported
+from .ir import Node, Op, Operand, Unsupported
 
 
-def _call(op: str) -> Callable[..., Node]:
+def _call(op: Op) -> Callable[..., Node]:
     return lambda x, *others: x.apply(op, *others)
 
 
 def _is_nan(x: Node) -> Node:
-    return x.apply("ne", x)
+    return x.apply(Op.NE, x)
 
 
 def _maximum(x: Node, y: Node) -> Node:
@@ -33,42 +33,42 @@ def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
 
 
 def _truncate(x: Node) -> Node:
-    return (x < 0).where(-(-x).apply("floor"), x.apply("floor"))
+    return (x < 0).where(-(-x).apply(Op.FLOOR), x.apply(Op.FLOOR))
 
 
 def _remainder(x: Node, y: Node) -> Node:
-    rest = x.apply("fmod", y)
-    return (rest.apply("ne", 0) * (rest < 0).apply("ne", y < 0)).where(rest + y, rest)
+    rest = x.apply(Op.FMOD, y)
+    return (rest.apply(Op.NE, 0) * (rest < 0).apply(Op.NE, y < 0)).where(rest + y, rest)
 
 
 def _divide(x: Node, y: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "floor":
-        return ((x - _remainder(x, y)) / y).apply("nearest")
+        return ((x - _remainder(x, y)) / y).apply(Op.NEAREST)
     return _truncate(x / y) if rounding_mode == "trunc" else x / y
 
 
 def _power(x: Node, exponent: Node) -> Node:
-    if exponent.op == "literal" and exponent.key in range(-4, 5):
+    if exponent.op == Op.LITERAL and exponent.key in range(-4, 5):
         result = math.prod([x] * abs(int(exponent.key)), start=x.like(1))
         return result if exponent.key >= 0 else x.like(1) / result
-    return x.apply("sqrt") if exponent.equals(0.5) else x.apply("power", exponent)
+    return x.apply(Op.SQRT) if exponent.equals(0.5) else x.apply(Op.POWER, exponent)
 
 
 def _sigmoid(x: Node) -> Node:
-    return x.like(1) / ((-x).apply("exp") + 1)
+    return x.like(1) / ((-x).apply(Op.EXP) + 1)
 
 
 def _tanh(x: Node) -> Node:
     square = x * x
     series = x + x * square * ((square * (-17 / 315) + 2 / 15) * square - 1 / 3)
     # The closed form cancels near zero.
-    return (square < 0.03).where(series, 1 - x.like(2) / ((x * 2).apply("exp") + 1))
+    return (square < 0.03).where(series, 1 - x.like(2) / ((x * 2).apply(Op.EXP) + 1))
 
 
 def _round(x: Node, decimals: Any = None) -> Node:
     if decimals is not None:
         raise Unsupported("round with decimals has no kernel")
-    return x.apply("nearest")
+    return x.apply(Op.NEAREST)
 
 
 def _sign(x: Node) -> Node:
@@ -76,15 +76,15 @@ def _sign(x: Node) -> Node:
 
 
 def _either(x: Node, y: Node) -> Node:
-    return x.where(1, y.apply("ne", 0))
+    return x.where(1, y.apply(Op.NE, 0))
 
 
 def _both(x: Node, y: Node) -> Node:
-    return x.where(y.apply("ne", 0), 0)
+    return x.where(y.apply(Op.NE, 0), 0)
 
 
 def _differ(x: Node, y: Node) -> Node:
-    return x.apply("ne", 0).apply("ne", y.apply("ne", 0))
+    return x.apply(Op.NE, 0).apply(Op.NE, y.apply(Op.NE, 0))
 
 
 def _filled(value: Operand) -> Callable[..., Node]:
@@ -100,13 +100,13 @@ RULES: dict[str, Callable[..., Node]] = {
     "floor_divide": lambda x, y: _divide(x, y, "floor"),
     "neg": lambda x: -x,
     "reciprocal": lambda x: x.like(1) / x,
-    "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),
+    "rsqrt": lambda x: x.like(1) / x.apply(Op.SQRT),
     "pow": _power,
     "remainder": _remainder,
-    "abs": _call("absolute"),
+    "abs": _call(Op.ABSOLUTE),
     "sgn": _sign,
     "sign": _sign,
-    "ceil": lambda x: -(-x).apply("floor"),
+    "ceil": lambda x: -(-x).apply(Op.FLOOR),
     "trunc": _truncate,
     "round": _round,
     "maximum": _maximum,
@@ -125,8 +125,8 @@ RULES: dict[str, Callable[..., Node]] = {
     "gt": lambda x, y: x > y,
     "ge": lambda x, y: x >= y,
     "isnan": _is_nan,
-    "logical_not": lambda x: x.apply("eq", 0),
-    "bitwise_not": lambda x: x.apply("eq", 0),
+    "logical_not": lambda x: x.apply(Op.EQ, 0),
+    "bitwise_not": lambda x: x.apply(Op.EQ, 0),
     "logical_and": _both,
     "bitwise_and": _both,
     "logical_or": _either,
@@ -139,6 +139,6 @@ RULES: dict[str, Callable[..., Node]] = {
     "zeros_like": _filled(0),
     "ones_like": _filled(1),
     "full_like": lambda x, value, **_: value,
-    **{op: _call(op) for op in ("eq", "ne", "floor", "fmod", "sqrt", "exp", "expm1")},
-    **{op: _call(op) for op in ("log", "log1p", "sin", "cos", "atan", "erf")},
+    **{op: _call(Op(op)) for op in ("eq", "ne", "floor", "fmod", "sqrt", "exp", "expm1")},
+    **{op: _call(Op(op)) for op in ("log", "log1p", "sin", "cos", "atan", "erf")},
 }

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .ir import Field, Node, in_order, leaf
+from .ir import Field, Node, Op, in_order, leaf
 from .lowering import Lowered
 
 _BEFORE, _INSIDE, _AFTER = range(3)
-_IMMEDIATE = ("literal", "constant", "vector", "signal", "time")
+_IMMEDIATE = (Op.LITERAL, Op.CONSTANT, Op.VECTOR, Op.SIGNAL, Op.TIME)
 
 
 @dataclass(eq=False)
@@ -101,26 +101,26 @@ class Schedule:
         self.input_gradients = {f: Buffer("input_gradient", f.width, f) for f in self.inputs}
         self.output_gradient = Buffer("output_gradient", self.output.buffer.width)
 
-        homes = {leaf("state", f.width, f): Place(b) for f, b in self.states.items()}
-        homes |= {leaf("input", f.width, f): Place(b) for f, b in self.inputs.items()}
+        homes = {leaf(Op.STATE, f.width, f): Place(b) for f, b in self.states.items()}
+        homes |= {leaf(Op.INPUT, f.width, f): Place(b) for f, b in self.inputs.items()}
         carried = [(value, Place(self.states[f], 1)) for f, value in lowered.next_state.items()]
-        self.forward = _LoopBuilder(homes, "state", carried).build()
+        self.forward = _LoopBuilder(homes, Op.STATE, carried).build()
 
-        homes[leaf("output_gradient", self.output_gradient.width)] = Place(self.output_gradient)
+        homes[leaf(Op.OUTPUT_GRADIENT, self.output_gradient.width)] = Place(self.output_gradient)
         carried = []
         for f, buffer in self.state_gradients.items():
-            incoming = leaf("state_gradient", f.width, f)
+            incoming = leaf(Op.STATE_GRADIENT, f.width, f)
             homes[incoming] = Place(buffer, 1)
             carried.append((lowered.state_gradients.get(f, incoming.like(0)), Place(buffer)))
         sums: list[tuple[Node, int | Field]] = [*lowered.sums.items()]
         sums += [(value, f) for f, value in lowered.signal_gradients.items()]
         outers = [(left, right) for left, right, _ in lowered.outers]
         optional = [
-            (lowered.input_gradients.get(f, leaf("literal", f.width, 0.0)), Place(buffer))
+            (lowered.input_gradients.get(f, leaf(Op.LITERAL, f.width, 0.0)), Place(buffer))
             for f, buffer in self.input_gradients.items()
         ]
         self.backward = _LoopBuilder(
-            homes, "state_gradient", carried, optional, sums, outers
+            homes, Op.STATE_GRADIENT, carried, optional, sums, outers
         ).build()
 
         self.crosses_time = not all(value.equals(0) for value, _ in carried)
@@ -155,7 +155,7 @@ class _LoopBuilder:
     def __init__(
         self,
         homes: dict[Node, Place],
-        carried_op: str,
+        carried_op: Op,
         carried: Sequence[tuple[Node, Place]],
         optional: Sequence[tuple[Node, Place]] = (),
         sums: Sequence[tuple[Node, int | Field]] = (),
@@ -169,7 +169,7 @@ class _LoopBuilder:
         required = [value for value, _ in (*carried, *sums)] + self.factors
         self.required = set(in_order(required, self.known))
         self.nodes = in_order([*required, *(value for value, _ in optional)], self.known)
-        self.products = [n for n in self.nodes if n.op == "product" and n not in self.known]
+        self.products = [n for n in self.nodes if n.op == Op.PRODUCT and n not in self.known]
         self.optional_places = {place for _, place in optional}
 
     def build(self) -> Loop:
@@ -212,7 +212,7 @@ class _LoopBuilder:
                 ready[value] = (_INSIDE if value.op == self.carried_op else _BEFORE, 0)
                 continue
             phase, depth = max(ready[arg] for arg in value.args)
-            if value.op == "product":
+            if value.op == Op.PRODUCT:
                 waits = phase == _INSIDE and value not in self.recurrence
                 phase, depth = (_AFTER, 1) if waits else (phase, depth + 1)
             ready[value] = (phase, depth)
@@ -227,7 +227,7 @@ class _LoopBuilder:
         for value in reversed(self.nodes):
             if value in self.known:
                 continue
-            if value.op == "product":
+            if value.op == Op.PRODUCT:
                 left = value.args[0]
                 deadlines[left].append(max(ready[left], (min(ready[value][0], _INSIDE), 0)))
                 continue

@@ -14,8 +14,8 @@ from ..base.blame import PluginError
 from ..base.devices import isolated
 from ..contracts.state import State
 from .complex_pairs import real_graph
+from .decompositions import decompositions
 from .ir import Unsupported
-from .operators import RULES
 
 if TYPE_CHECKING:
     from ..layers.layer import SpikingLayer
@@ -140,7 +140,7 @@ def _record(function: Any, tensors: list[Tensor], parameter_count: int) -> fx.Gr
 
     def record(target: Any) -> fx.GraphModule:
         # Fake tensors have no values, so none can be baked into the graph by accident.
-        tracer = make_fx(target, _decompositions(), "fake", _allow_non_fake_inputs=True)
+        tracer = make_fx(target, decompositions(), "fake", _allow_non_fake_inputs=True)
         return tracer(tensors)
 
     module = record(lambda values: function(values))
@@ -156,25 +156,3 @@ def _record(function: Any, tensors: list[Tensor], parameter_count: int) -> fx.Gr
 
 def _mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Any]:
-    from torch._decomp import decomposition_table
-
-    aten = torch.ops.aten
-    activations = ("softplus", "elu", "leaky_relu", "hardtanh", "hardsigmoid", "silu", "gelu")
-    named = {*activations, *(f"{name}_backward" for name in activations), "heaviside"}
-    table = {
-        op: function
-        for op, function in decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload)
-        and (name := op.overloadpacket.__name__) not in (*RULES, "clone")
-        and (torch.Tag.pointwise in op.tags or name in named)
-        and not op._schema.is_mutable
-    }
-    table[aten.addmm.default] = lambda bias, x, y, beta=1, alpha=1: x @ y * alpha + bias * beta
-    table[aten.mean.dim] = lambda x, dims, keepdim=False: (
-        (total := x.sum(dims, keepdim)) / (x.numel() // total.numel())
-    )
-    return table
