@@ -18,7 +18,7 @@ from neurobench_temporal.runs.train.evaluation import evaluate
 _FIRST_STEP = """
 import os
 from timing import trainer_for
-from neurobench_temporal.runs.timing import training_steps
+from neurobench_temporal.runs.studies.timing import training_steps
 next(training_steps(trainer_for("binary-adding", ["tclif"])))
 os._exit(0)
 """
