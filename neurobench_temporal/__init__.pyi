@@ -3,6 +3,7 @@ from .base.draws import once_per_sequence as once_per_sequence
 from .base.errors import Incompatible as Incompatible
 from .base.errors import RunError as RunError
 from .base.errors import UserError as UserError
+from .base.extras import import_extra as import_extra
 from .base.files import cache_directory as cache_directory
 from .base.files import replacing as replacing
 from .base.memory import require_memory as require_memory

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .recordings import import_extra
+import neurobench_temporal as ntb
 
 RATE = 16_000
 
@@ -13,7 +13,7 @@ RATE = 16_000
 def read_speech(path: Path, span: tuple[int, int] | None = None) -> Tensor:
     """The samples, from −1 to 1, of a WAV or NIST SPHERE file."""
     start, stop = span or (0, None)
-    soundfile = import_extra("soundfile", "audio")
+    soundfile = ntb.import_extra("soundfile", "audio")
     samples, rate = soundfile.read(path, start=start, stop=stop, dtype="float32", always_2d=True)
     if (rate, samples.shape[1]) != (RATE, 1) or not len(samples):
         raise ValueError(

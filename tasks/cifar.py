@@ -10,7 +10,7 @@ from torch import Tensor
 
 import neurobench_temporal as ntb
 
-from .recordings import files_in, import_extra, reading, size_caveat
+from .recordings import files_in, reading, size_caveat
 
 SIDE, CUTOUT_SIDE, IMAGES = 32, 16, 60_000
 _URL = "https://www.cs.toronto.edu/~kriz"
@@ -84,7 +84,7 @@ class Cifar(ntb.DatasetTask):
 
 @functools.cache
 def _augmentation() -> Any:
-    v2 = import_extra("torchvision.transforms.v2", "vision")
+    v2 = ntb.import_extra("torchvision.transforms.v2", "vision")
     policy = v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10)
     return v2.Compose([v2.RandomCrop(SIDE, padding=4), v2.RandomHorizontalFlip(), policy])
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import neurobench_temporal as ntb
 
 from .dvs128 import Dvs128Task, read_aedat
-from .recordings import Recording, Recordings, files_in, import_extra, size_caveat
+from .recordings import Recording, Recordings, files_in, size_caveat
 
 RECORDINGS = 10_000
 _ARCHIVES = {
@@ -48,7 +48,7 @@ class Cifar10Dvs(Dvs128Task):
     }
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
-        io = import_extra("tonic.io", "events")
+        io = ntb.import_extra("tonic.io", "events")
         train, test = [], []
         for label, file in enumerate(self.files):
             # One file a name: a converted copy beside its original could land in the other split.

@@ -8,7 +8,7 @@ import numpy as np
 import neurobench_temporal as ntb
 
 from .dvs128 import Dvs128Task, read_aedat
-from .recordings import Recording, Recordings, files_in, import_extra, reading, size_caveat
+from .recordings import Recording, Recordings, files_in, reading, size_caveat
 
 GESTURES = 1_464
 _COLUMNS = ["class", "startTime_usec", "endTime_usec"]
@@ -60,7 +60,7 @@ class DvsGesture(Dvs128Task):
         return cls.files[:1] if is_there else cls.files[1:]
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
-        io = import_extra("tonic.io", "events")
+        io = ntb.import_extra("tonic.io", "events")
         folders = [file.fetch(data_dir) for file in self.needed_files(data_dir)]
         return self._original(io, folders[0]) if len(folders) == 1 else self._pre_cut(io, folders)
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 import neurobench_temporal as ntb
 
 from .audio import RATE, read_speech
-from .recordings import Recording, Recordings, files_in, import_extra, reading, size_caveat
+from .recordings import Recording, Recordings, files_in, reading, size_caveat
 
 UNKNOWN, SILENCE = 0, 1
 COMMANDS = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go")
@@ -45,9 +45,9 @@ class SpeechCommands(ntb.DatasetTask):
     steps: int = ntb.option(101, "Spectra in a second", gt=1, le=101)
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
-        soundfile = import_extra("soundfile", "audio")
+        soundfile = ntb.import_extra("soundfile", "audio")
         hop = RATE // (self.steps - 1)
-        spectra = import_extra("torchaudio.transforms", "audio").MelSpectrogram(
+        spectra = ntb.import_extra("torchaudio.transforms", "audio").MelSpectrogram(
             RATE,
             n_fft=3 * hop,
             hop_length=hop,

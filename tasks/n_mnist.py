@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import neurobench_temporal as ntb
 
-from .recordings import Recording, Recordings, files_in, import_extra, size_caveat
+from .recordings import Recording, Recordings, files_in, size_caveat
 
 SENSOR, WINDOW_MICROSECONDS, RECORDINGS = (34, 34, 2), 300_000, 70_000
 _EVENT_BYTES = 5
@@ -40,7 +40,7 @@ class NeuromorphicMNIST(ntb.DatasetTask):
     steps: int = ntb.option(300, "Frames that the first 300 ms are cut into", gt=0, le=3_000)
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
-        io = import_extra("tonic.io", "events")
+        io = ntb.import_extra("tonic.io", "events")
 
         def read(recording: Recording) -> tuple[Any, int]:
             if (size := recording.path.stat().st_size) % _EVENT_BYTES or not size:

@@ -1,6 +1,5 @@
 """What the tasks that read many files share."""
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,15 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import neurobench_temporal as ntb
-
-
-def import_extra(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ntb.UserError(
-            f'This task needs {module.partition(".")[0]} ({error}). Run: pip install ".[{extra}]"'
-        ) from None
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 import neurobench_temporal as ntb
 
 from .audio import RATE, read_speech
-from .recordings import Recording, Recordings, import_extra, reading, size_caveat
+from .recordings import Recording, Recordings, reading, size_caveat
 
 _PHONE_NAMES = (
     "aa ae ah ao aw ax ax-h axr ay b bcl ch d dcl dh dx eh el em en eng er ey f g gcl hh hv ih ix "
@@ -28,7 +28,7 @@ _TINY = 1e-16
 
 def cepstral_features(signal: Tensor) -> Tensor:
     """[frames, 39]: 12 cepstral coefficients and the log energy, and two derivatives of each."""
-    functional = import_extra("torchaudio.functional", "audio")
+    functional = ntb.import_extra("torchaudio.functional", "audio")
     if len(signal) < WINDOW + HOP:
         raise ValueError(f"it has only {len(signal)} samples")
     power = torch.fft.rfft(signal.unfold(0, WINDOW, HOP), FFT).abs().square() / FFT
@@ -84,7 +84,7 @@ class Timit(ntb.DatasetTask):
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
         for module in ("soundfile", "torchaudio"):
-            import_extra(module, "audio")
+            ntb.import_extra(module, "audio")
         folder = self.files[0].fetch(data_dir)
         # Copies differ in letter case. All speakers read the SA sentences, which are left out.
         paths = sorted(folder.glob("**/[Dd][Rr][1-8]/*/[Ss][IiXx]*.[Pp][Hh][Nn]"))

@@ -1,6 +1,5 @@
 """Writes a trained network in the Neuromorphic Intermediate Representation."""
 
-import importlib.util
 import io
 import itertools
 import math
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.errors import UserError
+from ..base.extras import import_extra
 from ..base.files import PathLike
 from ..layers.layer import SpikingLayer
 from ..plugin.registry import PluginRef
@@ -36,10 +36,7 @@ def export_nir(
     data_dir: PathLike | None = None,
 ) -> None:
     """Write a run's network, which forward Euler in steps of `dt` seconds repeats; or refuse."""
-    if importlib.util.find_spec("nir") is None:
-        raise UserError('Export needs the nir package. In your clone: pip install ".[nir]"')
-    import nir
-
+    nir = import_extra("nir", "nir")
     if not (math.isfinite(dt) and dt > 0):
         raise UserError(f"dt is the length of a step in seconds, so it must be positive, not {dt}.")
     model = load_model(folder, plugins, data_dir=data_dir).double()

@@ -1,4 +1,4 @@
-import importlib.util
+import sys
 
 import pytest
 import torch
@@ -124,5 +124,5 @@ def test_mistakes_get_one_message(cli, train, monkeypatch):
     assert (done.exit_code, "belongs to a run" in done.stderr) == (2, True)
     with pytest.raises(ntb.UserError, match="no ordinary file"):
         ntb.export_nir(folder, folder)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "nir", None)
     assert 'pip install ".[nir]"' in cli("export --nir a.nir", str(folder)).stderr
