@@ -25,3 +25,8 @@ def decomposition_table() -> dict[Any, Any]:
 
 def onednn_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def skip_steps_while(optimizer: Any, flag: torch.Tensor) -> None:
+    """Make a fused optimiser skip its steps while the float `flag` is 1, as `GradScaler` does."""
+    optimizer.found_inf = flag

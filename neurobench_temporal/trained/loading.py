@@ -21,7 +21,7 @@ from ..runs.store.folder import DamagedCheckpoint, parse_checkpoint
 from ..runs.store.results import CHECKPOINT_FILE, RESULT_FILE, read_result
 from .model import TrainedModel
 
-_SHAPE = ("features", "classes", "steps", "frame", "scaling")
+_SHAPE_KEYS = ("features", "classes", "steps", "frame", "scaling")
 
 
 def load_model(
@@ -32,9 +32,17 @@ def load_model(
     backend: str = AUTO,
     data_dir: PathLike | None = None,
 ) -> TrainedModel:
-    """The network of a run at its chosen epoch, in evaluation mode, wherever it was trained.
+    """Load the network of a run, with the weights of its best validation epoch.
 
+        model = ntb.load_model(result.folder)
+        logits = model(inputs)  # inputs: [steps, batch, features]
+
+    Returns a `TrainedModel` on `device`, in evaluation mode and with frozen parameters.
     `plugins` are the files or classes of the run's task and methods that are not installed.
+    `data_dir` is read only if the model needs the task's data.
+
+    Raises `UserError` if the folder has no readable checkpoint, a plugin is missing, or the
+    weights no longer fit the network that the plugins build.
     """
     folder = Path(folder)
     checkpoint = _read_checkpoint(folder)
@@ -70,7 +78,7 @@ def _read_checkpoint(folder: Path) -> dict[str, Any]:
     try:
         return parse_checkpoint(path.read_bytes(), path)
     except (DamagedCheckpoint, OSError) as error:
-        raise UserError(f"{path} is damaged, or is no checkpoint of a run.") from error
+        raise UserError(f"{path} is damaged, or is not the checkpoint of a run.") from error
 
 
 def _warn_of_edits(settings: Settings, digests: Mapping[str, str]) -> None:
@@ -83,11 +91,13 @@ def _warn_of_edits(settings: Settings, digests: Mapping[str, str]) -> None:
 def _build(
     settings: Settings, described: Mapping[str, Any], data_dir: PathLike | None
 ) -> tuple[Network, Any]:
-    """The untrained network and the shape of its data, which are read only if they must be."""
-    shape = {k: tuple(v) if isinstance(v, list) else v for k, v in described.items() if k in _SHAPE}
+    """Build the untrained network from the stored shape of its data, or else from the data."""
+    shape = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in described.items() if k in _SHAPE_KEYS
+    }
     data: Any = SimpleNamespace(**shape)
     try:
         return build_network(settings, settings.task.create(), data), data
-    except AttributeError:  # The run stored too little, or its task builds on the data themselves.
+    except AttributeError:  # The stored shape is incomplete, or the task needs the data itself.
         task, data = load_task(settings, data_dir)
         return build_network(settings, task, data), data

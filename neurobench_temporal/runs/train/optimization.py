@@ -10,7 +10,7 @@ from torch import nn
 from ...contracts.architecture import ParameterGroup
 from ..config.keys import RunKeys
 
-# PyTorch's OneCycleLR, which cannot start at a given epoch.
+# The defaults of PyTorch's OneCycleLR. That class cannot start at a given epoch, as resuming needs.
 _RISING_SHARE, _FIRST_FACTOR, _LAST_FACTOR = 0.3, 1 / 25, 1 / 250_000
 _BETA_AT_ENDS, _BETA_AT_PEAK = 0.95, 0.85
 
@@ -18,26 +18,26 @@ _BETA_AT_ENDS, _BETA_AT_PEAK = 0.95, 0.85
 def make_optimizer(
     parameters: Sequence[nn.Parameter], groups: Sequence[ParameterGroup], keys: RunKeys
 ) -> torch.optim.Optimizer:
-    """Its first group has the parameters that are in none of `groups`."""
+    """Build the optimiser. Its first group holds the parameters that are in none of `groups`."""
     grouped = {parameter for group in groups for parameter in group.parameters}
     listed: list[dict[str, Any]] = [
         {"params": [parameter for parameter in parameters if parameter not in grouped]},
         *({"params": list(g.parameters), "lr": g.lr, "weight_decay": 0.0} for g in groups),
     ]
     optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[keys.optimizer]
-    own: dict[str, Any] = {"momentum": keys.momentum} if keys.optimizer == "sgd" else {}
-    return optimizer(listed, keys.lr, weight_decay=keys.weight_decay, fused=True, **own)
+    extra: dict[str, Any] = {"momentum": keys.momentum} if keys.optimizer == "sgd" else {}
+    return optimizer(listed, keys.lr, weight_decay=keys.weight_decay, fused=True, **extra)
 
 
 def follow_schedule(
     optimizer: torch.optim.Optimizer, groups: Sequence[ParameterGroup], keys: RunKeys, done: int
 ) -> float:
-    """Set the rates of the epoch that follows `done` epochs, and return the run's own."""
-    own = [
+    """Set each group's learning rate after `done` epochs, and return that of the first group."""
+    group_keys = [
         keys.model_copy(update={"lr": group.lr, "schedule": group.schedule or keys.schedule})
         for group in groups
     ]
-    for group, plan in zip(optimizer.param_groups, [keys, *own], strict=True):
+    for group, plan in zip(optimizer.param_groups, [keys, *group_keys], strict=True):
         group["lr"] = learning_rate(plan, done)
         if plan.schedule == "one-cycle" and "betas" in group:
             height, _ = _cycle(done, keys.epochs)
@@ -47,25 +47,26 @@ def follow_schedule(
 
 
 def learning_rate(keys: RunKeys, epochs_done: int) -> float:
+    """The learning rate that the schedule gives after `epochs_done` epochs."""
     if keys.schedule == "step":
         return keys.lr * 0.8 ** (epochs_done // 10)
     if keys.schedule == "cosine":
-        return keys.lr * _falling(epochs_done / keys.epochs)
+        return keys.lr * _half_cosine(epochs_done / keys.epochs)
     if keys.schedule == "one-cycle":
-        height, foot = _cycle(epochs_done, keys.epochs)
-        return keys.lr * (foot + (1 - foot) * height)
+        height, lowest = _cycle(epochs_done, keys.epochs)
+        return keys.lr * (lowest + (1 - lowest) * height)
     return keys.lr
 
 
 def _cycle(done: int, epochs: int) -> tuple[float, float]:
-    """How far up the cycle is, from 0 to 1, and the factor at the foot of this slope."""
+    """The one-cycle schedule's height, from 0 to 1, and the lowest factor on lr in this phase."""
     peak = _RISING_SHARE * epochs - 1
-    if epochs == 1:  # The only epoch would be the last, which learns nothing.
+    if epochs == 1:  # A single epoch would get the final learning rate, which is almost 0.
         return 1.0, _LAST_FACTOR
     if done < peak:
-        return 1 - _falling(done / peak), _FIRST_FACTOR
-    return _falling((done - peak) / (epochs - 1 - peak)), _LAST_FACTOR
+        return 1 - _half_cosine(done / peak), _FIRST_FACTOR
+    return _half_cosine((done - peak) / (epochs - 1 - peak)), _LAST_FACTOR
 
 
-def _falling(share: float) -> float:
+def _half_cosine(share: float) -> float:
     return (1 + math.cos(math.pi * share)) / 2

@@ -36,7 +36,7 @@ class Screen:
         self.console.print(message)
 
     def __enter__(self) -> Self:
-        # A new one each time: a restarted one would erase as many lines as it last showed.
+        # A restarted `Live` would erase as many lines as it last showed, so make a new one.
         self.live = rich.live.Live(
             self.bars,
             console=self.console,
@@ -53,14 +53,14 @@ class Screen:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Take the bars away while something goes to stdout, which may be the same terminal."""
+        """Hide the bars while something goes to stdout, which may be the same terminal."""
         self.__exit__()
         yield
         self.__enter__()
 
 
 class Line:
-    """One run's part of the screen. With a label, it is one of several."""
+    """One run's messages and progress bar. It has a label if several runs share the screen."""
 
     def __init__(self, screen: Screen, label: str = "") -> None:
         self.screen, self.label = screen, label
@@ -77,7 +77,7 @@ class Line:
             self.screen.say(": ".join(filter(None, [self.label or label, remark])))
 
     def log(self, message: str) -> None:
-        """Say what would scroll past too fast beside the bars of several runs."""
+        """Print a routine message, unless the bars of several runs are on the screen."""
         if not self.screen.has_bars or not self.label:
             self.say(message)
 
@@ -96,7 +96,7 @@ class Line:
 
 
 class Progress:
-    """Follows one run's training, and tells its line, which may be in another process."""
+    """Counts a run's batches and reports them to its `Line`, which may be in another process."""
 
     def __init__(self, line: Line | None = None, *, quiet: bool = False) -> None:
         self.line = line or Line(Screen(quiet=quiet))
@@ -119,14 +119,14 @@ class Progress:
         if time.monotonic() - self.last_shown >= _SECONDS_BETWEEN_UPDATES:
             self.last_shown = time.monotonic()
             where = f"epoch {epoch + 1}/{self.epochs}  batch {batch + 1}/{self.batches}"
-            self.line.show(self.done, self.epochs * self.batches, f"{where}  {self._left()}")
+            self.line.show(self.done, self.epochs * self.batches, f"{where}  {self._time_left()}")
 
     def finish_epoch(self, row: Mapping[str, float], metric: str) -> None:
         self.line.log(
             f"epoch {row['epoch']}/{self.epochs}  loss {row['train_loss']:.4f}  "
-            f"valid {metric} {row['valid']:.2f}  {self._left()}"
+            f"valid {metric} {row['valid']:.2f}  {self._time_left()}"
         )
 
-    def _left(self) -> str:
+    def _time_left(self) -> str:
         pace = (time.monotonic() - self.started) / max(1, self.done - self.first)
         return f"{timedelta(seconds=round(pace * (self.epochs * self.batches - self.done)))} left"

@@ -1,11 +1,12 @@
 """The training loop."""
 
 import copy
+import functools
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ...base.errors import RunError
 from ...base.precision import without_tf32
-from ...base.torch_private import tree_map_only
+from ...base.torch_private import skip_steps_while, tree_map_only
 from ...contracts.rule import LearningRule
 from ...data.batches import Batch, Data
 from ...layers.backend_choice import candidates
@@ -22,6 +23,7 @@ from ...network.network import Network
 from ...network.online import OnlineRule
 from ...plugin.component import Component
 from ..config.keys import RunKeys
+from .divergence import explain_forward_pass, require_finite_gradients
 from .evaluation import evaluate, metric_and_loss
 from .optimization import follow_schedule, make_optimizer
 from .progress import Progress
@@ -34,9 +36,9 @@ Row = dict[str, float]
 
 
 def seed_everything(seed: int, epoch: int) -> torch.Generator:
-    """Seed an epoch from its number, so that resuming needs no random state. Epoch 0 is the start.
+    """Seed PyTorch for an epoch, so that resuming needs no random state. Epoch 0 is initialisation.
 
-    The returned generator orders the samples, whatever random numbers the methods draw.
+    Returns a separate generator for shuffling, so the methods' draws do not change the order.
     """
     for_methods, for_order = np.random.SeedSequence([seed, epoch]).generate_state(2).tolist()
     torch.manual_seed(for_methods)
@@ -48,13 +50,15 @@ def _norm_without_overflow(gradients: Sequence[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(joined, dtype=torch.float64)
 
 
-def _median_step(clock: Sequence[float], together: int) -> float:
-    """Seconds per step, from the times at which steps were reported, `together` at once."""
-    together = min(together, len(clock) - 1)
-    return float(np.median(np.diff(clock[::together]))) / together
+def _median_step_seconds(timestamps: Sequence[float], group_size: int) -> float:
+    """The median duration of a step, where steps are reported in groups of `group_size`."""
+    group_size = min(group_size, len(timestamps) - 1)
+    return float(np.median(np.diff(timestamps[::group_size]))) / group_size
 
 
 class Trainer:
+    """Trains a network epoch by epoch, and keeps its history and its best weights."""
+
     def __init__(self, network: Network, rule: LearningRule, data: Data, keys: RunKeys) -> None:
         self.network, self.rule, self.data, self.keys = network, rule, data, keys
         self.parameters = [p for p in network.parameters() if p.requires_grad]
@@ -65,17 +69,20 @@ class Trainer:
         self.recorder: CudaRecorder | None = None
         if self.device.type == "cuda":
             self.steps_ahead = _STEPS_AHEAD_ON_CUDA
-            self.recorder = CudaRecorder(self.device) if self._is_fixed() else None
+            self.recorder = CudaRecorder(self.device) if self._is_replayable() else None
             self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
-        self._norms: list[Tensor] = []
+        self._diverged = torch.zeros((), device=self.device)
+        """1 once a queued step has had a gradient that is not finite."""
         self.groups = network.body.parameter_groups(keys.lr)
         self.optimizer = make_optimizer(self.parameters, self.groups, keys)
+        # Steps that are queued behind a failure must leave the weights for its diagnosis.
+        skip_steps_while(self.optimizer, self._diverged)
         self.history: list[Row] = []
         self.best_weights: dict[str, Any] = {}
 
     @property
     def best(self) -> Row:
-        """The epoch with the best validation score. Of several, that with the lowest loss."""
+        """The epoch with the best validation score. The lower validation loss breaks a tie."""
         score = self.best_by("valid")["valid"]
         return min((r for r in self.history if r["valid"] == score), key=lambda r: r["valid_loss"])
 
@@ -83,40 +90,36 @@ class Trainer:
         choose = max if self.network.task.higher_is_better else min
         return choose(self.history, key=lambda row: row[column])
 
-    def _is_fixed(self) -> bool:
-        """Whether every step does the same work. A rule that owns its step might not."""
+    def _is_replayable(self) -> bool:
+        """Whether a CUDA graph may replay the step. A custom `train_step` may vary its work."""
         known = type(self.rule).train_step in (LearningRule.train_step, OnlineRule.train_step)
         backends = candidates(self.keys.backend)
         replayable = all(b.replayable for b in backends if b.device_type in (None, "cuda"))
         return self.keys.cuda_graph and known and replayable
 
     def update(self) -> None:
+        """Check, clip and apply the accumulated gradients, then clear them."""
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         # A spike hides a non-finite potential from the loss, but not from the gradient.
         if self.steps_ahead > 1:
-            self._norms.append(norm := _norm_without_overflow(gradients))
+            norm = _norm_without_overflow(gradients)
+            self._diverged.masked_fill_(0 * norm != 0, 1)  # Fewer kernels than `isfinite`.
         elif not (norm := torch.nn.utils.get_total_norm(gradients)).isfinite():
-            self._stop_unless_finite()
+            require_finite_gradients(self.network)
             norm = _norm_without_overflow([gradient.cpu() for gradient in gradients])
         if self.keys.grad_clip:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.keys.grad_clip, norm.float())
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def _stop_unless_finite(self) -> None:
-        for name, parameter in self.network.named_parameters():
-            if parameter.grad is not None and not parameter.grad.isfinite().all():
-                raise FloatingPointError(f"The gradient of {name} is not finite")
-
     def queued_steps(self, order: torch.Generator) -> Iterator[Tensor]:
         """Learn from the training split, and yield each batch's loss without waiting for it."""
         network = self.network.train()
 
         def learn(batch: Batch, state: Any) -> tuple[Tensor, Any]:
-            self._norms = []
             with without_tf32(self.device):
                 loss, state = self.rule.train_step(network, batch, state, self.update)
-            return loss + 0 * torch.stack(self._norms).sum() if self._norms else loss, state
+            return loss.masked_fill(self._diverged.bool(), math.nan), state
 
         for group in self.optimizer.param_groups:
             group["capturable"] = self.recorder is not None
@@ -125,7 +128,7 @@ class Trainer:
             yield step(batch.to(self.device)).detach()
 
     def train_steps(self, order: torch.Generator) -> Iterator[float]:
-        """The same, as numbers, stopping at the first that is not finite."""
+        """Yield the losses of `queued_steps`. Raise `FloatingPointError` if one is not finite."""
         queued = self.queued_steps(order)
         while losses := list(itertools.islice(queued, self.steps_ahead)):
             for value in torch.stack(losses).tolist():
@@ -135,6 +138,7 @@ class Trainer:
                 yield value
 
     def run_epoch(self, progress: Progress) -> Row:
+        """Train for an epoch and evaluate. Raise a `RunError` with a diagnosis if it diverges."""
         started = time.perf_counter()
         network, keys, epoch = self.network, self.keys, len(self.history) + 1
         order = seed_everything(keys.seed, epoch)
@@ -150,11 +154,13 @@ class Trainer:
                 progress.advance()
                 clock.append(time.perf_counter())
         except FloatingPointError as error:
-            raise RunError(f"{error} in epoch {epoch}, batch {len(losses) + 1}.") from None
+            raise self._training_error(error, epoch, len(losses)) from None
 
         valid = evaluate(network, self.data.valid, keys.batch_size)
         if not math.isfinite(valid.loss + valid.metric):
-            raise RunError(f"The validation loss is {valid.loss:.3g} after epoch {epoch}.")
+            found = f"loss is {valid.loss:.3g} and its {network.task.metric} {valid.metric:.3g}"
+            cause = explain_forward_pass(network, self.data.valid.batches(keys.batch_size))
+            raise RunError(f"The validation {found} after epoch {epoch}. {cause} {self._advice()}")
         rates = zip(network.spiking_layers(), valid.activities, strict=True)
         row = {
             "epoch": epoch,
@@ -164,13 +170,38 @@ class Trainer:
             "valid": valid.metric,
             "test": metric_and_loss(network, self.data.test, keys.batch_size, self.recorder)[0],
             **{f"rate.{name}": activity.output.rate for name, activity in rates},
-            "seconds_per_step": _median_step(clock, self.steps_ahead),
+            "seconds_per_step": _median_step_seconds(clock, self.steps_ahead),
             "seconds": time.perf_counter() - started,
         }
         self.history.append(row)
         if self.best is row:
             self.best_weights = copy.deepcopy(network.state_dict())
         return row
+
+    def _training_error(self, error: FloatingPointError, epoch: int, index: int) -> RunError:
+        """Diagnose the failure of the batch at `index`, by running it again."""
+        network, keys = self.network, self.keys
+
+        def batches(first: int) -> Iterable[Batch]:
+            order = seed_everything(keys.seed, epoch)
+            return itertools.islice(
+                self.data.train.batches(keys.batch_size, order), first, index + 1
+            )
+
+        cause = explain_forward_pass(network, batches(0 if network.task.continuous else index))
+        if self._diverged:  # Queued steps do not record which gradient it was.
+            (batch,) = batches(index)
+            check = functools.partial(require_finite_gradients, network)
+            try:
+                self.rule.train_step(network, batch.to(self.device), None, check)
+            except FloatingPointError as named:
+                error = named
+        # The optimiser cannot be the cause of a failure in the very first batch.
+        advice = "" if (epoch, index) == (1, 0) else f" {self._advice()}"
+        return RunError(f"{error} in epoch {epoch}, batch {index + 1}. {cause}{advice}")
+
+    def _advice(self) -> str:
+        return "Try a lower lr." if self.keys.grad_clip else "Try a lower lr, or set grad_clip."
 
     def checkpoint(self) -> dict[str, Any]:
         content = {

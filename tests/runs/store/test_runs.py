@@ -113,7 +113,7 @@ class DivergesInEpochTwo(ntb.LearningRule):
 
 
 def test_a_diverged_run_says_where_and_keeps_the_last_good_epoch(tmp_path):
-    with pytest.raises(ntb.RunError, match=r"not finite in epoch 2, batch 1\. Epoch 1 is kept"):
+    with pytest.raises(ntb.RunError, match=r"not finite in epoch 2, batch 1\..* Epoch 1 is kept"):
         run(tmp_path, ["tclif", DivergesInEpochTwo], epochs=3)
     (folder,) = tmp_path.iterdir()
     assert all(value.isfinite().all() for value in checkpoint(folder)["last_model"].values())
