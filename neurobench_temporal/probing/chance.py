@@ -7,9 +7,9 @@ from ..data.batches import Data, padding_mask
 
 
 def chance_level(task: Task, data: Data, batch_size: int) -> tuple[float, int]:
-    """The best constant prediction's score on the test split, and the number of its targets.
+    """Return the best constant prediction's test score, and the number of test targets.
 
-    That is the share of the commonest class for accuracy, and the unigram model for perplexity.
+    The score is the commonest class's share for accuracy, and the unigram model for perplexity.
     """
     parts = []
     for _, targets, lengths in data.test.batches(batch_size):

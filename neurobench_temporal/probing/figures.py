@@ -39,7 +39,7 @@ def score_bars(report: Mapping[str, Any]) -> Figure:
 def confident_frames(
     groups: Mapping[str, Sequence[Sample]], shape: tuple[int, int, int], class_names: Sequence[str]
 ) -> Figure:
-    """A row of frames for each sample, with a box around each rule's most confident one."""
+    """Draw a row of frames for each sample, with a box around each rule's most confident one."""
     columns = min(_COLUMNS, max(len(s.frames) for samples in groups.values() for s in samples))
     heights = [len(samples) + 0.3 for samples in groups.values()]
     figure = Figure((columns + 2, 1.15 * sum(heights) + 0.4), layout="constrained")
@@ -61,7 +61,7 @@ def confident_frames(
 
 
 def shown_steps(steps: int, chosen: set[int], count: int) -> list[int]:
-    """`count` steps spread over a sequence, each chosen one in place of its nearest."""
+    """Return up to `count` evenly spaced steps, where each `chosen` step replaces its nearest."""
     others = set(np.linspace(0, steps - 1, min(count, steps)).round().astype(int).tolist())
     others -= chosen
     for step in sorted(chosen):
@@ -87,7 +87,7 @@ def _draw_sample(cells: Sequence[Axes], sample: Sample, shape: tuple[int, int, i
 
 
 def _as_rgb(frames: Tensor) -> np.typing.NDArray[np.float32]:
-    """[T, C, H, W] as pictures. Two channels are polarities, drawn orange and white-blue."""
+    """Convert [T, C, H, W] to RGB. Two channels are polarities, drawn orange and pale blue."""
     values = frames.permute(0, 2, 3, 1).float().numpy()
     values = values - values.min()
     if values.any():  # A few hot pixels must not leave the rest of an event frame dark.

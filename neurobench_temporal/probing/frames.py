@@ -36,8 +36,8 @@ class Sample(NamedTuple):
 
 
 @torch.no_grad()
-def respond(network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each sample's predicted class, and the first step that has its largest logit."""
+def predict_with_peak_step(network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Return each sample's predicted class, and the first step at which its logits peak."""
     batch = batch.to(network.decoder.weight.device)
     features, _ = network.eval().features(batch.inputs, None, batch.lengths)
     strength = network.decoder(features).amax(-1)
@@ -49,11 +49,13 @@ def respond(network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
 def examples(
     networks: Mapping[str, Network], split: Split, batch_size: int
 ) -> dict[str, list[Sample]]:
-    """A few samples of each group that occurs, drawn in a fixed random order."""
+    """Return a few samples for each of `GROUPS` that occurs, drawn in a fixed random order."""
     found: dict[str, list[Sample]] = {group: [] for group in GROUPS}
     seen = 0
     for batch in split.batches(batch_size, torch.Generator().manual_seed(0)):
-        responses = {rule: respond(network, batch) for rule, network in networks.items()}
+        responses = {
+            rule: predict_with_peak_step(network, batch) for rule, network in networks.items()
+        }
         for n, target in enumerate(batch.targets.tolist()):
             sample = Sample(
                 batch.inputs[: None if batch.lengths is None else int(batch.lengths[n]), n],

@@ -28,7 +28,7 @@ def plan(
     match_params: bool = False,
     data_dir: PathLike | None = None,
 ) -> list[Settings]:
-    """Seed by seed, the three rules. The first rule's recipe holds for all."""
+    """Return the settings of the three rules for each seed. All use the recipe of `stbp`."""
     if seeds is None:
         in_file = read_config(config) if config else ConfigFile([], [], {})
         if in_file.seeds == 1 and not isinstance({**in_file.values, **values}.get("seed"), Several):
@@ -41,15 +41,15 @@ def plan(
             f"A probe trains one network under {', '.join(RULES)}: "
             "name one task, one plugin of each kind, one value of each key, and no learning rule."
         )
-    return [_under(rule, cell) for cell in grid.cells for rule in RULES]
+    return [_with_rule(rule, cell) for cell in grid.cells for rule in RULES]
 
 
-def _under(name: str, cell: Settings) -> Settings:
+def _with_rule(name: str, cell: Settings) -> Settings:
     rule = installed().find(name, "rule")
     if rule is cell.methods["rule"].component:
         return cell
     keys, origins = cell.keys, cell.origins
-    if keys.recurrent and not rule.keeps_state:  # Recurrence is one more path through time to cut.
+    if keys.recurrent and not rule.keeps_state:  # Recurrence would carry state through time.
         keys = keys.model_copy(update={"recurrent": False})
         origins = {**origins, "recurrent": f"rule {name}"}
     check_combination(cell.methods["neuron"].component, rule, keys.recurrent)

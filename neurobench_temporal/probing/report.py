@@ -1,4 +1,4 @@
-"""A probe from start to end, and what it leaves in its folder."""
+"""`ntb.probe`: trains the three rules, judges them, and saves the report and its figures."""
 
 import hashlib
 import json
@@ -12,11 +12,9 @@ import torch
 
 from ..base.errors import RunError, UserError
 from ..base.files import PathLike, replacing
-from ..contracts.task import Task
-from ..data.batches import Data
 from ..network.network import Network
 from ..plugin.registry import PluginRef
-from ..runs.config.assembly import build_network, load_task
+from ..runs.config.assembly import load_task
 from ..runs.config.grid import as_list
 from ..runs.config.settings import Settings
 from ..runs.store.results import FORMAT, Result
@@ -24,6 +22,7 @@ from ..runs.studies.campaign import Outcome, raise_failures, run_cells
 from ..runs.train.outcome import SILENT_BELOW
 from ..runs.train.progress import Screen
 from ..runs.workers.pool import open_slots
+from ..trained.loading import load_model
 from . import figures
 from .chance import chance_level
 from .frames import examples
@@ -49,7 +48,11 @@ def probe(
 ) -> Result:
     """Find out whether a task needs temporal processing, as `ntb probe` does.
 
-    Returns the content of `probe.json`. The arguments but `margin` are those of `run_grid`.
+    Trains one network under `stbp`, `sdbp` and `notd`, by default over three seeds. `margin` is the
+    largest gain that still counts as comparable; the other arguments are those of `run_grid`.
+    Returns the content of `probe.json`, and raises `RunError` if any of the runs fails.
+
+    >>> ntb.probe("walks.csv", plugins=["plif"]).verdict
     """
     check_margin(margin)
     cells = plan(
@@ -112,10 +115,7 @@ def conclude(
         }
         drawn = {"scores.png": figures.score_bars(report)}
         if data.frame and not task.per_step:
-            networks = {
-                rule: _trained(cell, runs[rule][0], task, data)
-                for rule, cell in zip(RULES, cells, strict=False)
-            }
+            networks = {rule: _load_network(own[0], first, data_dir) for rule, own in runs.items()}
             drawn["frames.png"] = figures.confident_frames(
                 examples(networks, data.test, first.keys.batch_size),
                 data.frame,
@@ -125,7 +125,7 @@ def conclude(
 
 
 def _results(cells: Sequence[Settings], outcomes: Sequence[Outcome]) -> list[Result]:
-    """A verdict needs every run."""
+    """Return the results, or raise if any run failed: a verdict needs them all."""
     for outcome in outcomes:
         if isinstance(outcome, UserError):
             raise outcome
@@ -138,14 +138,11 @@ def _has_silent_layer(result: Result) -> bool:
     return any(rate is not None and rate < SILENT_BELOW for rate in rates)
 
 
-def _trained(cell: Settings, result: Result, task: Task, data: Data) -> Network:
-    network = build_network(cell, task, data)
-    path = result.folder / "checkpoint.pt"
-    try:
-        network.load_state_dict(torch.load(path, map_location="cpu", weights_only=True)["model"])
-    except Exception as error:
-        raise RunError(f"Cannot load {path}. Delete its folder to train that run again.") from error
-    return network
+def _load_network(run: Result, cell: Settings, data_dir: PathLike | None) -> Network:
+    plugins = [choice.component for choice in cell.choices]
+    device, backend = cell.keys.device, cell.keys.backend
+    model = load_model(run.folder, plugins, device=device, backend=backend, data_dir=data_dir)
+    return model.network
 
 
 def _folder(results: Sequence[Result], margin: float) -> Path:

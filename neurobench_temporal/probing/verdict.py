@@ -1,4 +1,4 @@
-"""From the three rules' scores to a verdict, by the criteria of Section II of Ma et al."""
+"""Judges the three rules' scores by the criteria of Section II of Ma et al."""
 
 import math
 import statistics
@@ -23,9 +23,9 @@ class Comparison(NamedTuple):
     rule: str
     against: str
     gain: float
-    """Of the mean scores. Positive is better, whichever way the metric runs."""
+    """The difference of the mean scores, signed so that positive means `rule` is better."""
     uncertainty: float | None
-    """`STANDARD_ERRORS` of the gain. None with one seed."""
+    """The gain's standard error times `STANDARD_ERRORS`, or None for a single seed."""
     outcome: Outcome
 
 
@@ -33,12 +33,12 @@ class Verdict(NamedTuple):
     finding: Finding
     reason: str
     criteria: list[int]
-    """Those of the paper's three that hold."""
+    """The numbers of the `CRITERIA` that hold."""
     comparisons: list[Comparison]
 
 
 def default_margin(metric: str, full_scores: Sequence[float], targets: int) -> float:
-    """Two points of accuracy but no less than two test targets, or 2 % of another metric."""
+    """Return 2 points of accuracy (at least two test targets), or 2 % of any other metric."""
     if metric == "accuracy":
         return max(2.0, 200 / targets)
     return 0.02 * abs(statistics.fmean(full_scores))
@@ -52,18 +52,18 @@ def judge(
     higher_is_better: bool = True,
     silent: Collection[str] = (),
 ) -> Verdict:
-    """`scores` has the same seeds for each rule. Under the `silent` rules a layer never fired."""
+    """Judge each rule's scores, paired by seed. `silent` names the rules with a silent layer."""
     sign = 1 if higher_is_better else -1
-    merits = {rule: [sign * score for score in scores[rule]] for rule in RULES}
+    signed = {rule: [sign * score for score in scores[rule]] for rule in RULES}
     pairs = (FULL, FORWARD_ONLY), (FORWARD_ONLY, TIMELESS), (FULL, TIMELESS)
-    comparisons = [_compare(merits, *pair, margin) for pair in pairs]
+    comparisons = [_compare(signed, *pair, margin) for pair in pairs]
     if silent:
         reason = (
             f"A layer stayed silent under {' and '.join(silent)}, so the scores say nothing about "
             "the task. Try a lower threshold, or another neuron."
         )
         return Verdict("silent", reason, [], comparisons)
-    if max(map(statistics.fmean, merits.values())) <= sign * chance + margin:
+    if max(map(statistics.fmean, signed.values())) <= sign * chance + margin:
         reason = (
             "No rule beat chance by the margin, so the scores say nothing about the task. "
             "Try more epochs, another lr, or a neuron with a longer memory."
@@ -72,14 +72,14 @@ def judge(
     backward, forward, overall = (comparison.outcome for comparison in comparisons)
     holds = backward == "no better", forward == "no better", backward == forward == "better"
     criteria = [number for number, held in enumerate(holds, 1) if held]
-    return Verdict(*_conclude(criteria, forward, overall), criteria, comparisons)
+    return Verdict(*_finding(criteria, forward, overall), criteria, comparisons)
 
 
 def _compare(
-    merits: Mapping[str, Sequence[float]], rule: str, against: str, margin: float
+    signed: Mapping[str, Sequence[float]], rule: str, against: str, margin: float
 ) -> Comparison:
-    # Seed by seed: the runs of one seed share their first weights and their order of samples.
-    gains = [a - b for a, b in zip(merits[rule], merits[against], strict=True)]
+    # Paired by seed, since the runs of one seed share their initial weights and sample order.
+    gains = [a - b for a, b in zip(signed[rule], signed[against], strict=True)]
     gain = statistics.fmean(gains)
     if len(gains) < 2:
         return Comparison(rule, against, gain, None, "unclear")
@@ -90,7 +90,7 @@ def _compare(
     return Comparison(rule, against, gain, uncertainty, outcome)
 
 
-def _conclude(criteria: list[int], forward: Outcome, overall: Outcome) -> tuple[Finding, str]:
+def _finding(criteria: list[int], forward: Outcome, overall: Outcome) -> tuple[Finding, str]:
     if 3 in criteria:
         return "temporal", (
             "The task needs both memory across steps and credit assignment through time, "

@@ -8,7 +8,7 @@ from strangers import Quadratic
 import neurobench_temporal as ntb
 from neurobench_temporal.probing import figures
 from neurobench_temporal.probing.chance import chance_level
-from neurobench_temporal.probing.frames import SAME, examples, respond
+from neurobench_temporal.probing.frames import SAME, examples, predict_with_peak_step
 from neurobench_temporal.probing.plan import plan
 from neurobench_temporal.runs.config.grid import expand
 from neurobench_temporal.runs.train.runner import prepare
@@ -103,14 +103,14 @@ def test_a_task_that_one_frame_solves_is_not_temporal(tmp_path):
         assert sample.confident_steps["notd"] == sample.frames.sum(1).argmax()
 
 
-def test_a_strangers_neuron_and_a_metric_that_should_be_low(tmp_path):
+def test_probe_takes_a_third_party_neuron_and_a_lower_is_better_metric(tmp_path):
     report = probe(tmp_path, FlashErrors, Quadratic, margin=0.1)
     assert (report.chance, report.higher_is_better, report.margin) == (0.5, False, 0.1)
     assert report.verdict == "not temporal"
     assert report.figures == ["scores.png"]
 
 
-def test_silence_is_reported(tmp_path):
+def test_a_silent_layer_gives_the_verdict_silent(tmp_path):
     assert probe(tmp_path, FlashErrors, threshold=1000, epochs=1).verdict == "silent"
 
 
@@ -118,12 +118,12 @@ def test_padding_is_never_the_confident_frame():
     network = prepare(plan([Flash], [], {"backend": "torch"})[0], None).network
     lengths = torch.arange(1, STEPS + 1)
     batch = ntb.Batch(torch.randn(STEPS, STEPS, 2 * SIDE**2), lengths % 2, lengths)
-    assert (respond(network, batch._replace(lengths=None))[1] >= lengths).any()
-    assert (respond(network, batch)[1] < lengths).all()
+    assert (predict_with_peak_step(network, batch._replace(lengths=None))[1] >= lengths).any()
+    assert (predict_with_peak_step(network, batch)[1] < lengths).all()
 
 
 @pytest.mark.parametrize("steps", [1, 4, 10, 11, 300])
-def test_the_chosen_frames_are_shown(steps):
+def test_shown_steps_include_the_most_confident_frames(steps):
     chosen = {0, steps // 7, steps // 7 + (steps > 1)}
     shown = figures.shown_steps(steps, chosen, 10)
     assert chosen <= set(shown)
@@ -160,7 +160,7 @@ def test_the_command_prints_tables_or_one_line_of_json(cli):
         ("--margin nan", "margin"),
     ],
 )
-def test_a_mistake_trains_nothing(cli, tmp_path, flags, message):
+def test_bad_probe_arguments_give_a_message_and_train_nothing(cli, tmp_path, flags, message):
     result = cli(f"probe {TINY} {flags}")
     assert result.exit_code == 2
     assert message in result.stderr

@@ -28,23 +28,23 @@ def seeds(*means, spread=0.2):
         ((11, 10.5, 10), "nothing learned", []),
     ],
 )
-def test_the_three_criteria(means, finding, criteria):
+def test_mean_scores_give_the_expected_finding_and_criteria(means, finding, criteria):
     verdict = judge(seeds(*means), margin=2, chance=10)
     assert (verdict.finding, verdict.criteria) == (finding, criteria)
 
 
-def test_a_wide_spread_decides_neither_way():
+def test_a_wide_spread_over_seeds_is_undecided():
     for means in ((30, 20, 12), (30, 30, 30)):
         assert judge(seeds(*means, spread=8), margin=2, chance=10).finding == "undecided"
 
 
-def test_one_criterion_does_not_show_that_time_is_useless():
+def test_criterion_1_alone_is_undecided_when_notd_is_unclear():
     scores = seeds(90, 90, 70) | {"notd": [40, 80, 90]}
     verdict = judge(scores, margin=2, chance=10)
     assert (verdict.finding, verdict.criteria) == ("undecided", [1])
 
 
-def test_one_seed_decides_nothing():
+def test_one_seed_is_undecided_and_has_no_uncertainty():
     verdict = judge({"stbp": [90], "sdbp": [50], "notd": [10]}, margin=2, chance=10)
     assert verdict.finding == "undecided"
     assert [(c.gain, c.uncertainty) for c in verdict.comparisons] == [
@@ -65,13 +65,13 @@ def test_a_gain_of_exactly_the_margin_is_comparable():
     assert judge(scores, margin=1, chance=10).criteria == [1, 2]
 
 
-def test_a_silent_network_is_no_evidence():
+def test_a_silent_rule_voids_the_criteria_and_is_named():
     verdict = judge(seeds(30, 16, 10), margin=2, chance=10, silent=["notd"])
     assert (verdict.finding, verdict.criteria) == ("silent", [])
     assert "notd" in verdict.reason
 
 
-def test_a_lower_metric_can_be_the_better():
+def test_verdict_follows_a_lower_is_better_metric():
     options = {"margin": 2.6, "chance": 550, "higher_is_better": False}
     assert judge(seeds(130, 140, 200), **options).finding == "temporal"
     assert judge(seeds(200, 140, 130), **options).finding == "not temporal"
@@ -91,7 +91,7 @@ def test_the_verdict_ignores_the_metrics_direction_and_offset_and_the_order_of_s
     assert len(findings) == 5
 
 
-def test_the_margin_is_never_finer_than_the_test_set():
+def test_default_margin_is_at_least_two_test_samples():
     assert default_margin("accuracy", [90], 10_000) == 2
     assert default_margin("accuracy", [90], 40) == 5
     assert default_margin("perplexity", [140, 160], 40) == 3
