@@ -1,5 +1,6 @@
-"""Sorts runs into rows (methods) and columns (tasks and networks), with seeds together."""
+"""Arranges runs in rows (methods) and columns (tasks and networks), grouping their seeds."""
 
+import bisect
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -12,23 +13,24 @@ from ..plugin.ownership import DEFAULT_METHODS, METHOD_KINDS
 from .records import Record
 
 Facts = Mapping[str, Any]
+"""The settings and digests that tell one row, or one column, from another."""
 T = TypeVar("T")
 
-_NO_DIFFERENCE = ("backend", "device", "cuda_graph", "plugins")
+_IGNORED_KEYS = ("backend", "device", "cuda_graph", "plugins")
 _DIGEST_CHARACTERS = 8
 
 
 class Summary(NamedTuple):
     mean: float
     deviation: float | None
-    """The sample standard deviation, which one seed does not have."""
+    """The sample standard deviation, or None for a single seed."""
     seeds: int
 
 
 class Row(NamedTuple):
     method: str
     variant: str
-    """How it differs from the other rows of its method."""
+    """The settings in which this row differs from the other rows of its method."""
 
     def __str__(self) -> str:
         return f"{self.method} ({self.variant})" if self.variant else self.method
@@ -38,7 +40,7 @@ class Column(NamedTuple):
     task: str
     steps: int | None
     variant: str
-    """How it differs, but for its steps, from the other columns of its task."""
+    """What distinguishes this column from the others of its task, apart from `steps`."""
     metric: str
     recurrent: bool
 
@@ -57,7 +59,7 @@ class Column(NamedTuple):
 
 @dataclass
 class Group:
-    """Runs that differ only in seed, backend and device. No seed is there twice."""
+    """Runs that differ only in seed, backend and device. Each seed occurs once."""
 
     records: list[Record]
 
@@ -77,8 +79,9 @@ class Group:
 
 
 class Comparison:
+    """Runs grouped as `cells[column][row]`. Runs that repeat a seed are listed in `problems`."""
+
     def __init__(self, records: Sequence[Record], problems: list[str]) -> None:
-        """`problems` gains a line for each run that repeats another's seed."""
         columns = _columns(records)
         self.cells: dict[Column, dict[Row, Group]] = {
             column: {} for column in sorted(set(columns), key=_column_order)
@@ -88,42 +91,43 @@ class Comparison:
         for method, runs in _grouped(placed, lambda pair: method_name(pair[1])).items():
             by_column = _grouped(runs, lambda pair: pair[0])
             variants = {c: _variants([r for _, r in own]) for c, own in by_column.items()}
-            differing = {key for own in variants.values() for key in _differing(own)}
+            differing = {key for own in variants.values() for key in _differing_keys(own)}
             rows = {}
             for column, own in variants.items():
                 for facts, members in own:
-                    row = Row(method, _told(facts, differing))
-                    rows[row] = _natural(facts, differing)
+                    row = Row(method, _label(facts, differing))
+                    rows[row] = _row_order(facts, differing)
                     self.cells[column][row] = Group(_each_seed_once(members, problems))
             self.rows += sorted(rows, key=rows.__getitem__)
 
     def sign(self, column: Column) -> int:
-        """What makes a lower number the better one."""
+        """Return the factor, 1 or -1, that makes a lower score the better one in this column."""
         groups = self.cells[column].values()
         return -1 if any(r.prefers_higher for group in groups for r in group.records) else 1
 
     def best(self, column: Column, count: int) -> dict[Row, Group]:
-        """The rows with the best validation scores, the best first."""
+        """Return the `count` rows with the best mean validation score, best first."""
         sign, cells = self.sign(column), self.cells[column].items()
         return dict(sorted(cells, key=lambda cell: sign * cell[1].mean("valid"))[:count])
 
     @cached_property
     def ranks(self) -> dict[Column, dict[Row, float]]:
-        """By mean test score, from 1, in the columns with a contest. Ties share their places."""
+        """Ranks by mean test score, from 1, in columns of several rows. Ties are averaged."""
         ranks = {}
         for column, cells in self.cells.items():
             sign = self.sign(column)
-            # Rounded, so that the order of a sum breaks no tie.
+            # Rounded, so that floating-point error breaks no tie.
             scores = {row: round(sign * group.mean("test"), 9) for row, group in cells.items()}
-            places = _grouped(enumerate(sorted(scores.values()), 1), lambda pair: pair[1])
-            shared = {score: (tied[0][0] + tied[-1][0]) / 2 for score, tied in places.items()}
-            if len(scores) > 1:
-                ranks[column] = {row: shared[score] for row, score in scores.items()}
+            if len(order := sorted(scores.values())) > 1:
+                ranks[column] = {
+                    row: (bisect.bisect_left(order, score) + 1 + bisect.bisect(order, score)) / 2
+                    for row, score in scores.items()
+                }
         return ranks
 
 
 def leading_kind(record: Record) -> str | None:
-    """The first kind of which the run has another method than the default."""
+    """Return the first kind in which the run's method is not the default one, or None."""
     methods = record.methods
     return next(
         (k for k in METHOD_KINDS if methods.get(k) not in (None, DEFAULT_METHODS.get(k))), None
@@ -137,15 +141,15 @@ def method_name(record: Record) -> str:
 
 
 def task_name(record: Record) -> str:
-    """The name of the data set, where one task reads many."""
+    """Return the data set's name if the task can read many, or else the task's name."""
     config = record.config
     return str(config.options.get(config.task, {}).get("dataset") or config.task)
 
 
 def settings_of(record: Record) -> dict[str, Any]:
-    """All that is not the task's and may change a score, but for the seed and the code."""
+    """Return the settings that may change a score, except the seed and the task's options."""
     config = record.config
-    keys = {k: v for k, v in (config.model_extra or {}).items() if k not in _NO_DIFFERENCE}
+    keys = {k: v for k, v in (config.model_extra or {}).items() if k not in _IGNORED_KEYS}
     options = {
         f"{owner}.{key}": value
         for owner, own in config.options.items()
@@ -155,7 +159,7 @@ def settings_of(record: Record) -> dict[str, Any]:
     return keys | options | record.methods
 
 
-def _code_of(record: Record) -> dict[str, str]:
+def _code_digests(record: Record) -> dict[str, str]:
     code = {"code": record.source or "unknown"}
     if task := record.plugin_sources.get(record.config.task):
         code["task_code"] = task
@@ -169,46 +173,48 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list
     return groups
 
 
-def _typed(facts: Facts) -> frozenset[tuple[str, str]]:
+def _hashable(facts: Facts) -> frozenset[tuple[str, str]]:
     return frozenset((key, as_typed(value)) for key, value in facts.items())
 
 
-def _alike(described: Iterable[tuple[Facts, Record]]) -> list[tuple[Facts, list[Record]]]:
-    groups = _grouped(described, lambda pair: _typed(pair[0]))
-    return [(pairs[0][0], [record for _, record in pairs]) for pairs in groups.values()]
+def _group_by_facts(
+    records: Iterable[Record], facts_of: Callable[[Record], Facts]
+) -> list[tuple[Facts, list[Record]]]:
+    groups = _grouped(records, lambda record: _hashable(facts_of(record)))
+    return [(facts_of(members[0]), members) for members in groups.values()]
 
 
-def _differing(variants: Sequence[tuple[Facts, Any]]) -> set[str]:
-    first, *others = (_typed(facts) for facts, _ in variants)
+def _differing_keys(variants: Sequence[tuple[Facts, Any]]) -> set[str]:
+    first, *others = (_hashable(facts) for facts, _ in variants)
     return {key for other in others for key, _ in first ^ other}
 
 
-def _told(facts: Facts, keys: set[str]) -> str:
+def _label(facts: Facts, keys: set[str]) -> str:
     return ", ".join(f"{key}={as_typed(value)}" for key, value in facts.items() if key in keys)
 
 
-def _natural(facts: Facts, keys: set[str]) -> list[tuple[Any, ...]]:
-    """An order in which 9 comes before 10."""
+def _row_order(facts: Facts, keys: set[str]) -> list[tuple[Any, ...]]:
+    """Return a sort key that orders numbers by value, so that 9 comes before 10."""
     values = ((key, value) for key, value in facts.items() if key in keys)
     return [(k, 0, v) if isinstance(v, int | float) else (k, 1, as_typed(v)) for k, v in values]
 
 
 def _columns(records: Sequence[Record]) -> list[Column]:
-    """Each record's column. Runs share one only if they had the same data and task options."""
+    """Return each record's column. Runs share one only if their data and task options match."""
     found = {}
     for name, runs in _grouped(records, task_name).items():
-        variants = _alike((_task_facts(record), record) for record in runs)
-        keys = _differing(variants) - {"steps", "metric"}
-        # The hash and the length speak only where the options, which are plainer, do not.
-        for quiet in ("data", "task.steps"):
-            rest = Counter(
-                (facts["steps"], facts["metric"], _told(facts, keys - {quiet}))
+        variants = _group_by_facts(runs, _task_facts)
+        keys = _differing_keys(variants) - {"steps", "metric"}
+        # A title names the data's hash or the `steps` option only if it would be ambiguous without.
+        for optional in ("data", "task.steps"):
+            titles = Counter(
+                (facts["steps"], facts["metric"], _label(facts, keys - {optional}))
                 for facts, _ in variants
             )
-            if max(rest.values()) == 1:
-                keys.discard(quiet)
+            if max(titles.values()) == 1:
+                keys.discard(optional)
         for facts, members in variants:
-            variant = _told(facts, keys)
+            variant = _label(facts, keys)
             for r in members:
                 found[id(r)] = Column(name, r.data.steps, variant, r.metric, r.config.recurrent)
     return [found[id(record)] for record in records]
@@ -217,7 +223,7 @@ def _columns(records: Sequence[Record]) -> list[Column]:
 def _task_facts(record: Record) -> Facts:
     options = dict(record.config.options.get(record.config.task, {}))
     if options.pop("dataset", None):
-        options.pop("path", None)  # The hash tells whether they are the same data.
+        options.pop("path", None)  # The hash identifies the data, wherever the file lies.
     return {
         "task": record.config.task,
         "task.steps": options.pop("steps", None),
@@ -229,31 +235,34 @@ def _task_facts(record: Record) -> Facts:
 
 
 def _variants(records: Sequence[Record]) -> list[tuple[Facts, list[Record]]]:
+    """Split one method's runs in one column into the groups that may be averaged."""
     variants = []
-    for facts, members in _alike((settings_of(r) | _code_of(r), r) for r in records):
-        if members[0].source or not _shows_an_edit(members):
+    for facts, members in _group_by_facts(records, lambda r: settings_of(r) | _code_digests(r)):
+        if members[0].source or not _code_was_edited(members):
             variants.append((facts, members))
-        else:  # Which seeds ran on which code was not stored, so none may be averaged.
-            variants += _alike(({**facts, "run": _run_name(r)}, r) for r in members)
+        else:  # The code changed, and these runs do not record which version each one used.
+            variants += [
+                (dict(facts, run=run), own) for run, own in _grouped(members, _run_hash).items()
+            ]
     return variants
 
 
-def _run_name(record: Record) -> str:
-    """The hash that ends a folder's name."""
+def _run_hash(record: Record) -> str:
+    """Return the hash that ends the run's folder name, or the origin if it has no folder."""
     return record.folder.name.rpartition("-")[2] if record.folder else record.origin
 
 
-def _shows_an_edit(records: Sequence[Record]) -> bool:
-    """Whether the same settings, seed, backend and device gave runs of different identities."""
+def _code_was_edited(records: Sequence[Record]) -> bool:
+    """Return whether runs with equal settings differ in hash and score: a sign of edited code."""
     repeats = _grouped(records, lambda record: record.config.model_dump_json())
     return any(
-        len({_run_name(r) for r in runs}) > 1 and len({(r.valid, r.test) for r in runs}) > 1
+        len({_run_hash(r) for r in runs}) > 1 and len({(r.valid, r.test) for r in runs}) > 1
         for runs in repeats.values()
     )
 
 
 def _each_seed_once(records: Sequence[Record], problems: list[str]) -> list[Record]:
-    """Which of two runs counts never depends on their scores."""
+    """Keep one run for each seed, chosen by path and never by score."""
     kept: dict[int, Record] = {}
     for record in sorted(records, key=lambda r: (r.config.seed, r.folder is None, r.origin)):
         seed = record.config.seed
@@ -267,6 +276,6 @@ def _column_order(column: Column) -> tuple[Any, ...]:
 
 
 def _method_order(record: Record) -> tuple[int, str]:
-    """The default methods first, then kind by kind."""
+    """Return a sort key that puts the default methods first, and the rest kind by kind."""
     kind = leading_kind(record)
     return METHOD_KINDS.index(kind) if kind else -1, method_name(record)

@@ -1,4 +1,4 @@
-"""The figures that need only results and histories, and what all figures share."""
+"""The style of all figures, and those drawn from results and training histories alone."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ from .tables import printable, wrapped
 MOST_SERIES = 14
 _LABEL_WIDTH, _TITLE_WIDTH = 36, 64
 _STYLE = {
-    "text.parse_math": False,  # Names with dollar signs stay text.
+    "text.parse_math": False,  # Dollar signs in a name must not start a formula.
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -37,7 +37,7 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Plot:
-    """A figure that is drawn only when it is wanted."""
+    """A figure that is drawn only when it is rendered."""
 
     section: str
     title: str
@@ -62,7 +62,8 @@ def new_axes(figure: Figure, x: str, y: str) -> Axes:
 
 
 def add_legend(axes: Axes, series: Sequence[tuple[object, Any]], total: int = 0) -> None:
-    title = f"best {len(series)} of {total} on validation" if total > len(series) else None
+    """Label the (name, artist) pairs of `series`, which are the best of `total` candidates."""
+    title = f"best {len(series)} of {total} on validation" if total > MOST_SERIES else None
     handles = [handle for _, handle in series]
     legend = axes.legend(
         handles, ["?"] * len(series), title=title, loc="upper left", bbox_to_anchor=(1.01, 1)
@@ -79,7 +80,7 @@ def result_plots(comparison: Comparison, problems: list[str]) -> Iterator[Plot]:
             yield Plot("Learning curves", str(column), draw)
     for column, cells in comparison.cells.items():
         if any(group.first.energy.nj_per_step for group in cells.values()):
-            draw = partial(_against_energy, comparison, column)
+            draw = partial(_score_against_energy, comparison, column)
             yield Plot("Score against energy", str(column), draw)
     families = defaultdict(list)
     for column in comparison.cells:
@@ -87,12 +88,12 @@ def result_plots(comparison: Comparison, problems: list[str]) -> Iterator[Plot]:
             families[column._replace(steps=None, recurrent=False)].append(column)
     for family, columns in families.items():
         if len({column.steps for column in columns}) > 1:
-            draw = partial(_against_length, comparison, columns)
+            draw = partial(_score_against_length, comparison, columns)
             yield Plot("Score against sequence length", family.title, draw)
 
 
-def _look(comparison: Comparison, row: Row) -> dict[str, Any]:
-    """A row has one colour and marker in all figures."""
+def _row_style(comparison: Comparison, row: Row) -> dict[str, Any]:
+    """Return a row's colour and marker, which are the same in all figures."""
     markers, colour = divmod(comparison.rows.index(row), 10)
     return {"color": f"C{colour}", "marker": "os^DvPX<>*h"[markers % 11], "markersize": 5}
 
@@ -101,30 +102,25 @@ def _score_label(split: str, column: Column) -> str:
     return f"{split} {column.metric}" + (", %" if column.metric == "accuracy" else "")
 
 
-def _shown(comparison: Comparison, column: Column) -> list[tuple[Row, Group]]:
-    return list(comparison.best(column, MOST_SERIES).items())
-
-
 def _learning_curves(
     comparison: Comparison, column: Column, problems: list[str], figure: Figure
 ) -> None:
     axes, series = new_axes(figure, "epoch", _score_label("validation", column)), []
-    for row, group in _shown(comparison, column):
-        if not (curves := list(_curves(group, problems))):
+    for row, group in comparison.best(column, MOST_SERIES).items():
+        if not (curves := list(_validation_curves(group, problems))):
             continue
         values = np.array(list(zip(*curves, strict=False)))
-        epochs, look = np.arange(1, len(values) + 1), _look(comparison, row)
+        epochs, look = np.arange(1, len(values) + 1), _row_style(comparison, row)
         (line,) = axes.plot(epochs, values.mean(1), markevery=max(1, len(values) // 8), **look)
         axes.fill_between(
             epochs, values.min(1), values.max(1), color=look["color"], alpha=0.15, lw=0
         )
         series.append((row, line))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-    total = len(comparison.cells[column])
-    add_legend(axes, series, total if total > MOST_SERIES else 0)
+    add_legend(axes, series, len(comparison.cells[column]))
 
 
-def _curves(group: Group, problems: list[str]) -> Iterator[list[float]]:
+def _validation_curves(group: Group, problems: list[str]) -> Iterator[list[float]]:
     for path in (record.folder / HISTORY_FILE for record in group.records if record.folder):
         try:
             with path.open(encoding="utf-8", newline="") as file:
@@ -137,12 +133,12 @@ def _curves(group: Group, problems: list[str]) -> Iterator[list[float]]:
             problems.append(problem)
 
 
-def _against_energy(comparison: Comparison, column: Column, figure: Figure) -> None:
+def _score_against_energy(comparison: Comparison, column: Column, figure: Figure) -> None:
     axes, series = new_axes(figure, "nJ per step", _score_label("test", column)), []
-    for row, group in _shown(comparison, column):
+    for row, group in comparison.best(column, MOST_SERIES).items():
         cost, score = group.summary("energy.nj_per_step"), group.summary("test")
         if cost and score and cost.mean > 0:
-            look = _look(comparison, row)
+            look = _row_style(comparison, row)
             bars = axes.errorbar(cost.mean, score.mean, score.deviation, cost.deviation, **look)
             partly = ", energy counted in part" if group.first.energy.uncounted else ""
             series.append((f"{row}{partly}", bars.lines[0]))
@@ -151,11 +147,12 @@ def _against_energy(comparison: Comparison, column: Column, figure: Figure) -> N
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
         axes.xaxis.set_minor_formatter(ticker.NullFormatter())
-    total = len(comparison.cells[column])
-    add_legend(axes, series, total if total > MOST_SERIES else 0)
+    add_legend(axes, series, len(comparison.cells[column]))
 
 
-def _against_length(comparison: Comparison, columns: Sequence[Column], figure: Figure) -> None:
+def _score_against_length(
+    comparison: Comparison, columns: Sequence[Column], figure: Figure
+) -> None:
     axes, series = new_axes(figure, "sequence length T", _score_label("test", columns[0])), []
     lines = defaultdict(list)
     for column in columns:
@@ -163,15 +160,15 @@ def _against_length(comparison: Comparison, columns: Sequence[Column], figure: F
             lines[row, column.recurrent].append((column.steps, group))
     sign = comparison.sign(columns[0])
 
-    def merit(line: tuple[Row, bool]) -> tuple[bool, float]:
+    def best_lines_first(line: tuple[Row, bool]) -> tuple[bool, float]:
         valid = [group.mean("valid") for _, group in lines[line]]
         return len(valid) == 1, sign * float(np.mean(valid))
 
-    for row, recurrent in sorted(lines, key=merit)[:MOST_SERIES]:
+    for row, recurrent in sorted(lines, key=best_lines_first)[:MOST_SERIES]:
         points = [(steps, group.summary("test")) for steps, group in lines[row, recurrent]]
         x, y, spread = zip(*((t, s.mean, s.deviation or 0) for t, s in points if s), strict=True)
         style = "--" if recurrent else "-"
-        bars = axes.errorbar(x, y, spread, linestyle=style, **_look(comparison, row))
+        bars = axes.errorbar(x, y, spread, linestyle=style, **_row_style(comparison, row))
         series.append((f"{row}, recurrent" if recurrent else row, bars.lines[0]))
     axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
     add_legend(axes, series, len(lines))

@@ -1,4 +1,4 @@
-"""The figures that run code of plugins: the surrogates' shapes, and a trained network's spikes."""
+"""The figures that run plugin code: the surrogates' shapes, and a trained network's spikes."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -30,12 +30,14 @@ def surrogate_plot(plugins: Sequence[PluginRef]) -> Plot:
     surrogates = installed().of_kind("surrogate")
     surrogates |= {c.name: c for c in given if c.kind == "surrogate"}
     return Plot(
-        "Surrogate gradients", "Each with its default options", partial(_shapes, surrogates)
+        "Surrogate gradients",
+        "Each with its default options",
+        partial(_draw_surrogates, surrogates),
     )
 
 
 @torch.no_grad()
-def _shapes(surrogates: Mapping[str, Any], figure: Figure) -> None:
+def _draw_surrogates(surrogates: Mapping[str, Any], figure: Figure) -> None:
     axes, series = new_axes(figure, "potential − threshold", "derivative of the spike"), []
     z = torch.linspace(-2, 2, 801)
     for number, (name, surrogate) in enumerate(surrogates.items()):
@@ -51,7 +53,7 @@ def raster_plot(
     data_dir: PathLike | None,
     problems: list[str],
 ) -> Plot | None:
-    """Of the best spiking row on validation, in the column whose data are the quickest to load."""
+    """Return a spike raster of the best spiking row on the smallest data set, or None."""
     columns = sorted(comparison.cells, key=lambda column: _data_size(comparison, column))
     candidates = (
         (f"{row}, seed {run.config.seed}, on {column}", run.folder)
@@ -61,12 +63,12 @@ def raster_plot(
     )
     for title, folder in itertools.islice(candidates, _RASTER_ATTEMPTS):
         try:
-            spikes = _spikes(folder, plugins, data_dir)
-        except Exception as error:  # Whatever a plugin or its data do, the tables are still due.
+            spikes = _record_spikes(folder, plugins, data_dir)
+        except Exception as error:  # A failing plugin or data set must not stop the report.
             reason = error if isinstance(error, UserError) else repr(error)
             problems.append(f"{folder} gives no spike raster. {reason}")
         else:
-            return Plot("Spike raster", title, partial(_raster, spikes))
+            return Plot("Spike raster", title, partial(_draw_raster, spikes))
     return None
 
 
@@ -75,10 +77,10 @@ def _data_size(comparison: Comparison, column: Column) -> int:
     return sum(data.sizes.values()) * (data.steps or 1)
 
 
-def _spikes(
+def _record_spikes(
     folder: Path, plugins: Sequence[PluginRef], data_dir: PathLike | None
 ) -> dict[str, Tensor]:
-    """Each layer's output [T, N] for the first validation sample."""
+    """Return each layer's spikes [T, N] for the first validation sample, downloading nothing."""
     before = may_download.set(False)
     try:
         model = load_model(folder, plugins, data_dir=data_dir)
@@ -93,7 +95,7 @@ def _spikes(
     return dict(list(spikes.items())[:_RASTER_LAYERS])
 
 
-def _raster(spikes: Mapping[str, Tensor], figure: Figure) -> None:
+def _draw_raster(spikes: Mapping[str, Tensor], figure: Figure) -> None:
     figure.set_figheight(max(3.6, 1.3 * len(spikes)))
     panels = figure.subplots(len(spikes), sharex=True, squeeze=False)[:, 0]
     for axes, (name, output) in zip(panels, spikes.items(), strict=True):

@@ -1,4 +1,4 @@
-"""One HTML page that holds all it shows."""
+"""Writes a report as one self-contained HTML page."""
 
 import base64
 import itertools
@@ -12,7 +12,7 @@ from .figures import Plot
 from .tables import Table, printable
 
 MOST_FIGURES = 8
-"""Of one kind, since drawing takes most of a report's time."""
+"""The most figures of one kind on the page. Drawing takes most of a report's time."""
 
 
 def as_page(

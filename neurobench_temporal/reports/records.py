@@ -1,4 +1,4 @@
-"""What a report knows of a run, whether it comes from a folder or as plain data."""
+"""Reads and validates the results that a report compares, from folders, files or mappings."""
 
 import json
 import os
@@ -45,7 +45,7 @@ class Published(pydantic.BaseModel):
 
 
 class Record(pydantic.BaseModel, extra="allow"):
-    """The content of `result.json`. What older runs or a short record may lack has a default."""
+    """The content of `result.json`. Entries that a record may omit have defaults."""
 
     config: Config
     methods: dict[str, str] = pydantic.Field(min_length=1)
@@ -63,13 +63,13 @@ class Record(pydantic.BaseModel, extra="allow"):
     source: str = ""
     plugin_sources: dict[str, str] = {}
     label: str = ""
-    """Gives the record a row of its own, under its methods' names and this word."""
+    """If set, the record gets a row of its own, named `methods [label]`."""
     origin: str
-    """The folder or the line that it came from."""
+    """The folder, or the file and line, that the record came from."""
     folder: Path | None
 
     def number(self, path: str) -> float | None:
-        """The entry at a dotted path such as `energy.nj_per_step`, if it is there."""
+        """Return the number at a dotted path such as `energy.nj_per_step`, or None."""
         value: Any = self
         for key in path.split("."):
             value = value.get(key) if isinstance(value, dict) else getattr(value, key, None)
@@ -83,9 +83,9 @@ class Record(pydantic.BaseModel, extra="allow"):
 
 
 def read_records(sources: Iterable[Source], problems: list[str]) -> list[Record]:
-    """`problems` gains a line for each run that is left out."""
+    """Return the valid records of `sources`, and add a line to `problems` for each other one."""
     records = []
-    for content, origin, folder in _contents(list(sources), problems):
+    for content, origin, folder in _raw_results(list(sources), problems):
         try:
             records.append(Record.model_validate({**content, "origin": origin, "folder": folder}))
         except pydantic.ValidationError as error:
@@ -95,7 +95,7 @@ def read_records(sources: Iterable[Source], problems: list[str]) -> list[Record]
     return records
 
 
-def _contents(
+def _raw_results(
     sources: list[Source], problems: list[str]
 ) -> Iterator[tuple[Mapping[str, Any], str, Path | None]]:
     folders = []
@@ -108,17 +108,17 @@ def _contents(
         elif path.name == RESULT_FILE:
             folders.append(path.parent)
         else:
-            yield from _lines(path, problems)
+            yield from _json_lines(path, problems)
     for result in finished_runs(folders, problems):
         yield result, str(result.folder), result.folder
 
 
-def _lines(path: Path, problems: list[str]) -> Iterator[tuple[Mapping[str, Any], str, None]]:
+def _json_lines(path: Path, problems: list[str]) -> Iterator[tuple[Mapping[str, Any], str, None]]:
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(
-            f"Cannot read {path}: {getattr(error, 'strerror', 'it is no text in UTF-8')}. "
+            f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8 text')}. "
             "Pass the `--out` folder of your runs, or a file with the lines of `ntb run --json`."
         ) from None
     for number, line in enumerate(lines, 1):

@@ -1,4 +1,4 @@
-"""A report over runs, in any format."""
+"""`ntb.report` and the `Report` that it returns."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +34,7 @@ FORMAT_OF_SUFFIX = {
     ".tex": "latex",
     ".html": "html",
 }
-UNWRAPPED_WIDTH = 200
+_TEXT_WIDTH = 200
 _DEFAULT_TABLES = {"csv": ["scores"], "html": list(TABLES)}
 
 
@@ -45,10 +46,15 @@ def report(
     plugins: Sequence[PluginRef] = (),
     data_dir: PathLike | None = None,
 ) -> Report:
-    """Compare the runs in folders, in files of `ntb run --json`, or in results themselves.
+    """Compare finished runs, as `ntb report` does, and return a `Report`.
 
-    `tasks` and `kind` narrow it. `baselines` adds the results that come with the installed studies.
-    `plugins` and `data_dir` serve the figures that run a network.
+    A source is a folder of runs (by default `runs`), a file of `ntb run --json` lines, or results.
+    `tasks` keeps only those tasks, and `kind` only the default methods and the runs that vary that
+    kind, such as "neuron". `baselines` adds the results that come with the installed studies.
+    `plugins` and `data_dir` are needed only by the figures that run a plugin's code.
+    Raises `UserError` if no finished run is found.
+
+    >>> ntb.report("runs", kind="neuron").save("table.tex")
     """
     default = [] if baselines and not Path("runs").exists() else ["runs"]
     listed = [s for given in sources or default for s in _as_list(given)]
@@ -60,21 +66,23 @@ def report(
         paths = ", ".join(str(source) for source in listed if not isinstance(source, Mapping))
         found = "".join(f"\n{printable(problem)}" for problem in problems[:5])
         raise UserError(f"There is no finished run in {paths or 'these records'}.{found}")
-    records = _narrowed(records, _as_list(tasks), kind)
+    records = _filtered(records, _as_list(tasks), kind)
     return Report(Comparison(records, problems), problems, _as_list(plugins), data_dir)
 
 
+@dataclass(eq=False, repr=False)
 class Report:
-    def __init__(
-        self,
-        comparison: Comparison,
-        problems: list[str],
-        plugins: Sequence[PluginRef],
-        data_dir: PathLike | None,
-    ) -> None:
-        self.comparison, self.plugins, self.data_dir = comparison, plugins, data_dir
-        self.problems = problems
-        """A line for each run or figure that was left out, with the reason."""
+    """Tables and figures that compare runs. Made by `ntb.report`; `print` shows the scores.
+
+    The `tables` argument of a method names some of "scores", "published", "energy" and
+    "parameters". The default is the first two, but all four in HTML and the first in CSV.
+    """
+
+    comparison: Comparison
+    problems: list[str]
+    """A line for each run or figure that was left out, with the reason."""
+    plugins: Sequence[PluginRef]
+    data_dir: PathLike | None
 
     def __str__(self) -> str:
         return self.render("text")
@@ -83,17 +91,16 @@ class Report:
         return self.render("markdown")
 
     def show(self, console: Console, tables: Sequence[str] = ()) -> None:
+        """Print the tables on a rich console, split to fit its width."""
         for table in self._tables("text", tables):
             print_table(table, console)
 
     def render(self, format: str, tables: Sequence[str] = ()) -> str:
-        """`tables` are some of scores, published, energy and parameters."""
+        """Return the report in the format "text", "markdown", "csv", "latex" or "html"."""
         if format == "text":
             text = io.StringIO()
-            self.show(
-                Console(file=text, width=UNWRAPPED_WIDTH, color_system=None, force_jupyter=False),
-                tables,
-            )
+            console = Console(file=text, width=_TEXT_WIDTH, color_system=None, force_jupyter=False)
+            self.show(console, tables)
             return text.getvalue()
         chosen = self._tables(format, tables)
         if format == "html":
@@ -109,19 +116,18 @@ class Report:
         return preamble + "\n".join(map(writers[format], chosen))
 
     def save(self, file: PathLike, tables: Sequence[str] = ()) -> None:
-        """Write the format that the file's suffix names."""
+        """Write the report to a .txt, .md, .csv, .tex or .html file."""
         format = format_of(Path(file))
         # Excel reads a CSV file as UTF-8 only after a byte order mark.
         encoding = "utf-8-sig" if format == "csv" else "utf-8"
         write_beside_runs(Path(file), self.render(format, tables).encode(encoding))
 
     def save_figures(self, folder: PathLike) -> list[Path]:
-        """Write every figure as PDF and as PNG."""
+        """Write every figure into `folder` as PDF and as PNG, and return the files' paths."""
         paths, formats, taken = [], ("pdf", "png"), Counter[str]()
         for plot in self._plots:
-            stem = re.sub(r"[^a-z0-9]+", "-", f"{plot.section} {plot.title}".lower())[:120].strip(
-                "-"
-            )
+            name = f"{plot.section} {plot.title}".lower()
+            stem = re.sub(r"[^a-z0-9]+", "-", name)[:120].strip("-")
             taken[stem] += 1
             stem += f"_{taken[stem]}" if taken[stem] > 1 else ""
             for suffix, content in zip(formats, plot.render(*formats), strict=True):
@@ -162,7 +168,7 @@ def _as_list(given: Any) -> list[Any]:
 
 
 def _baselines(own: Sequence[Record], problems: list[str]) -> list[Record]:
-    """Those that had the data of one of the user's runs, or all if the user has none."""
+    """Return the baselines measured on the same data as one of `own`, or all if `own` is empty."""
     from ..plugin.registry import installed
 
     files = [study().baselines() for study in installed().of_kind("study").values()]
@@ -175,7 +181,7 @@ def _baselines(own: Sequence[Record], problems: list[str]) -> list[Record]:
     return found
 
 
-def _narrowed(records: list[Record], tasks: Sequence[str], kind: str | None) -> list[Record]:
+def _filtered(records: list[Record], tasks: Sequence[str], kind: str | None) -> list[Record]:
     if tasks:
         names = [{record.config.task, task_name(record)} for record in records]
         for task in set(tasks) - (present := set().union(*names)):

@@ -1,4 +1,4 @@
-"""The tables of a report, in a form that every format can write."""
+"""Builds the tables of a report, independent of the output format."""
 
 import itertools
 import statistics
@@ -14,24 +14,25 @@ _STATISTICS = {"test_best": "best test epoch", "test": "test"}
 
 @dataclass(frozen=True)
 class Entry:
+    """One cell of a table."""
+
     text: str = ""
     numbers: Mapping[str, float | None] = field(default_factory=dict)
-    """What `text` shows, unrounded. The first is what the entry sorts by."""
-    place: float | None = None
-    """Its rank in the column."""
+    """The numbers in `text`, unrounded. The HTML page sorts by the first."""
+    rank: float | None = None
     notes: Sequence[str] = ()
 
     @property
     def emphasis(self) -> str:
-        """The best and the second, ties included, as long as two at most share the place."""
-        return {1: "best", 1.5: "best", 2: "second", 2.5: "second"}.get(self.place or 0, "")
+        """The style "best" or "second", if at most two entries share that rank, or else ""."""
+        return {1: "best", 1.5: "best", 2: "second", 2.5: "second"}.get(self.rank or 0, "")
 
 
 @dataclass(frozen=True)
 class Heading:
     name: str
     above: Sequence[str] = ()
-    """Lines that neighbouring columns may share."""
+    """The heading's lines above `name`. Neighbouring columns with equal lines share them."""
     numeric: bool = True
     notes: Sequence[str] = ()
 
@@ -45,17 +46,17 @@ class Table:
     caption: str
     headings: Sequence[Heading]
     rows: Sequence[Sequence[Entry]]
-    """The first entry of each names the row."""
+    """The first entry of each row is its name."""
 
     def marks(self) -> dict[str, str]:
-        """Each note's letters."""
+        """Return the footnote mark of each note: a, b, …, z, aa, ab and so on."""
         marked: list[Heading | Entry] = [*self.headings, *itertools.chain(*self.rows)]
         notes = dict.fromkeys(note for item in marked for note in item.notes)
         letters = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
         return dict(zip(notes, map("".join, itertools.chain.from_iterable(letters)), strict=False))
 
     def spans(self) -> list[list[tuple[str, int]]]:
-        """For each line above the names, its texts with the number of columns under each."""
+        """Return, for each shared heading line, its texts and how many columns each one spans."""
         depth = max(len(heading.above) for heading in self.headings)
         lines = []
         for line in range(depth):
@@ -63,38 +64,32 @@ class Table:
             lines.append([(key[-1] if key else "", len(list(run))) for key, run in runs])
         return lines
 
-    def part(
-        self, columns: Iterable[int], rows: Sequence[Sequence[Entry]] | None = None
-    ) -> "Table":
-        """These columns beside the first, without the rows that have nothing in them."""
+    def part(self, columns: Iterable[int]) -> "Table":
+        """Return a table of the first column and `columns`, without the rows left empty."""
         kept = [0, *columns]
-        cut = [[row[n] for n in kept] for row in (self.rows if rows is None else rows)]
+        cut = [[row[n] for n in kept] for row in self.rows]
         filled = [row for row in cut if any(entry.text for entry in row[1:])]
         return replace(self, headings=[self.headings[n] for n in kept], rows=filled)
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a name cannot break a line or steer a terminal."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
+    """Escape control characters, so that a name cannot break a line or steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def wrapped(text: str, width: int) -> list[str]:
-    """Printable lines, broken only at spaces."""
+    """Escape `text` and break it into lines, at spaces only."""
     return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
 
 
 def scores(comparison: Comparison) -> Table:
     def entry(column: Column, row: Row, group: Group) -> Entry:
-        place = comparison.ranks.get(column, {}).get(row)
-        warned = sum(bool(record.warnings) for record in group.records)
-        notes = ["A run had a warning, such as of a silent layer: see its result.json."] * bool(
-            warned
+        rank = comparison.ranks.get(column, {}).get(row)
+        warned = any(record.warnings for record in group.records)
+        notes = ["A run had a warning, such as of a silent layer: see its result.json."]
+        return replace(
+            _summary_entry(group.summary("test")), rank=rank, notes=notes if warned else []
         )
-        return replace(_summarized(group.summary("test")), place=place, notes=notes)
 
     def heading(column: Column) -> Heading:
         unit = " %" if column.metric == "accuracy" else ""
@@ -106,7 +101,7 @@ def scores(comparison: Comparison) -> Table:
         )
 
     caption = "At the epoch chosen on validation: mean ± standard deviation (seeds)."
-    table = _by_method(comparison, "Test scores", caption, heading, entry)
+    table = _methods_by_columns(comparison, "Test scores", caption, heading, entry)
     if not comparison.ranks:
         return table
     ranks = [_average_rank(comparison, row) for row in comparison.rows]
@@ -122,10 +117,10 @@ def energy(comparison: Comparison) -> Table:
     def entry(column: Column, row: Row, group: Group) -> Entry:
         notes = ["Parts of this network are not counted: see its result.json."]
         summary = group.summary("energy.nj_per_step")
-        return replace(_summarized(summary), notes=notes if group.first.energy.uncounted else [])
+        return replace(_summary_entry(summary), notes=notes if group.first.energy.uncounted else [])
 
     caption = "Estimated nJ per step of inference: mean ± standard deviation (seeds)."
-    return _by_method(comparison, "Energy", caption, _plain_heading, entry)
+    return _methods_by_columns(comparison, "Energy", caption, _plain_heading, entry)
 
 
 def parameters(comparison: Comparison) -> Table:
@@ -133,7 +128,7 @@ def parameters(comparison: Comparison) -> Table:
         count = group.summary("parameters")
         return Entry(f"{count.mean:,.0f}", {"": round(count.mean)}) if count else Entry()
 
-    return _by_method(comparison, "Parameters", "Trained weights.", _plain_heading, entry)
+    return _methods_by_columns(comparison, "Parameters", "Trained weights.", _plain_heading, entry)
 
 
 def published(comparison: Comparison) -> Table:
@@ -166,13 +161,13 @@ def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
         statistic = _STATISTICS.get(cell.statistic, cell.statistic)
         yield [
             *map(Entry, (str(row), str(column), statistic)),
-            replace(_summarized(ours), notes=[_not_comparable(caveat)] if caveat else []),
+            replace(_summary_entry(ours), notes=[_not_comparable(caveat)] if caveat else []),
             Entry(f"{cell.value:,.2f}", {"": cell.value}, notes=notes),
             difference,
         ]
 
 
-def _by_method(
+def _methods_by_columns(
     comparison: Comparison,
     title: str,
     caption: str,
@@ -192,7 +187,7 @@ def _plain_heading(column: Column) -> Heading:
     return Heading(column.network, (column.title,))
 
 
-def _summarized(summary: Summary | None) -> Entry:
+def _summary_entry(summary: Summary | None) -> Entry:
     if summary is None:
         return Entry()
     mean, deviation, seeds = summary
@@ -204,12 +199,12 @@ def _summarized(summary: Summary | None) -> Entry:
 
 
 def _average_rank(comparison: Comparison, row: Row) -> Entry:
-    places = [ranks[row] for ranks in comparison.ranks.values() if row in ranks]
-    if not places:
+    own = [ranks[row] for ranks in comparison.ranks.values() if row in ranks]
+    if not own:
         return Entry()
-    mean = statistics.fmean(places)
+    mean = statistics.fmean(own)
     notes = ["Averaged over only the columns that this row has."]
-    return Entry(f"{mean:.2f}", {"": mean}, notes=notes * (len(places) < len(comparison.ranks)))
+    return Entry(f"{mean:.2f}", {"": mean}, notes=notes if len(own) < len(comparison.ranks) else [])
 
 
 def _not_comparable(caveat: str) -> str:

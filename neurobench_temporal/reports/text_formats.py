@@ -1,9 +1,10 @@
-"""Tables for the terminal, Markdown, CSV and LaTeX. In each, a name stays text."""
+"""Writes tables for the terminal, Markdown, CSV and LaTeX, escaping names for each."""
 
 import csv
 import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import rich.table
 from rich.cells import cell_len
@@ -19,7 +20,8 @@ _LATEX_STYLES = {"best": r"\textbf{%s}", "second": r"\underline{\smash{%s}}"}
 _LATEX_COLUMNS, _LATEX_ROWS = 7, 36
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
-    | {character: f"{{{character}}}" for character in "[]*"}  # Options of \\, at a row's start.
+    # At the start of a row, LaTeX would read these as options of the preceding \\.
+    | {character: f"{{{character}}}" for character in "[]*"}
     | {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
@@ -46,7 +48,7 @@ def _marked(text: str, item: Heading | Entry, marks: Mapping[str, str]) -> str:
 
 
 def print_table(table: Table, console: Console) -> None:
-    """Columns that do not fit the terminal go on below."""
+    """Print a table. Columns that do not fit the console continue in further tables below."""
     marks = table.marks()
 
     def header(heading: Heading) -> list[str]:
@@ -60,7 +62,7 @@ def print_table(table: Table, console: Console) -> None:
     room = console.width - min(widths[0], console.width // 2)
     parts: list[list[int]] = [[]]
     for n in range(1, len(widths)):
-        # Only a table of methods by tasks is cut. The others fold their text.
+        # Only a table of methods by tasks is split. The others wrap their text instead.
         if table.spans() and parts[-1] and sum(widths[m] for m in [*parts[-1], n]) > room:
             parts.append([])
         parts[-1].append(n)
@@ -71,12 +73,8 @@ def print_table(table: Table, console: Console) -> None:
             name = Text("\n".join(header(heading)))
             shown.add_column(name, justify="right" if heading.numeric else "left", overflow="fold")
         for row in part.rows:
-            shown.add_row(
-                *(
-                    Text.assemble((_marked(e.text, e, marks), _TERMINAL_STYLES.get(e.emphasis, "")))
-                    for e in row
-                )
-            )
+            cells = ((_marked(e.text, e, marks), _TERMINAL_STYLES.get(e.emphasis, "")) for e in row)
+            shown.add_row(*map(Text.assemble, cells))
         console.print("", shown)
     console.print("", *(Text(f"[{m}] {printable(note)}") for note, m in marks.items()), sep="\n")
     if marks:
@@ -106,56 +104,48 @@ def as_markdown(table: Table) -> str:
 
 
 def _markdown_text(text: str) -> str:
-    # Every dialect knows character references; not all let a backslash escape these.
+    # Character references, since not every Markdown dialect lets a backslash escape these.
     text = re.sub(r"[&<>~$@]|:(?=//)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", text)
     return re.sub(r"[\\`*_\[\]|]", r"\\\g<0>", text)
 
 
 def as_csv(table: Table) -> str:
-    """Each number has a column, unrounded, and a row's notes are spelt out in the last."""
-    parts = [
-        list(dict.fromkeys(name for row in table.rows for name in row[n].numbers)) or [""]
-        for n in range(len(table.headings))
+    """Return CSV with an unrounded column for each number, and each row's notes in the last."""
+    columns = [
+        (n, heading, name)
+        for n, heading in enumerate(table.headings)
+        for name in dict.fromkeys(name for row in table.rows for name in row[n].numbers) or [""]
     ]
-    lines: list[list[str | float | None]] = [
-        [
-            *(
-                f"{h} {name}".strip()
-                for h, names in zip(table.headings, parts, strict=True)
-                for name in names
-            ),
-            "notes",
-        ]
-    ]
-    for row in table.rows:
-        line: list[str | float | None] = []
-        notes = []
-        for heading, names, entry in zip(table.headings, parts, row, strict=True):
-            line += [entry.numbers.get(name) for name in names] if heading.numeric else [entry.text]
-            notes += [f"{heading}: {note}" for note in (*heading.notes, *entry.notes) if entry.text]
-        lines.append([*line, " ".join(notes)])
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([_inert(v) if isinstance(v, str) else v for v in line] for line in lines)
+    writer.writerow([*(_csv_text(f"{h} {name}".strip()) for _, h, name in columns), "notes"])
+    for row in table.rows:
+        values = (
+            row[n].numbers.get(name) if h.numeric else _csv_text(row[n].text)
+            for n, h, name in columns
+        )
+        filled = ((h, entry) for h, entry in zip(table.headings, row, strict=True) if entry.text)
+        notes = (f"{h}: {note}" for h, entry in filled for note in (*h.notes, *entry.notes))
+        writer.writerow([*values, _csv_text(" ".join(notes))])
     return text.getvalue()
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would take these for formulas, quoted or not."""
+def _csv_text(text: str) -> str:
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula, even in quotes."""
     return ("'" if text.lstrip().startswith(tuple("=+-@")) else "") + printable(text)
 
 
 def as_latex(table: Table) -> str:
-    """Floats that need booktabs and graphicx. A table too large for a page takes several."""
+    """Return LaTeX floats, several if the table exceeds a page. They need booktabs and graphicx."""
     count = len(table.headings)
     step = _LATEX_COLUMNS if count <= _LATEX_COLUMNS + 1 else _LATEX_COLUMNS - 1
     wide = [table.part(range(n, min(n + step, count))) for n in range(1, count, step)]
     parts = [
-        part.part(range(1, len(part.headings)), part.rows[n : n + _LATEX_ROWS])
+        replace(part, rows=part.rows[n : n + _LATEX_ROWS])
         for part in wide
         for n in range(0, len(part.rows), _LATEX_ROWS)
     ]
-    # LaTeX holds back only so many floats.
+    # LaTeX can defer only a limited number of floats, so each page is flushed.
     return "\\clearpage\n".join(
         "\n".join([*_latex_float(part, continued=n > 0), ""]) for n, part in enumerate(parts)
     )

@@ -43,7 +43,7 @@ def save(root, name, content):
 
 
 def cells(*sources, table="scores", **options):
-    """By method, the filled cells of the CSV."""
+    """Return the non-empty cells of the report's CSV, by method."""
     lines = csv.DictReader(io.StringIO(ntb.report(*sources, **options).render("csv", table)))
     return {line.pop("method"): {k: v for k, v in line.items() if v} for line in lines}
 
@@ -72,7 +72,7 @@ def test_seeds_on_any_backend_and_device_are_averaged():
 
 
 @pytest.mark.parametrize(
-    ("other", "told"),
+    ("other", "label"),
     [
         (record(seed=1, lr=0.01), "lif (lr=0.01)"),
         (record(seed=1, hidden=[8, 8]), "lif (hidden=8,8)"),
@@ -85,13 +85,13 @@ def test_seeds_on_any_backend_and_device_are_averaged():
         (record(seed=1, options=RESULT["config"]["options"] | {"lif": {"a": 1}}), "lif.a=1"),
     ],
 )
-def test_runs_that_differ_are_kept_apart_and_say_how(other, told):
+def test_differing_runs_get_separate_cells_that_name_the_difference(other, label):
     assert [n for row in cells(record(), other).values() for n in numbers(row, "seeds")] == [1, 1]
-    assert told in str(ntb.report(record(), other))
+    assert label in str(ntb.report(record(), other))
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_each_mean_is_of_just_the_runs_with_its_settings(seed):
+def test_each_mean_covers_only_the_runs_with_its_settings(seed):
     draw, expected, runs = random.Random(seed), {}, []
     for number in range(150):
         neuron, steps = draw.choice(["a", "b", None]), draw.choice([10, 20])
@@ -103,7 +103,7 @@ def test_each_mean_is_of_just_the_runs_with_its_settings(seed):
     assert sorted(found) == pytest.approx(sorted(map(statistics.mean, expected.values())))
 
 
-def test_a_seed_counts_once_whatever_its_score(tmp_path):
+def test_repeated_seed_counts_once_and_is_not_chosen_by_score(tmp_path):
     save(tmp_path, "a", record(test=10))
     save(tmp_path, "b", record(test=90, backend="torch"))
     (tmp_path / "loop").symlink_to(tmp_path)
@@ -112,7 +112,7 @@ def test_a_seed_counts_once_whatever_its_score(tmp_path):
     assert report.problems == [f"{tmp_path / 'b'} repeats seed 0 of {tmp_path / 'a'}."]
 
 
-def test_older_runs_that_show_an_edit_are_not_averaged(tmp_path):
+def test_runs_without_a_source_digest_are_not_averaged_after_an_edit(tmp_path):
     save(tmp_path, "lif-aaa", record(test=10, top={"source": ""}))
     save(tmp_path, "lif-bbb", record(test=20, seed=1, top={"source": ""}))
     assert list(cells(tmp_path)) == ["lif"]
@@ -130,7 +130,7 @@ def test_ranks_follow_each_metrics_direction_and_share_ties():
     assert [name for name, row in found.items() if "notes" in row] == ["lstm"]
 
 
-def test_the_best_test_epoch_stands_only_beside_a_published_value():
+def test_best_test_epoch_is_shown_only_beside_a_published_value():
     cell = {"study": "paper", "table": "V", "value": 70.0, "statistic": "test_best"}
     alone = ntb.report(record(top={"test_best": 77.25}))
     assert not any("77.25" in alone.render(f) for f in ("text", "markdown", "csv", "latex"))
@@ -140,7 +140,7 @@ def test_the_best_test_epoch_stands_only_beside_a_published_value():
 
 
 @pytest.mark.parametrize("format", ["text", "markdown", "csv", "latex"])
-def test_what_is_not_comparable_is_marked_and_gets_no_difference(format):
+def test_incomparable_score_is_marked_and_gets_no_difference(format):
     cell = {"study": "paper", "table": "VII", "value": 89.87, "statistic": "energy.new"}
     energy = {"energy": {"new": 100.0}}
     assert "10.1" in ntb.report(record(top=energy | {"published": cell})).render(
@@ -167,7 +167,7 @@ def test_a_run_stores_why_its_published_value_is_not_comparable(tmp_path, monkey
     assert "it peeks" in str(ntb.report(result))
 
 
-def test_own_data_go_by_their_name_wherever_they_lay():
+def test_own_data_runs_are_grouped_by_dataset_name_not_by_path():
     runs = [
         record(task="own", options={"own": {"dataset": "ECG", "path": f"/p{seed}"}}, seed=seed)
         for seed in range(2)
@@ -177,7 +177,7 @@ def test_own_data_go_by_their_name_wherever_they_lay():
     assert len(found) == 3
 
 
-def test_a_kind_keeps_the_defaults_and_the_runs_that_vary_it():
+def test_kind_filter_keeps_the_defaults_and_the_runs_that_vary_that_kind():
     varied = record(top={"methods": RESULT["methods"] | {"surrogate": "sigmoid"}})
     assert list(cells(record("tclif"), varied, record(), kind="surrogate")) == [
         "lif",
@@ -200,7 +200,7 @@ def test_broken_folders_are_named_and_the_rest_is_reported(cli, tmp_path):
     assert len(ntb.load_results(runs)) == 2
 
 
-def test_lines_of_json_stand_beside_folders(cli, tmp_path):
+def test_report_reads_json_lines_together_with_folders(cli, tmp_path):
     short = {"format": 1, "config": {"task": "t", "seed": 0}, "methods": {"neuron": "n"}}
     short |= {"metric": "f1", "valid": 1, "test": 2, "label": "ours"}
     (tmp_path / "a.jsonl").write_text(f"\ufeff{json.dumps(short)}\r\n\r\nprogress\r\n")
@@ -211,11 +211,11 @@ def test_lines_of_json_stand_beside_folders(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "message"),
     [
         ("nowhere", "Cannot read nowhere"),
         ("empty", "no finished run in empty"),
-        ("run/checkpoint.pt", "no text"),
+        ("run/checkpoint.pt", "not UTF-8 text"),
         ("run -o a.md -o a.docx", "End it in"),
         ("run --task binary-ading", "Did you mean 'binary-adding'"),
         ("run --kind nueron", "Did you mean 'neuron'"),
@@ -226,12 +226,12 @@ def test_lines_of_json_stand_beside_folders(cli, tmp_path):
         ("run -o a.csv --table scores --table energy", "holds one table"),
     ],
 )
-def test_a_mistake_gets_one_message_and_writes_nothing(cli, tmp_path, line, said):
+def test_bad_report_arguments_give_one_message_and_write_nothing(cli, tmp_path, line, message):
     shutil.copytree(STORED, tmp_path / "run")
     (tmp_path / "empty").mkdir()
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     done = cli(f"report {line}")
-    assert (done.exit_code, said in done.stderr) == (2, True), done.stderr
+    assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
@@ -241,7 +241,7 @@ def odd_report():
     return ntb.report(*runs, record("new\nline\x1b[2J", task=ODD_NAMES[0]))
 
 
-def test_names_stay_text_in_the_terminal_and_markdown(odd_report):
+def test_special_characters_are_escaped_in_the_terminal_and_markdown(odd_report):
     html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
     rendered = Page(html(odd_report.render("markdown"))).texts
     for name in (*ODD_NAMES, "new\\nline\\x1b[2J"):
@@ -249,20 +249,20 @@ def test_names_stay_text_in_the_terminal_and_markdown(odd_report):
         assert name in rendered
 
 
-def test_names_stay_text_in_csv(odd_report):
+def test_formula_like_names_are_escaped_in_csv(odd_report):
     names = [row[0] for row in csv.reader(io.StringIO(odd_report.render("csv")))]
     assert set(ODD_NAMES) - set(names) == {"=1+1"}
     assert "'=1+1" in names
 
 
-def test_names_stay_text_in_latex(odd_report):
+def test_special_characters_are_escaped_in_latex(odd_report):
     latex = odd_report.render("latex")
     assert latex.count(r"\textless{}b\textgreater{}\&\_=1+1") == 2
     assert r"\_x \$\textbackslash{}y\$ 5\% \#1 \{a\}\textasciitilde{}\textasciicircum{}" in latex
     assert "\n{[}a{]}(b) {*}c{*}" in latex
 
 
-def test_names_stay_text_in_the_page_and_its_figures(odd_report):
+def test_special_characters_are_escaped_in_html_and_its_figures(odd_report):
     page = Page(odd_report.render("html"))
     energy = next(attributes["src"] for tag, attributes in page.tags if tag == "img")
     labels = set(ElementTree.fromstring(base64.b64decode(energy.partition(",")[2])).itertext())
@@ -278,7 +278,7 @@ def test_a_wide_and_long_table_loses_no_cell():
     assert max(map(len, str(report).splitlines())) <= 200
 
 
-def test_the_stored_run_gives_a_page_that_fetches_nothing_and_figures(cli, tmp_path):
+def test_stored_run_gives_a_self_contained_page_and_figure_files(cli, tmp_path):
     done = cli("report -o page.html --figures figures", str(STORED))
     assert "Left out" not in done.stderr
     page = Page((tmp_path / "page.html").read_text(encoding="utf-8"))
@@ -351,7 +351,7 @@ def test_tables_need_neither_torch_nor_matplotlib():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
-def test_baselines_stand_beside_runs_on_the_same_data_only(cli):
+def test_baselines_are_added_only_for_runs_on_the_same_data(cli):
     shipped = [json.loads(line) for line in Paper().baselines().read_text().splitlines()]
     lmh = next(r for r in shipped if r["methods"].get("neuron") == "lmh")
     mine = lmh | {"label": "", "methods": lmh["methods"] | {"neuron": "mine"}}
@@ -368,7 +368,7 @@ def test_baselines_stand_beside_runs_on_the_same_data_only(cli):
     assert not alone.stderr
 
 
-def test_the_baselines_had_the_data_that_binary_adding_generates():
+def test_baselines_match_the_data_that_binary_adding_generates():
     shipped = [json.loads(line) for line in Paper().baselines().read_text().splitlines()]
     settings = expand(["binary-adding"], [], {}).cells[0]
     assert load_task(settings, None)[1].describe()["hash"] in {r["data"]["hash"] for r in shipped}
