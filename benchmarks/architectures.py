@@ -40,9 +40,9 @@ def plain_twin(ours: Trainer) -> Trainer:
 
 
 def check_agreement(ours: Trainer, peer: Trainer) -> None:
-    """Fail unless both sides give the same logits and gradients.
+    """Fail unless both trainers give the same logits and gradients.
 
-    On a short piece, since among millions of potentials rounding would flip a few spikes.
+    Only a short input is compared, since rounding would flip a few of millions of spikes.
     """
     peer.network.load_state_dict(ours.network.state_dict())
     inputs, targets, _ = next(ours.data.train.batches(CHECKED_SAMPLES))
@@ -65,7 +65,7 @@ def check_agreement(ours: Trainer, peer: Trainer) -> None:
 @click.option("--task", default="binary-adding", show_default=True)
 @click.option("--set", "assignments", multiple=True, help="KEY=VALUE, such as steps=100.")
 @click.option("--trained-steps", default=0, help="Updates before the measurement.")
-@click.option("--rounds", default=4, help="Turns that each side takes.")
+@click.option("--rounds", default=4, help="How often the sides alternate.")
 def main(
     models: tuple[str, ...], task: str, assignments: list[str], trained_steps: int, rounds: int
 ) -> None:

@@ -10,7 +10,7 @@ from neurobench_temporal.runs.config.keys import RunKeys
 from neurobench_temporal.runs.store.results import finished_runs
 from ntb_plugins.paper import Paper
 
-# Not the digests of the code, which would keep seeds from two revisions out of one mean.
+# The code's digests are left out, so that seeds from different revisions are averaged.
 _KEPT = (
     "format methods metric higher_is_better valid test test_best best_epoch published parameters"
 )

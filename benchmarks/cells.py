@@ -1,4 +1,4 @@
-"""What `matrix.py` times, in groups."""
+"""The groups of configurations that `matrix.py` times."""
 
 import itertools
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class Cell(NamedTuple):
     own_loop: bool = False
     """Calls the layers one by one, as a user of `ntb.spiking_layer` does."""
     peers: str = "loops"
-    """Beside the `torch` backend: "none", the two PyTorch "loops", or "all" libraries."""
+    """What is timed besides the `torch` backend: "none", the two PyTorch "loops", or "all"."""
     updates: tuple[int, ...] = (0,)
 
 
@@ -46,7 +46,7 @@ def _methods(kind: str, task: str, peers: str) -> list[Cell]:
 
 
 def groups() -> dict[str, list[Cell]]:
-    """Cells that have no meaning, such as a recurrent `spsn`, are skipped when they are built."""
+    """Return the cells by group. `matrix.py` skips invalid ones, such as a recurrent `spsn`."""
     shapes = [
         {"hidden": (width, width), "batch_size": batch, "steps": 70}
         for width, batch in itertools.product((37, 128, 1100), (1, 20, 256))

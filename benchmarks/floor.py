@@ -27,7 +27,7 @@ def _share(values: Tensor) -> float:
 
 
 def _products_per_step(trainer: Trainer) -> float:
-    """Those of a spike or a gradient that is not zero with a weight, for one sample and step."""
+    """Count the products of a weight with a non-zero spike or gradient, per sample and step."""
     network, seen = trainer.network, []
     x, targets, _ = next(trainer.data.train.batches(_SAMPLES))
     for layer in network.body.chain():
@@ -48,7 +48,7 @@ def _products_per_step(trainer: Trainer) -> float:
 
 
 def floor_milliseconds(trainer: Trainer) -> dict[str, float]:
-    """Products at the best rate of dense ones in cache, and states at the best rate of a copy."""
+    """Return lower bounds on a step's time, from its arithmetic and from its memory traffic."""
     threads, steps, batch = torch.get_num_threads(), trainer.data.steps, trainer.keys.batch_size
     left = torch.rand(_SIDE, _SIDE)
     tensors = (torch.empty_like(left), left, panels(left))

@@ -33,7 +33,7 @@ SIDES = {
 
 
 def use_bare_nodes(trainer: Trainer) -> None:
-    """As SpikingJelly's users do: one call of a node, without recovering our form of the state."""
+    """Run each layer as one call of a SpikingJelly node, without converting its final state."""
     from spikingjelly.activation_based import neuron, surrogate
 
     for layer in trainer.network.spiking_layers().values():
@@ -63,7 +63,7 @@ def gradients(trainer: Trainer) -> dict[str, Any]:
 
 
 def ticks(trainer: Trainer) -> tuple[Iterator[None], int]:
-    """Warmed up. Each `next` takes some steps and waits for them. Also returns how many."""
+    """Warm up, then return an iterator whose `next` runs and awaits N training steps, and N."""
     order = torch.Generator().manual_seed(0)
     steps = (step for _ in itertools.count() for step in trainer.queued_steps(order))
 

@@ -26,7 +26,7 @@ def _peak_megabytes(task: str, plugin: str, side: str, settings: dict[str, Any])
 
 
 def peak_megabytes(task: str, plugin: str, side: str = "ntb", **settings: Any) -> float:
-    """Of a new process, with its libraries and its data."""
+    """Return the peak memory of a new process that trains, its libraries and data included."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_peak_megabytes, task, plugin, side, settings).result()
 
@@ -38,7 +38,7 @@ def main() -> None:
 
 @main.command()
 def memory() -> None:
-    """Feed-forward LIF on PS-MNIST."""
+    """Print the peak memory of feed-forward LIF on PS-MNIST, in ntb and in each peer."""
     for side in ("ntb", *PEERS["all"]):
         click.echo(f"{side}: {peak_megabytes('ps-mnist', 'lif', side):,.0f} MB")
 
@@ -46,7 +46,7 @@ def memory() -> None:
 @main.command()
 @click.option("--plugin", "plugins", multiple=True, help="Only these models.")
 def steps(plugins: tuple[str, ...]) -> None:
-    """Binary adding at a batch of 32."""
+    """Print time and peak memory at 240 and 2,400 steps of binary adding, at a batch of 32."""
     favour_pytorch()
     click.echo("| Model | Time, ms | Peak memory, MB |\n|---|--:|--:|")
     for plugin, recurrent in (model for model in MODELS if model[0] in (plugins or model)):

@@ -35,7 +35,7 @@ def require_agreement(ours: Trainer, peer: Any) -> None:
     coarse = {name: (value * 1024).round() / 1024 for name, value in weights.items()}
     for network in (ours.network, peer.network):
         network.load_state_dict(coarse)
-    # A norm or a sigmoid still rounds, which flips a spike now and then. A fault always shows.
+    # A norm or a sigmoid still rounds, which flips a spike now and then. A bug fails every trial.
     for x, targets, _ in itertools.islice(ours.data.train.batches(CHECKED_SAMPLES), TRIALS):
         batch = ntb.Batch((x[:CHECKED_STEPS] * 16).round() / 16, targets)
         if not (differing := _differing(ours.network.train(), peer, batch)):
@@ -111,7 +111,7 @@ def measure(cell: Cell, rounds: int) -> Iterator[dict[str, Any]]:
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(groups())))
 @click.option("--plugin", "plugins", multiple=True, help="Only the cells of these methods.")
-@click.option("--rounds", default=3, show_default=True, help="Turns that each side takes.")
+@click.option("--rounds", default=3, show_default=True, help="How often the sides alternate.")
 def main(names: tuple[str, ...], plugins: tuple[str, ...], rounds: int) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     favour_pytorch()

@@ -1,4 +1,4 @@
-"""Times what a run does beside its training steps."""
+"""Times start-up, and the parts of a run other than its training steps."""
 
 import os
 import statistics

@@ -57,7 +57,7 @@ def compiled_step(layer: ntb.SpikingLayer) -> Step:
 
 
 def spikingjelly_step(layer: ntb.SpikingLayer) -> Step:
-    """Single steps: on the CPU its multi-step mode has a backward pass quadratic in T."""
+    """Use SpikingJelly's single-step mode: its multi-step backward is quadratic in T on a CPU."""
     from spikingjelly.activation_based.neuron import IFNode, LIFNode
 
     lif = layer.neuron
@@ -109,14 +109,14 @@ def _scan(layer: ntb.SpikingLayer, step: Step, x: Tensor) -> Iterator[Tensor]:
 
 
 def _cuts(rule: ntb.LearningRule, steps: int) -> list[bool]:
-    """The steps that no gradient passes back from."""
+    """Return, for each step, whether the rule cuts the gradient to the step before."""
     probe = torch.ones(steps, requires_grad=True)
     (rule.carry(probe, torch.arange(float(steps))) + 0 * probe).sum().backward()
     return (probe.grad == 0).tolist()
 
 
 class Loop:
-    """Layer by layer, with the input synapses as one product over all steps."""
+    """A PyTorch time loop, run layer by layer, with the input synapses applied to all steps."""
 
     def __init__(self, trainer: Trainer, make_step: Callable[[ntb.SpikingLayer], Step]) -> None:
         self.trainer, self.network = trainer, trainer.network
@@ -137,7 +137,7 @@ class Loop:
         return self.network.task.loss(self.network.decoder(pooled), batch.targets)
 
     def outcome(self, batch: ntb.Batch) -> dict[str, Tensor]:
-        """The last layer's spikes, and each parameter's gradient."""
+        """Return the last layer's spikes, and each parameter's gradient."""
         outputs, named = self._outputs(batch.inputs), dict(self.network.named_parameters())
         loss = self._loss(batch, outputs)
         found = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
@@ -152,7 +152,7 @@ class Loop:
 
 
 class OwnLoop(Loop):
-    """The same training loop around our layers."""
+    """The training loop of `Loop` around `ntb.SpikingLayer`s, as a user would write it."""
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer, lambda layer: layer)

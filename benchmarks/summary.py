@@ -16,14 +16,14 @@ def network(row: dict[str, Any]) -> str:
 
 
 def ratio(row: dict[str, Any]) -> str:
-    """To the fastest peer, or to the `torch` backend where there is no other."""
+    """Format the speed-up over the fastest peer, or over the `torch` backend if there is none."""
     ms = row["ms"]
     other = min((v for k, v in ms.items() if k not in (OURS, REFERENCE)), default=ms[REFERENCE])
     return f"{ms[OURS]:,.0f} / {other:,.0f} = {other / ms[OURS]:.1f}×"
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    """A later line replaces an earlier one of the same cell."""
+    """Return a Markdown table. Of several rows for one cell, the last is used."""
     cells: dict[str, dict[str, str]] = {}
     for row in rows:
         name = " ".join([f"`{row['plugin']}`", *(f"{k}={v}" for k, v in row["settings"].items())])

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a run's own trainer, and alternating timing."""
+"""Shared by the benchmarks: building a trainer, and timing implementations in alternation."""
 
 import ctypes
 import platform
@@ -29,14 +29,14 @@ def favour_pytorch() -> None:
 
 
 def trainer_for(task: PluginRef, plugins: list[str], **settings: Any) -> Trainer:
-    """The data, network and optimiser that `ntb run` would start with."""
+    """Return the data, network and optimiser that `ntb run` would start with."""
     return prepare(expand([task], plugins, settings).cells[0], None)
 
 
 def median_milliseconds(
     sides: Mapping[str, Iterator[Any]], rounds: int, together: int = 1
 ) -> dict[str, float]:
-    """Warm each side up, then let them take turns. A turn times `together` steps at least once."""
+    """Warm up, alternate for `rounds`, and return each side's median time for `together` steps."""
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for steps in sides.values():
         advance(steps, together)

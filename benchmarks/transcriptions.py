@@ -24,7 +24,7 @@ class Spike(torch.autograd.Function):
 
 
 def lif(layer, x):
-    """Along the first axis."""
+    """Run LIF neurons along the first axis of `x`."""
     neuron, u, s, spikes = layer.neuron, None, None, []
     for row in (x if layer.input is None else layer.input(x)).unbind():
         if u is None:
@@ -66,7 +66,7 @@ def dcls_delays(body, x):
 
 
 def causal_conv(conv, x):
-    """On [..., features, T]."""
+    """Convolve x [..., features, T] causally over time."""
     padded = functional.pad(x.flatten(0, -3), ((conv.kernel_size[0] - 1) * conv.dilation[0], 0))
     y = functional.conv1d(padded, conv.weight, conv.bias, dilation=conv.dilation)
     return y.unflatten(0, x.shape[:-2])
@@ -129,7 +129,7 @@ def gsn(body, x):
 
 
 def embed(body, x):
-    """Batch first."""
+    """Return the input's embedding plus the position code, as [B, T, width]."""
     x = body.maps[0](x.transpose(0, 1))
     _, steps, n = x.shape
     angle = torch.arange(steps)[:, None] * 10_000 ** (-torch.arange(0, n, 2) / n)

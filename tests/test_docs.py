@@ -1,4 +1,4 @@
-"""The manual's commands and code run, on shrunken settings, and its generated pages are fresh."""
+"""The manual's commands and code run, on shrunken settings, and its generated pages are current."""
 
 import re
 import runpy
@@ -38,7 +38,7 @@ def shrunken(monkeypatch):
     monkeypatch.setattr(pool._Pool, "on_workers", lambda self, slots: self.here())
 
 
-def write_what_the_pages_assume(folder):
+def write_files_that_pages_refer_to(folder):
     (folder / "examples").symlink_to(ROOT / "examples")
     tutorial = BLOCK.search((ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8"))
     (folder / "my_neuron.py").write_text(tutorial["text"])
@@ -65,7 +65,7 @@ def test_the_commands_and_code_of_a_page_run(page, cli, shrunken, tmp_path, monk
     blocks = [block for block in BLOCK.finditer(page.read_text("utf-8")) if not block["skip"]]
     if any(re.search(r"mnist|ptb|ntb data", block["text"]) for block in blocks):
         request.getfixturevalue("real_data")
-    write_what_the_pages_assume(tmp_path)
+    write_files_that_pages_refer_to(tmp_path)
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
     exec("import torch, neurobench_temporal as ntb", vars(module))
     for block in blocks:
@@ -78,7 +78,7 @@ def test_the_commands_and_code_of_a_page_run(page, cli, shrunken, tmp_path, monk
                 run_line(line, cli)
 
 
-def test_links_lead_somewhere():
+def test_relative_links_and_anchors_exist():
     broken = []
     for page in PAGES:
         for file, anchor in re.findall(
@@ -92,6 +92,6 @@ def test_links_lead_somewhere():
     assert not broken
 
 
-def test_the_generated_pages_are_fresh():
+def test_generated_pages_are_up_to_date():
     for path, text in runpy.run_path(ROOT / "docs" / "generate.py")["pages"]().items():
         assert path.read_text(encoding="utf-8") == text, "run python docs/generate.py"

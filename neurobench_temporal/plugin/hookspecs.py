@@ -7,8 +7,10 @@ import pluggy
 PROJECT = "neurobench_temporal"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""The decorator that marks a plugin's function, such as `register_neurons`, as a hook."""
 
 Register = Callable[[type], None]
+"""The type of a hook's argument: a function to call with each class of the plugin."""
 
 HOOK_OF_KIND = {
     "task": "register_tasks",

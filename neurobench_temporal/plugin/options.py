@@ -10,6 +10,8 @@ from ..base.errors import UserError, unknown
 
 
 class Options(pydantic.BaseModel):
+    """Base of the models that validate a component's options and a run's keys."""
+
     model_config = pydantic.ConfigDict(
         extra="forbid",
         frozen=True,
@@ -21,7 +23,7 @@ class Options(pydantic.BaseModel):
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
-    def _read_as_typed(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+    def _parse_text(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and annotation in (int, float):
             raise ValueError("expected a number")
@@ -48,7 +50,9 @@ class Options(pydantic.BaseModel):
             expected = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "missing":
                 expected = "too few values"
-            elif problem["loc"][1:] == () and _looks_listed(values.get(key), field.annotation):
+            elif problem["loc"][1:] == () and _is_unexpected_list(
+                values.get(key), field.annotation
+            ):
                 expected = "expected one value. For a grid, repeat --set or use a [grid] table"
             raise UserError(
                 f"{owner + '.' if owner else ''}{key} = {values.get(key, field.default)!r}: "
@@ -56,13 +60,13 @@ class Options(pydantic.BaseModel):
             ) from None
 
 
-def _looks_listed(value: Any, annotation: Any) -> bool:
+def _is_unexpected_list(value: Any, annotation: Any) -> bool:
     is_list = isinstance(value, list) or (isinstance(value, str) and "," in value)
     return is_list and typing.get_origin(annotation) is not tuple
 
 
 def as_typed(value: Any) -> str:
-    """A value as `--set` takes it."""
+    """Format a value as it is typed after `--set KEY=`, such as `128,128` or `true`."""
     if isinstance(value, tuple | list):
         return ",".join(map(as_typed, value))
     return str(value).lower() if isinstance(value, bool | None) else str(value)

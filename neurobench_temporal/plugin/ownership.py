@@ -1,4 +1,4 @@
-"""Which component an option belongs to."""
+"""The default methods, and finding the component that an option belongs to."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,12 +11,12 @@ DEFAULT_METHODS = {"architecture": "mlp", "neuron": "lif", "surrogate": "rectang
 
 
 def default_methods(task: Any, architecture: Any) -> dict[str, str]:
-    """By kind, the methods of a run that names none but, perhaps, the architecture."""
+    """Return the default method of each kind, given the task and the architecture or None."""
     return {**DEFAULT_METHODS, **task.methods, **getattr(architecture, "default_methods", {})}
 
 
 def owners(key: str, components: Sequence[type[Component]]) -> list[str]:
-    """The options, as `component.option`, that a key could mean."""
+    """Return every option that `key` could mean, each as `component.option`."""
     owner, _, name = key.rpartition(".")
     return [
         f"{component.name}.{name}"
@@ -26,7 +26,7 @@ def owners(key: str, components: Sequence[type[Component]]) -> list[str]:
 
 
 def qualify(key: str, components: Sequence[type[Component]], plain: Collection[str] = ()) -> str:
-    """`key` as `component.option`, or as it is if it is one of the `plain` keys."""
+    """Return `key` as `component.option`, unless it is `plain`. Raise if unknown or ambiguous."""
     if key in plain:
         return key
     found = owners(key, components)

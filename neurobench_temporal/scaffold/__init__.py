@@ -31,7 +31,7 @@ def write_package(folder: Path, kind: str) -> str:
         "package": package,
         "module": module,
         "name": name,
-        # The kind keeps names such as `None` and `Tensor` apart from what they already mean.
+        # Ending in the kind, the name cannot clash with one such as `None` or `Tensor`.
         "class_name": class_name.removesuffix(kind.title()) + kind.title(),
         "kind": kind,
         "hook": HOOK_OF_KIND[kind],

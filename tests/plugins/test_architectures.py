@@ -27,7 +27,7 @@ variants = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 
 @variants
 @pytest.mark.parametrize("task", ["ps-mnist", EachStep])
-def test_a_body_equals_its_equations(name, options, task):
+def test_architecture_matches_its_plain_pytorch_transcription(name, options, task):
     body = small(name, task=task, steps=70, **options).body.double()
     plain = copy.deepcopy(body)
     PLAIN["transcribe"](plain)
@@ -62,13 +62,13 @@ def assert_causal(network):
 
 
 @pytest.mark.parametrize(("name", "options"), [("mlp", {"threshold": 0.1}), *VARIANTS], ids=str)
-def test_no_architecture_sees_a_later_input(name, options):
+def test_per_step_outputs_do_not_depend_on_later_inputs(name, options):
     assert assert_causal(small(name, task=EachStep, steps=70, **options))
 
 
 @pytest.mark.parametrize("neuron", NEURONS)
 @pytest.mark.parametrize("name", ["mlp", *TAKE_NEURONS])
-def test_nor_with_any_neuron(name, neuron):
+def test_architecture_is_causal_with_every_neuron(name, neuron):
     if neuron in ("dhlif", "chrono") and name != "mlp":
         with pytest.raises(ntb.UserError, match=f"{neuron} needs several"):
             small(name, neuron)
@@ -78,7 +78,7 @@ def test_nor_with_any_neuron(name, neuron):
 
 
 @variants
-def test_padding_changes_nothing(name, options):
+def test_padded_batch_gives_the_logits_of_each_sample_alone(name, options):
     network = small(name, task="ps-mnist", **options).double().eval()
     x, lengths = torch.randn(24, 3, 3, dtype=torch.float64), torch.tensor([24, 7, 15])
     alone = [network(x[:length, [n]])[0] for n, length in enumerate(lengths)]
@@ -102,15 +102,15 @@ def test_the_receptive_field_is_what_an_output_depends_on():
     assert int(x.grad.flatten(1).any(1).sum()) == body.receptive_field == 13
 
 
-@pytest.mark.parametrize(("hidden", "says"), [("4", True), ("4,4", False)])
-def test_a_short_receptive_field_is_said_before_training(cli, hidden, says):
+@pytest.mark.parametrize(("hidden", "warns"), [("4", True), ("4,4", False)])
+def test_a_short_receptive_field_is_reported_before_training(cli, hidden, warns):
     result = cli(f"run --plugin tcn {TINY_FLAGS} --epochs 1 --set hidden={hidden}")
     assert result.exit_code == 0
-    assert ("receptive field of tcn is 5 steps" in result.stderr.partition("epoch")[0]) == says
+    assert ("receptive field of tcn is 5 steps" in result.stderr.partition("epoch")[0]) == warns
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_run_on_tokens(name, real_data, tmp_path):
+def test_architecture_trains_on_ptb_and_all_its_energy_is_counted(name, real_data, tmp_path):
     sizes = {"steps": 5, "train_size": 4, "valid_size": 2, "test_size": 2, "hidden": (4, 4)}
     result = ntb.run("ptb", name, out=tmp_path, epochs=1, backend="torch", **sizes)
     assert 1 < result.test < 1e6
@@ -128,25 +128,25 @@ def test_a_run_on_tokens(name, real_data, tmp_path):
         (["transformer"], {"heads": 0}, "greater than 0"),
     ],
 )
-def test_what_has_no_meaning_is_refused(plugins, settings, message):
+def test_unsupported_methods_and_options_are_refused(plugins, settings, message):
     with pytest.raises(ntb.UserError, match=message):
         expand(["binary-adding"], plugins, settings)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_network_past_the_memory_is_refused(name, tmp_path):
+def test_a_network_too_large_for_memory_is_refused(name, tmp_path):
     with pytest.raises(ntb.UserError, match="GB of memory"):
         ntb.run("binary-adding", name, out=tmp_path, hidden=(10**6, 10**6), **TINY)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_chosen_surrogate_replaces_the_architectures_own():
+def test_a_chosen_surrogate_replaces_the_architectures_default():
     for plugins, expected in (([], "triangle"), (["sigmoid"], "sigmoid")):
         assert small("gsn", *plugins).body.layers[0].surrogate.name == expected
 
 
 @pytest.mark.parametrize("epochs", [2, 7, 50])
-def test_the_one_cycle_schedule_is_pytorchs(epochs):
+def test_one_cycle_schedule_matches_pytorch(epochs):
     trainer = tiny_trainer(["dcls-delays"], epochs=epochs, hidden=2)
     other = torch.optim.Adam([torch.zeros(1)])
     schedule = torch.optim.lr_scheduler.OneCycleLR(other, 5e-3, total_steps=epochs)
@@ -159,7 +159,7 @@ def test_the_one_cycle_schedule_is_pytorchs(epochs):
         schedule.step()
 
 
-def test_the_original_methods_delays():
+def test_dcls_delays_anneal_widths_clamp_positions_and_round_delays():
     options = {"position_lr": 2.0, "anneal_widths": True, "round_delays": True, "max_delay": 9}
     trainer = tiny_trainer(["dcls-delays"], epochs=8, hidden=5, backend="torch", **options)
     body = trainer.network.body
@@ -180,7 +180,7 @@ def test_the_original_methods_delays():
     assert layer.synapses().count_nonzero() == layer.W.numel()
 
 
-def test_the_modes_of_ssm_learn_slowly_and_do_not_decay():
+def test_ssm_modes_get_a_lower_learning_rate_and_no_weight_decay():
     rest, modes = tiny_trainer(["ssm"], hidden=4, weight_decay=0.1).optimizer.param_groups
     assert [(g["lr"], g["weight_decay"]) for g in (rest, modes)] == [(3e-3, 0.1), (1e-3, 0)]
     assert len(modes["params"]) == 3

@@ -21,7 +21,7 @@ def network_of(task, plugins=(), frame=(2, 9, 6), classes=10, **keys):
     return build_network(settings, settings.task.create(), data)
 
 
-def lively(name, *plugins, backend="torch", **keys):
+def spiking_network(name, *plugins, backend="torch", **keys):
     torch.manual_seed(0)
     network = network_of("mnist", [name, *plugins], hidden=NARROW[name], backend=backend, **keys)
     with torch.no_grad():
@@ -47,16 +47,16 @@ def pictures(steps=5):
         ("shd", (1, 1, 700), 20, 701 * 128 + 4 * 129 * 128 + 3 * 256 + 129 * 20),
     ],
 )
-def test_a_tasks_default_network(task, frame, classes, count):
+def test_default_network_of_a_task_has_the_expected_parameter_count(task, frame, classes, count):
     assert network_of(task, frame=frame, classes=classes).parameter_count() == count
 
 
-def test_an_architecture_brings_its_widths_to_another_task():
+def test_an_architecture_keeps_its_default_widths_on_another_task():
     assert expand(["mnist"], ["resnet18"], {}).cells[0].keys.hidden == (64, 128, 256, 512)
 
 
-def test_conv3_is_the_plain_loop_over_pictures():
-    network, x = lively("conv3"), pictures()
+def test_conv3_matches_a_hand_written_loop():
+    network, x = spiking_network("conv3"), pictures()
     first, second = (m for m in network.modules() if isinstance(m, nn.Conv2d))
     potentials, logits = [0, 0, 0], 0
 
@@ -71,7 +71,7 @@ def test_conv3_is_the_plain_loop_over_pictures():
         spikes = fire(2, network.body.dense.input(spikes.permute(0, 2, 3, 1).flatten(1)))
         logits = logits + network.decoder(spikes) / len(x)
     assert spikes.any()
-    torch.testing.assert_close(lively("conv3", threshold=0.5)(x)[0], logits)
+    torch.testing.assert_close(spiking_network("conv3", threshold=0.5)(x)[0], logits)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_conv3_is_the_plain_loop_over_pictures():
 )
 def test_kernels_agree_with_the_plain_loop(name):
     def outcome(backend):
-        network = lively(name, backend=backend, surrogate_width=4)
+        network = spiking_network(name, backend=backend, surrogate_width=4)
         logits, _ = network(pictures())
         return {"logits": logits} | gradients(logits[0, 0], dict(network.named_parameters()))
 
@@ -90,8 +90,8 @@ def test_kernels_agree_with_the_plain_loop(name):
 
 
 @pytest.mark.parametrize("name", NARROW)
-def test_padding_changes_nothing_in_training(name):
-    network, lengths = lively(name), torch.tensor([5, 2, 4])
+def test_padding_does_not_change_the_logits_in_training(name):
+    network, lengths = spiking_network(name), torch.tensor([5, 2, 4])
     padded = pictures(7)
     padded[5:], padded[2:, 1] = 99, 99
     torch.testing.assert_close(
@@ -100,10 +100,14 @@ def test_padding_changes_nothing_in_training(name):
 
 
 @pytest.mark.parametrize("name", NARROW)
-def test_state_carries_on_and_notd_forgets(name):
-    def last_step(rule, in_pieces, carry=True):
-        body, x, state = lively(name, rule, threshold=0.05, decay=0.9).body.eval(), pictures(), None
-        if in_pieces:
+def test_state_carries_between_chunks_except_under_notd(name):
+    def last_step(rule, in_chunks, carry=True):
+        body, x, state = (
+            spiking_network(name, rule, threshold=0.05, decay=0.9).body.eval(),
+            pictures(),
+            None,
+        )
+        if in_chunks:
             state, x = body(x[:4], None, None)[1], x[4:]
         return torch.cat([s.v[-1] for s in body(x, state if carry else None, None)[1]])
 
@@ -123,7 +127,7 @@ def test_state_carries_on_and_notd_forgets(name):
         ({"hidden": (4, 4)}, "takes 3 widths"),
     ],
 )
-def test_what_has_no_meaning_is_refused(arguments, reason):
+def test_methods_for_fully_connected_layers_and_wrong_depths_are_refused(arguments, reason):
     with pytest.raises(ntb.UserError, match=reason):
         network_of("mnist", **arguments)
 
@@ -131,8 +135,8 @@ def test_what_has_no_meaning_is_refused(arguments, reason):
 @pytest.mark.parametrize(
     "neuron", sorted(installed().of_kind("neuron").keys() - {"ltc", "dhlif", "chrono"})
 )
-def test_any_other_neuron_fits(neuron):
-    assert lively("conv3", neuron)(pictures())[0].isfinite().all()
+def test_conv3_gives_finite_logits_with_every_supported_neuron(neuron):
+    assert spiking_network("conv3", neuron)(pictures())[0].isfinite().all()
 
 
 def test_a_task_without_pictures_is_refused(cli, tmp_path):

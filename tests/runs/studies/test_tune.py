@@ -42,7 +42,7 @@ def test_a_search_never_touches_the_test_split_and_its_config_repeats_the_best(c
     assert (result.valid, result.config["lr"]) == (best["valid"], best["values"]["lr"])
 
 
-def test_an_interrupted_search_prunes_and_ends_as_an_unbroken_one(cli, monkeypatch):
+def test_resumed_search_matches_an_uninterrupted_one_including_pruning(cli, monkeypatch):
     line = f"{TUNE} --search optimizer=sgd --search optimizer=adamw --trials"
     unbroken = json.loads(cli(f"{line} 13 --out whole").stdout)
     run_epoch, epochs = Trainer.run_epoch, iter(range(20))
@@ -72,7 +72,7 @@ def test_a_diverged_trial_counts_and_is_never_the_best(cli, tmp_path):
     assert shown["config"]["options"]["meddling"] == {"fate": "lives"}
 
 
-def test_the_default_space_is_inherited_and_a_set_key_leaves_it():
+def test_search_space_is_inherited_and_excludes_keys_that_are_set():
     class Parent(ntb.LearningRule):
         size: int = ntb.option(4, "A size", gt=0, search=Between(1, 8))
         style: str = ntb.option("a", "A style", search=["a", "b"])
