@@ -1,4 +1,4 @@
-"""The cache folder, and writing files so that a crash never leaves half of one."""
+"""The cache folder, and atomic writing of files."""
 
 import os
 from collections.abc import Iterator
@@ -11,13 +11,22 @@ PathLike = str | os.PathLike[str]
 
 
 def cache_directory() -> Path:
-    """Where what is derived from the data goes, since the data folder may be read-only."""
+    """Return the folder for files that can be rebuilt, such as kernels and preprocessed samples.
+
+    It is `NTB_CACHE_DIR`, or else the user's cache folder. It may not exist yet.
+    """
     return Path(os.environ.get("NTB_CACHE_DIR") or platformdirs.user_cache_dir("ntb"))
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which then replaces `path`. The caller keeps other writers out."""
+    """Write a file atomically: yield a temporary path, which replaces `path` when the block ends.
+
+    After an exception, `path` is unchanged. If several processes may write it, hold a lock.
+
+        with ntb.replacing(path) as draft:
+            draft.write_bytes(content)
+    """
     draft = path.with_name(f".{path.name}.part")
     try:
         yield draft

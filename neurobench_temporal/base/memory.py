@@ -11,7 +11,12 @@ FLOAT_BYTES = 4
 def require_memory(
     needed_bytes: int, what: str, remedy: str, device: torch.device | None = None
 ) -> None:
-    """Raise a `UserError` if `what` needs more memory than this machine has, or that GPU."""
+    """Raise a `UserError` if `needed_bytes` exceeds the machine's memory, or a CUDA `device`'s.
+
+    The message starts with `what` and ends with `remedy`:
+
+        ntb.require_memory(4 * samples * steps, "The data", "Use fewer steps.")
+    """
     where, installed = "machine", psutil.virtual_memory().total
     if device is not None and device.type == "cuda":
         where, installed = "GPU", torch.cuda.get_device_properties(device).total_memory

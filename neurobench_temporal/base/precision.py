@@ -19,18 +19,18 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def dense_products(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
-    """Float32 stands in where the device lacks the format, so that a stored model runs anywhere."""
+    """Return a context that runs products in `precision`, or float32 if the device lacks it."""
     if precision == "bf16" and has_bf16(device):
-        # A CUDA graph must convert the weights afresh at each replay.
+        # A CUDA graph must convert the weights again at each replay.
         return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
     return without_tf32(device)
 
 
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """By default, cuDNN's convolutions and LSTMs round float32 operands to 11 bits."""
+    """Turn off TF32, in which cuDNN's convolutions and LSTMs round operands to 11 bits."""
     with ExitStack() as restore:
-        # Reading the flag fails once the user has chosen with `fp32_precision`, which then stands.
+        # Reading the flag fails if the user has set `fp32_precision`. Their choice is kept.
         with suppress(RuntimeError):
             if device.type == "cuda" and cudnn.allow_tf32:
                 cudnn.allow_tf32 = False

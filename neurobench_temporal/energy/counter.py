@@ -1,8 +1,9 @@
-"""Counts the operators that run, for any module."""
+"""A dispatch mode that counts the PyTorch operators of any module."""
 
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,41 +20,53 @@ _IGNORE_VALUES = frozenset(
 
 
 @dataclass
-class Frame:
-    """A module that is running."""
+class _Frame:
+    """A module call in progress, with the number of matrix products that it has run."""
 
     name: str
     products: int = 0
 
 
 class OperatorCounter(TorchDispatchMode):
-    """To be used in inference mode, where operators such as `linear` arrive whole.
+    """Counts operators by module. Use it in inference mode, where `linear` is not decomposed.
 
-    What follows from parameters alone, as a normalized weight does, is computed before inference
-    and costs nothing. Such constants are told from data by their storage.
+    A tensor computed from parameters alone, such as a normalized weight, is a constant: it can be
+    computed before inference and costs nothing. Constants are recognized by their storage.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.work: dict[str, Work] = defaultdict(Work)
         self.unknown: dict[str, None] = {}
-        self.frames = [Frame("")]
+        self.frames = [_Frame("")]
         self.parameters = set(_storages(list(model.parameters())))
         self.unread = set(self.parameters)
         held = [vars(module) for module in model.modules()]
         self.constants = weakref.WeakSet(_storages(held))
+
+    @contextmanager
+    def at(self, name: str) -> Iterator[None]:
+        """Count the operators in the block towards the module `name`."""
+        self.frames.append(_Frame(name))
+        try:
+            yield
+        finally:
+            self.frames.pop()
 
     def is_constant(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self.constants
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not torch.is_inference_mode_enabled():  # As while a layer compiles, on fake tensors.
+            self._report("operators that ran outside inference mode")
+            return func(*args, **kwargs)
         name = str(func.overloadpacket).removeprefix("aten.").removesuffix("_")
         inputs = _tensors((args, kwargs))
-        is_fixed = name in _IGNORE_VALUES or all(map(self.is_constant, inputs))
-        if name == "lift_fresh":  # From NumPy or a list. One value is taken for a literal.
-            is_fixed = inputs[0].numel() == 1
-            if not is_fixed:
+        is_constant = name in _IGNORE_VALUES or all(map(self.is_constant, inputs))
+        if name == "lift_fresh":  # A tensor from NumPy or a list. A scalar counts as a literal.
+            is_constant = inputs[0].numel() == 1
+            if not is_constant:
                 self._report("values computed outside PyTorch")
         if name not in RULES and name not in FREE:
             with self:
@@ -65,9 +78,9 @@ class OperatorCounter(TorchDispatchMode):
         if func.is_view and name != "lift_fresh":
             return output
         self.unread.difference_update(_storages(inputs))
-        if "empty" in name:  # Anything may fill it.
+        if "empty" in name:  # Uninitialized memory, which may later hold data.
             return output
-        if is_fixed and not (name in PRODUCTS and self._has_initial_state(inputs)):
+        if is_constant and not (name in PRODUCTS and self._has_initial_state(inputs)):
             self.constants.update(_storages(output))
             return output
         if schema(func).is_mutable:
@@ -83,7 +96,7 @@ class OperatorCounter(TorchDispatchMode):
         return output
 
     def _has_initial_state(self, inputs: list[Tensor]) -> bool:
-        """Zeros that enter a product stand for the samples' state at the first step."""
+        """Whether a product reads all zeros, which are an initial state and not a constant."""
         return inputs[0].untyped_storage() not in self.parameters and not inputs[0].any()
 
     def _report(self, what: str) -> None:

@@ -1,4 +1,4 @@
-"""From counts to the `energy` entry of a result."""
+"""Turns operation counts into the `energy` entry of a result."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -29,7 +29,15 @@ EXCLUDED = (
 def estimate_energy(
     network: Network, split: Split, batch_size: int = 128, costs: Costs | None = None
 ) -> dict[str, Any]:
-    """Run the split, and give the cost of a step, of a sample, and of each layer in a step."""
+    """Estimate the energy of inference from the operations that `network` performs on `split`.
+
+    Returns a dict like `energy` in a run's `result.json`. Its main keys are `nj_per_step`,
+    `nj_per_sample`, `layers` (a row for each module) and `uncounted` (work that the figures
+    miss). The result does not depend on `batch_size`. The network is left in evaluation mode.
+
+        model = ntb.load_model(folder)
+        ntb.estimate_energy(model.network, model.load_data().test)["nj_per_sample"]
+    """
     costs = costs or Costs()
     measured = Measurement(network, split, batch_size)
     steps = measured.steps / measured.samples
@@ -40,7 +48,11 @@ def estimate_energy(
     reads_once = network.readout == "last" and not (
         network.task.per_step or network.readout_decay or network.body.has_readout
     )
-    rates = {n: measured.outputs[layer].share for layer, n in measured.layers.items()}
+    rates = {
+        name: output.share
+        for layer, name in measured.layers.items()
+        if (output := measured.outputs[layer]).values
+    }
     rows: list[dict[str, Any]] = []
     for name, work in sorted(measured.work.items(), key=lambda item: item[0] == READOUT):
         per_step = 1 / measured.steps / (steps if name == READOUT and reads_once else 1)
@@ -67,11 +79,12 @@ def estimate_energy(
 
 
 def formula_operations(terms: Iterable[tuple[float, Rate]]) -> Operations:
+    """Sum the terms of an architecture's `energy_formula`."""
     return total(Operations(n, 0) if f is None else Operations(0, n * f) for n, f in terms)
 
 
 def _hidden_layers(measured: Measurement, steps: float) -> tuple[Operations, str]:
-    """By the architecture's published formula, or else the products that its body performs."""
+    """Return the hidden layers' operations per step, and whether a formula gave them."""
     layers = measured.network.spiking_layers().values()
     rates = {layer: measured.outputs[layer].rate for layer in layers}
     terms = measured.network.body.energy_formula(Firing(measured.input.rate, rates, steps))

@@ -1,7 +1,9 @@
 """Runs a split through a network, and counts what each module does."""
 
+import functools
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,18 +17,21 @@ from ..contracts.architecture import CountedModule, Rate
 from ..contracts.neuron import Operations
 from ..contracts.state import TRACES, detached
 from ..data.batches import Split
+from ..layers.activity import Activity, Tally
 from ..layers.layer import SpikingLayer
 from ..network.network import Network, steps_at_once
-from .counter import Frame, OperatorCounter
+from .counter import OperatorCounter
 from .work import Operand
 
 ENCODER, READOUT = "task encoder", "readout"
-_ACTIVATIONS = (nn.ReLU, nn.Sigmoid)  # NeuroBench's, beside spiking neurons.
+_ACTIVATIONS = (nn.ReLU, nn.Sigmoid)  # What NeuroBench counts, besides spiking neurons.
+_DECLARED = SpikingLayer | CountedModule
+"""Modules that declare their cost, so that their operators are not counted."""
 
 
 @dataclass
 class Signal:
-    """The values that pass one point."""
+    """Counts of the values at one point of the network, such as a layer's output."""
 
     values: int = 0
     nonzero: float = 0
@@ -48,8 +53,18 @@ class Signal:
         return None if self.real else self.share
 
 
+@dataclass
+class _CallCount(Tally):
+    """Counts the calls of a layer's `forward` in place of its spikes."""
+
+    calls: int = 0
+
+    def count(self, sequence: Tensor, mask: Tensor | None) -> None:
+        self.calls += 1
+
+
 def connections(module: nn.Module) -> dict[str, Tensor]:
-    """By part, the weights [targets, features] of a module that is not counted by its operators."""
+    """Return a spiking layer's or `CountedModule`'s weights [targets, features], by part."""
     found: dict[str, Tensor | None] = {}
     if isinstance(module, CountedModule):
         found["input"] = module.synapses()
@@ -62,7 +77,7 @@ def connections(module: nn.Module) -> dict[str, Tensor]:
 
 
 class Measurement:
-    """`work` by module name, and the activity, of one pass over a split."""
+    """One pass over a split: the `work` of each module by name, and the activity of layers."""
 
     @torch.inference_mode()
     def __init__(self, network: Network, split: Split, batch_size: int) -> None:
@@ -71,7 +86,7 @@ class Measurement:
         self.work = self.counter.work
         self.input = Signal()
         self.outputs: dict[nn.Module, Signal] = defaultdict(Signal)
-        """Of spiking layers and activation functions."""
+        """The outputs of spiking layers and activation functions."""
         self.layers = {m: name for name, m in self._modules() if isinstance(m, SpikingLayer)}
         self.samples = self.steps = 0
         self._weights = {
@@ -79,12 +94,15 @@ class Measurement:
             for module in network.modules()
         }
         self._decoder = Operand.weights(network.decoder.weight)
-        with self._watching():
+        self._open_calls: list[ExitStack] = []
+        self._missed = {layer: _CallCount() for layer in self.layers}
+        """Each layer's calls that bypassed its hooks, and so were not counted."""
+        with self._hooked():
             state = None
             for batch in split.batches(batch_size):
                 batch = batch.to(network.decoder.weight.device)
                 if batch.lengths is not None and (batch.lengths < len(batch.inputs)).any():
-                    # Samples of one length, cut to it: then no module need know of padding.
+                    # Run the samples of each length together, so that no module sees padding.
                     for length in filter(None, batch.lengths.unique().tolist()):
                         self._run(batch.inputs[:length, batch.lengths == length], None)
                     continue
@@ -98,10 +116,10 @@ class Measurement:
         self.steps += steps * samples
         with one_sequence():
             for piece in inputs.split(steps_at_once(inputs.device) if network.streams else steps):
-                with self.counter:
+                with self._counting():
                     x = piece if network.encoder is None else network.encoder(piece)
                 self.input.add(x)
-                with self.counter:
+                with self._counting():
                     features, state = network.body(x, state, None)
                 if not network.body.has_readout:
                     self._read_out(features)
@@ -113,7 +131,16 @@ class Measurement:
         work.words += 0 if bias is None else rows.size * len(bias)
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _counting(self) -> Iterator[None]:
+        with self.counter:
+            try:
+                yield
+            finally:
+                while self._open_calls:  # Ctrl-C skips the hooks that end a call.
+                    self._open_calls.pop().close()
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
         with ExitStack() as undo:
             # The fast path of PyTorch's transformer layers is one operator that hides all others.
             undo.callback(
@@ -121,13 +148,22 @@ class Measurement:
             )
             torch.backends.mha.set_fastpath_enabled(False)
             for name, module in self._modules():
-                # Not hooks: a layer whose `forward` is called directly must be counted too.
-                undo.callback(_restore, module, vars(module).get("forward"))
-                vars(module)["forward"] = self._watched(name, module, module.forward)
+                if isinstance(module, torch.jit.ScriptModule):
+                    continue  # It takes no hooks, so its operators count towards its caller.
+                begin, end = (functools.partial(f, name) for f in (self._begin, self._end))
+                undo.enter_context(module.register_forward_pre_hook(begin))
+                undo.enter_context(
+                    module.register_forward_hook(
+                        end, prepend=True, with_kwargs=True, always_call=True
+                    )
+                )
+            for layer, missed in self._missed.items():
+                undo.callback(setattr, layer, "activity", layer.activity)
+                layer.activity = Activity(_CallCount(), missed)
             yield
 
     def _modules(self) -> Iterator[tuple[str, nn.Module]]:
-        """With their names in the report. What lies within a declared module is its own affair."""
+        """Yield each module with its name in the report, except those inside a declared one."""
         hidden = {self.network, *self.network.decoder.modules()}
         for path, module in self.network.named_modules():
             name = ENCODER if path.startswith("encoder") else path.removeprefix("body.")
@@ -135,34 +171,29 @@ class Measurement:
                 name = path
             if module not in hidden:
                 yield name, module
-            if isinstance(module, SpikingLayer | CountedModule):
+            if isinstance(module, _DECLARED):
                 hidden.update(module.modules())
 
-    def _watched(self, name: str, module: nn.Module, forward: Any) -> Callable[..., Any]:
-        def declared(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-            with outside_dispatch_modes():
-                output = forward(x, *args, **kwargs)
-                if isinstance(module, SpikingLayer):
-                    state = args[0] if args else kwargs.get("state")
-                    self._count_layer(name, module, x, state, output[0])
-                else:
-                    self._count_declared(name, module, x)
-            return output
+    def _begin(self, name: str, module: nn.Module, _: Any) -> None:
+        scope = outside_dispatch_modes() if isinstance(module, _DECLARED) else self.counter.at(name)
+        self._open_calls.append(call := ExitStack())
+        call.enter_context(scope)
 
-        def by_operators(*args: Any, **kwargs: Any) -> Any:
-            self.counter.frames.append(Frame(name))
-            try:
-                output = forward(*args, **kwargs)
-            finally:
-                self.counter.frames.pop()
+    def _end(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        with self._open_calls.pop():
+            if output is None:  # The call raised an exception.
+                return
             if isinstance(module, _ACTIVATIONS):
                 with outside_dispatch_modes():
                     self.outputs[module].add(output)
-            return output
+            elif isinstance(module, _DECLARED):
+                x, *others = inspect.signature(module.forward).bind(*args, **kwargs).args
+                if isinstance(module, SpikingLayer):
+                    self._count_layer(name, module, x, others[0] if others else None, output[0])
+                else:
+                    self._count_declared(name, module, x)
 
-        return declared if isinstance(module, SpikingLayer | CountedModule) else by_operators
-
-    def _count_declared(self, name: str, module: Any, x: Tensor) -> None:
+    def _count_declared(self, name: str, module: CountedModule, x: Tensor) -> None:
         work, rows = self.work[name], x.shape[:-1].numel()
         for part, weights in self._weights[module].items():
             work.products(part).add(Operand.rows(x), weights)
@@ -173,6 +204,7 @@ class Measurement:
     def _count_layer(
         self, name: str, layer: SpikingLayer, x: Tensor, state: Any, spikes: Tensor
     ) -> None:
+        self._missed[layer].calls -= 1
         work, fired = self.work[name], self.outputs[layer].add(spikes)
         for part, weights in self._weights[layer].items():
             products = work.products(part)
@@ -186,8 +218,10 @@ class Measurement:
                 products.unsent += float(unsent @ weights.nonzero)
 
     def _charge_neurons(self) -> Iterator[str]:
-        """Yields what could not be charged."""
+        """Add each layer's neuron updates to its work, and yield what could not be counted."""
         for layer, name in self.layers.items():
+            if self._missed[layer].calls > 0:
+                yield f"{name}: its `forward` is called directly. Write layer(x) to have it counted"
             work, output = self.work[name], self.outputs[layer]
             per_neuron: Operations | None = layer.neuron.operations(output.share)
             if per_neuron is None:
@@ -201,8 +235,9 @@ class Measurement:
             work.words += words * (output.values // layer.spec.size)
 
     def _unread(self) -> Iterator[str]:
+        """Yield a note on each parameter whose use the counter did not see."""
         for name, module in self._modules():
-            if isinstance(module, SpikingLayer | CountedModule):
+            if isinstance(module, _DECLARED):
                 continue
             for key, parameter in module.named_parameters(name, recurse=False):
                 if parameter.layout == torch.strided and (
@@ -212,11 +247,5 @@ class Measurement:
 
 
 def gates(layer: SpikingLayer) -> list[Tensor]:
-    """The weights of the matrix products within a neuron's step."""
+    """Return the weights of the matrix products inside a neuron's step."""
     return [part.weight for part in layer.neuron.modules() if isinstance(part, nn.Linear)]
-
-
-def _restore(module: nn.Module, forward: Any) -> None:
-    del vars(module)["forward"]
-    if forward is not None:
-        vars(module)["forward"] = forward

@@ -36,7 +36,7 @@ _FREE = {
     """,
 }
 FREE = frozenset(name for names in _FREE.values() for name in names.split())
-"""Known, and left out of the model."""
+"""Operators that the energy model leaves out on purpose."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Call:
     output: Any
     work: Work
     place: Hashable
-    """Tells it from the other products of its module."""
+    """Distinguishes this call from the other matrix products of its module."""
     is_constant: Callable[[Tensor], bool]
 
     def products(self, part: str, *within: Hashable, weighted: bool = True) -> Products:
@@ -88,7 +88,7 @@ def _convolution(call: Call) -> None:
     ]
 
     def fan_out(counts: Tensor) -> Tensor:
-        """For each value of a sample, the weights that it meets. Padding is no value."""
+        """Return how many weights multiply each value of a sample, padding excluded."""
         if call.arguments["transposed"]:
             counts = counts.sum(1, keepdim=True)
         else:
@@ -137,7 +137,7 @@ def _recurrent(gate_products: int, states: int) -> Callable[[Call], None]:
                 call.work.words += sources.size * len(parameter)
             elif role == 0 and cell < directions:
                 call.products("input").add(sources, Operand.weights(parameter))
-            else:  # The operator does not show what these weights read.
+            else:  # The inputs of these weights are internal to the operator.
                 call.products("recurrent" if role else "input", "inside").add_real(
                     sources.size * parameter.numel(), sources.size * int(parameter.count_nonzero())
                 )

@@ -1,4 +1,4 @@
-"""The counts of one module. They are sums over a whole split, so batches do not show in them."""
+"""A module's operation counts, summed over a split so that the batch size does not matter."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -9,46 +9,47 @@ from torch import Tensor
 
 from ..contracts.neuron import Operations
 
-_PIECE, _PIECE_OFF_CPU = 2**18, 2**24
-"""So many values stay in a CPU's cache. The count of either is exact in float32."""
+_CHUNK, _CHUNK_OFF_CPU = 2**18, 2**24
+"""Values counted at once. The first fits a CPU's cache; float32 holds both counts exactly."""
 
 
 class Operand(NamedTuple):
-    """One side of a matrix product."""
+    """The sparsity of one factor of a matrix product."""
 
     nonzero: Tensor
-    """For each index of the inner axis, how many of its values are not zero. On the CPU."""
+    """For each index of the inner axis, its number of non-zero values: float64 on the CPU."""
     size: int
-    """How many values each such index has."""
+    """The number of values at each index of the inner axis."""
     real: bool
-    """Whether any is other than −1, 0 and 1, so that a synapse must multiply."""
+    """Whether any value is other than −1, 0 and 1, so that a synapse must multiply."""
 
     @classmethod
     def along(cls, x: Tensor, axis: int, *, real: bool = False) -> "Operand":
-        """Count along the axis that is not summed over. `real` spares the test."""
-        size, nonzero = x.shape[axis], torch.zeros((), dtype=torch.float64)
-        piece = _PIECE if x.is_cpu else _PIECE_OFF_CPU
-        for part in x.split(max(1, piece * size // max(1, x.numel())), axis):
+        """Count along `axis`, the factor's outer axis. `real=True` skips the test for spikes."""
+        # The accumulator is int64, since some devices (MPS) have no float64.
+        size, nonzero = x.shape[axis], torch.zeros((), dtype=torch.int64)
+        chunk = _CHUNK if x.is_cpu else _CHUNK_OFF_CPU
+        for part in x.split(max(1, chunk * size // max(1, x.numel())), axis):
             active = torch.ne(part, 0, out=torch.empty_like(part, dtype=torch.float32))
-            nonzero = nonzero + active.sum(axis).double()
+            nonzero = nonzero + active.sum(axis).long()
             if part.numel() and not real:
                 real = bool(torch.stack(active.addcmul_(part, part, value=-1).aminmax()).any())
-        return cls(nonzero.cpu(), size, real)
+        return cls(nonzero.cpu().double(), size, real)
 
     @classmethod
     def rows(cls, x: Tensor) -> "Operand":
-        """For x [..., features]."""
+        """Count the inputs x [..., features]."""
         return cls.along(x.reshape(-1, x.shape[-1]), 0)
 
     @classmethod
     def weights(cls, weight: Tensor) -> "Operand":
-        """For weights [targets, features]."""
+        """Count weights [targets, features]."""
         return cls.along(weight, 0, real=True)
 
 
 @dataclass
 class Products:
-    """Those of one place in a network. Weights, if there are any, are the right side."""
+    """The scalar products of one matrix product in a network. Weights are the right factor."""
 
     part: str
     weighted: bool = True
@@ -60,7 +61,7 @@ class Products:
     left_real: bool = False
     right_real: bool = False
     unsent: float = 0
-    """Of `both`, those of the last step's spikes, which no later step receives."""
+    """The part of `both` that is due to the last step's spikes, which no step receives."""
 
     def add(self, left: Operand, right: Operand) -> None:
         a, b = torch.broadcast_tensors(left.nonzero, right.nonzero)
@@ -72,7 +73,7 @@ class Products:
         self.right_real |= right.real
 
     def add_real(self, dense: float, live: float) -> None:
-        """Products of real values that cannot be seen. `live` leaves out those of zero weights."""
+        """Add products of hidden real values: `dense` in all, `live` with a non-zero weight."""
         self.dense += dense
         self.right += live
         self.both += live
@@ -91,9 +92,11 @@ class Products:
 
 @dataclass
 class Work:
+    """All that one module computes: its matrix products, other operations and memory traffic."""
+
     places: dict[Hashable, Products] = field(default_factory=dict)
     other: dict[str, Operations] = field(default_factory=dict)
-    """By part, what is no product of matrices."""
+    """The operations outside matrix products, by part."""
     words: float = 0
     """Reads of biases, and reads and writes of state."""
 

@@ -1,4 +1,4 @@
-"""A trained network, for inputs that come whole or step by step."""
+"""A trained network that takes whole sequences or one step at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,20 +20,22 @@ from .recording import Recording, record
 
 
 class StepState(NamedTuple):
-    """What `step` knows of the sequence so far."""
+    """The state that `TrainedModel.step` passes from one step to the next."""
 
     steps: int = 0
     network: NetworkState | None = None
-    """After the last step."""
+    """The network's state after the latest step."""
     summed: Tensor | float = 0.0
-    """The logits of all steps."""
+    """The sum of the logits of all steps."""
     held: tuple[Tensor, ...] = ()
-    """The inputs since `before_held`, for a network that cannot run in pieces."""
+    """For a network that cannot stream: the inputs to run again, from the state `before_held`."""
     before_held: NetworkState | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class _Unscaled(Split):
+    """A split with its scaling undone, so that its values are those of the user's files."""
+
     split: Split
     scaling: Tensor
 
@@ -50,7 +52,15 @@ class _Unscaled(Split):
 
 
 class TrainedModel(nn.Module):
-    """`logits = model(inputs)`, or `logits, state = model.step(one_step, state)`."""
+    """The network of a stored run, as `ntb.load_model` returns it.
+
+    It checks its inputs and scales them as in training. `features`, `classes` and `steps` are the
+    sizes that it was trained on.
+
+        logits = model(x)  # x is [steps, batch, features]
+        logits, state = model.step(x[0])
+        logits, state = model.step(x[1], state)
+    """
 
     def __init__(
         self, network: Network, settings: Settings, shape: Data, data_dir: PathLike | None
@@ -63,10 +73,11 @@ class TrainedModel(nn.Module):
 
     @property
     def layers(self) -> dict[str, SpikingLayer]:
+        """The spiking layers, by name."""
         return self.network.spiking_layers()
 
     def load_data(self) -> Data:
-        """The three splits of the run's task, in the units that the model takes."""
+        """Load the training, validation and test splits, in the units that the model takes."""
         data = load_task(self.settings, self.data_dir)[1]
         if data.scaling is None:
             return data
@@ -75,9 +86,11 @@ class TrainedModel(nn.Module):
         return replace(data, train=train, valid=valid, test=test, scaling=None)
 
     def forward(self, inputs: Any, lengths: Any = None) -> Tensor:
-        """Logits [B, classes] of features [T, B, F] or tokens [T, B]; [T, B, classes] if per step.
+        """Return the logits [B, classes] for features [T, B, F] or tokens [T, B].
 
-        `lengths` [B] marks the later steps of each sample as padding.
+        On a task with a target at every step, the logits are [T, B, classes]. `lengths` [B] marks
+        the later steps of each sample as padding. Arrays and lists are accepted. Raises a
+        `UserError` for a wrong shape, NaN or infinity.
         """
         x = self._checked(inputs, "steps", "batch")
         ends = self._checked_lengths(lengths, x)
@@ -90,7 +103,11 @@ class TrainedModel(nn.Module):
         return torch.cat(windows)
 
     def step(self, inputs: Any, state: StepState | None = None) -> tuple[Tensor, StepState]:
-        """Take one step [B, F], or tokens [B]. The logits [B, classes] cover all steps so far."""
+        """Advance by one time step of features [B, F] or tokens [B].
+
+        Returns the logits [B, classes] for the sequence so far, and the state to pass to the next
+        call. `state` is None at the start of a sequence.
+        """
         network, x = self.network, self._checked(inputs, "batch")
         steps, carried, summed, held, before = state or StepState()
         if network.task.continuous and steps % self.steps == 0:
@@ -116,9 +133,13 @@ class TrainedModel(nn.Module):
         lengths: Any = None,
         layers: Sequence[str] | str | None = None,
     ) -> dict[str, Recording]:
-        """What each spiking layer does at every step, or each module of the body that is named.
+        """Run the model, and return each spiking layer's spikes and state at every step, by name.
 
-        With `targets`, also the norm at every step of the gradient of the task's loss.
+        `layers` chooses among them, or names other modules of the body. With `targets`, each
+        recording also holds the norm of the loss's gradient at every step. Raises a `UserError`
+        for an unknown layer or targets of the wrong shape.
+
+            model.record(x)["layers.0"].spikes  # [T, B, N]
         """
         modules = dict(self.network.body.named_modules())
         names = [layers] if isinstance(layers, str) else layers or list(self.layers)
@@ -136,31 +157,32 @@ class TrainedModel(nn.Module):
 
     @cached_property
     def streams(self) -> bool:
-        """Whether `step` takes constant time. If not, each runs the whole sequence so far."""
+        """Whether `step` takes constant time. If not, each call reruns the sequence so far."""
         return self.network.body.streams and all(
             layer.streams or _streams_in_evaluation(layer, self.steps, self.network.decoder.weight)
             for layer in self.layers.values()
         )
 
     def _loss(self, logits: Tensor, targets: Any, lengths: Any) -> Tensor:
-        wanted = torch.as_tensor(targets, device=logits.device)
+        wanted = torch.as_tensor(targets)
         axes = logits.dim() - 1
         if wanted.shape[:axes] != logits.shape[:axes]:
             raise UserError(
                 f"Expected targets of shape {list(logits.shape[:axes])}, "
                 f"found {list(wanted.shape)}."
             )
-        wanted = wanted if wanted.is_floating_point() else wanted.long()
+        dtype = logits.dtype if wanted.is_floating_point() else torch.int64
+        wanted = wanted.to(dtype).to(logits.device)
         if self.network.task.per_step and lengths is not None:
-            mask = padding_mask(torch.as_tensor(lengths, device=logits.device), len(logits))
+            mask = padding_mask(torch.as_tensor(lengths).long().to(logits.device), len(logits))
             return self.network.task.loss(logits[mask], wanted[mask])
         return self.network.task.loss(logits.flatten(0, axes - 1), wanted.flatten(0, axes - 1))
 
     def _checked(self, inputs: Any, *axes: str) -> Tensor:
         like, encoded = self.network.decoder.weight, self.network.encoder is not None
-        x = torch.as_tensor(inputs, device=like.device)
+        x = torch.as_tensor(inputs)  # It may be float64, which some devices (MPS) lack.
         if encoded and x.dim() == len(axes) and x.numel() and not x.is_floating_point():
-            return x.long()
+            return x.to(like.device, torch.int64)
         if x.shape[len(axes) :] != (self.features,) or not x.numel():
             tokens = f"tokens [{', '.join(axes)}] or " if encoded else ""
             raise UserError(
@@ -171,13 +193,13 @@ class TrainedModel(nn.Module):
             raise UserError("The inputs hold NaN or infinity. Fill in or drop those values.")
         if self.scaling is not None:
             offset, divisor = self.scaling
-            x = (x.cpu() - offset) / divisor  # On the CPU, as not every device has float64.
-        return x.to(like)
+            x = (x.cpu() - offset) / divisor
+        return x.to(like.dtype).to(like.device)
 
     def _checked_lengths(self, lengths: Any, x: Tensor) -> Tensor | None:
         if lengths is None:
             return None
-        ends = torch.as_tensor(lengths, device=x.device).long()
+        ends = torch.as_tensor(lengths).long().to(x.device)
         if ends.shape != x.shape[1:2] or ends.min() < 1 or ends.max() > len(x):
             raise UserError(f"Expected {x.shape[1]} lengths from 1 to {len(x)}, found {ends}.")
         return ends
@@ -185,13 +207,13 @@ class TrainedModel(nn.Module):
 
 @torch.no_grad()
 def _streams_in_evaluation(layer: SpikingLayer, steps: int, like: Tensor) -> bool:
-    """A batch norm spans time only in training. See whether all before the loop is like that."""
+    """Whether a layer that needs whole sequences in training, as for batch norm, streams now."""
     if not (layer.neuron.stepwise and layer.neuron.carries_state):
         return False
     shape = (steps, 1, layer.spec.in_features or layer.width)
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like)
     state = layer.initial_state(1, like)
     whole, after = layer.feed(x, state)
-    pieces = torch.cat([layer.feed(x[t : t + 1], state, t)[0] for t in range(steps)])
+    stepped = torch.cat([layer.feed(x[t : t + 1], state, t)[0] for t in range(steps)])
     keeps_state = all(after[name] is state[name] for name in state if name not in TRACES)
-    return keeps_state and torch.allclose(whole, pieces, rtol=1e-3, atol=1e-4)
+    return keeps_state and torch.allclose(whole, stepped, rtol=1e-3, atol=1e-4)

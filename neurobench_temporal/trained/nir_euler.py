@@ -1,4 +1,4 @@
-"""What NIR's nodes mean under forward Euler. Export holds each neuron's declaration to it."""
+"""A forward Euler simulator of NIR nodes, with which export checks a neuron's NIR form."""
 
 import graphlib
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Signal = NDArray[Any]
 
 
 def simulate(node: Any, x: Signal, dt: float) -> Signal:
-    """The output [T, B, N] of a node, or of a graph without cycles, which starts at rest."""
+    """Return the output [T, B, N] of a node or an acyclic graph, starting from a zero state."""
     match node:
         case nir.Input() | nir.Output():
             return x
@@ -46,7 +46,7 @@ def simulate(node: Any, x: Signal, dt: float) -> Signal:
 
 
 def _integrate(node: Any, x: Signal, change: Callable[[Signal, Signal], Signal]) -> Signal:
-    """The spikes of a node with a threshold, or else its potential."""
+    """Integrate `change` over time. Return spikes if the node has a threshold, else potentials."""
     v, outputs = np.zeros_like(x[0]), []
     for row in x:
         v = output = v + change(v, row)

@@ -35,7 +35,14 @@ def export_nir(
     dt: float = 1e-4,
     data_dir: PathLike | None = None,
 ) -> None:
-    """Write a run's network, which forward Euler in steps of `dt` seconds repeats; or refuse."""
+    """Write the trained network of the run in `folder` to `file`, as a NIR graph.
+
+    Simulated by forward Euler in steps of `dt` seconds, the graph computes what the network does.
+    `plugins` and `data_dir` are as for `load_model`. Raises a `UserError` if NIR cannot express
+    the network, or if the extra `nir` is not installed.
+
+        ntb.export_nir(result.folder, "network.nir")
+    """
     nir = import_extra("nir", "nir")
     if not (math.isfinite(dt) and dt > 0):
         raise UserError(f"dt is the length of a step in seconds, so it must be positive, not {dt}.")
@@ -67,7 +74,7 @@ def _graph(model: TrainedModel, dt: float) -> Any:
             raise UserError(f"The neuron {layer.neuron.name} declares no NIR form.")
         width = layer.spec.in_features or layer.width
         probe = torch.randn(min(model.steps, _PROBE_STEPS), _PROBE_SAMPLES, width).double()
-        # From faint to strong, so that some samples bring the neurons near their threshold.
+        # Amplitudes range from 0.1 to 100, so that some samples bring neurons near their threshold.
         probe *= torch.logspace(-1, 2, _PROBE_SAMPLES)[:, None]
         weight, bias = _folded_input(layer, probe)
         _check_spikes(layer, node, probe, dt)
@@ -89,7 +96,7 @@ def _graph(model: TrainedModel, dt: float) -> Any:
 
 
 def _with_feedback(layer: SpikingLayer, node: Any) -> Any:
-    """A cycle gets a graph of its own: snnTorch 1.0 rewires one in the main graph wrongly."""
+    """Wrap a recurrent layer in a subgraph: snnTorch 1.0 misreads a cycle in the main graph."""
     import nir
 
     if layer.recurrent is None:
@@ -115,7 +122,7 @@ def _current(layer: SpikingLayer, x: Tensor) -> Tensor:
 
 
 def _folded_input(layer: SpikingLayer, probe: Tensor) -> tuple[Tensor, Tensor]:
-    """The synapses and the normalization as one weight and bias, read off their responses."""
+    """Return the one weight and bias that equal a layer's input synapses and normalization."""
     units = torch.eye(probe.shape[2], dtype=probe.dtype)[None]
     bias = _current(layer, 0 * units[:, :1])[0, 0]
     weight = (_current(layer, units)[0] - bias).T
@@ -126,7 +133,7 @@ def _folded_input(layer: SpikingLayer, probe: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _check_spikes(layer: SpikingLayer, node: Any, probe: Tensor, dt: float) -> None:
-    """A subclass, a rule or a surrogate may have changed the spikes that the neuron declared."""
+    """Raise unless the layer spikes like its NIR node. A subclass or a rule may change that."""
     from .nir_euler import simulate
 
     with plain_loop(layer):

@@ -20,7 +20,7 @@ def split_of(inputs, lengths=None):
 
 
 def figures(energy):
-    """Every number, by name."""
+    """Return every number of an energy estimate, by name."""
     found = {k: v for k, v in energy.items() if isinstance(v, float)}
     found |= {
         (row["name"], k): row[k] for row in energy["layers"] for k in ("macs", "acs", "bytes")
@@ -29,11 +29,11 @@ def figures(energy):
     return found | metrics.pop("SynapticOperations") | metrics
 
 
-def stranger(function, **parts):
-    """The energy of a body that computes `function(body, x)`, on 5 steps of 4 features."""
+def network_of(function, **parts):
+    """Return a network whose body computes `function(body, x)` on 5 steps of 4 features."""
 
-    class Stranger(ntb.Architecture):
-        name = "stranger"
+    class Custom(ntb.Architecture):
+        name = "custom"
         uses = ()
         out_features = 4
 
@@ -44,7 +44,11 @@ def stranger(function, **parts):
         def forward(self, x, state, lengths):
             return function(self, x), None
 
-    network = network_for([Stranger], shape=(4, 2, 5))
+    return network_for([Custom], shape=(4, 2, 5))
+
+
+def energy_of_body(function, **parts):
+    network = network_of(function, **parts)
     inputs = torch.tensor([0.5, 2.0, -1.5, 0.0]).expand(6, 5, 4)
     energy, one_by_one = (energy_of(network, split_of(inputs), size) for size in (6, 1))
     assert figures(energy) == pytest.approx(figures(one_by_one))
@@ -57,7 +61,7 @@ def body_counts(energy):
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 @pytest.mark.parametrize(("level", "input_macs", "input_acs"), [(1.0, 0, 3), (0.5, 6, 0)])
-def test_a_network_counted_by_hand(backend, level, input_macs, input_acs):
+def test_counts_match_a_worked_example(backend, level, input_macs, input_acs):
     network = tiny_trainer(["lif"], hidden=(3, 4), recurrent=True, backend=backend).network
     first, second = network.body.layers
     with torch.no_grad():
@@ -77,7 +81,7 @@ def test_a_network_counted_by_hand(backend, level, input_macs, input_acs):
     assert energy["uncounted"] == []
 
 
-def test_the_batch_size_does_not_matter():
+def test_energy_is_independent_of_batch_size():
     trainer = tiny_trainer(["tclif"], hidden=(20, 20))
     split = trainer.data.test
     assert energy_of(trainer.network, split, 1) == energy_of(trainer.network, split, 30)
@@ -90,7 +94,7 @@ def test_real_valued_spikes_cost_macs_and_unknown_work_is_reported(tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_nor_does_it_for_any_architecture_and_padding_costs_nothing(name):
+def test_architecture_energy_is_independent_of_batch_size_and_padding(name):
     network = small(name)
     inputs, lengths = torch.randn(4, 24, 3), torch.tensor([24, 9, 9, 24])
     together = energy_of(network, split_of(inputs, lengths), 4)
@@ -104,7 +108,7 @@ def test_nor_does_it_for_any_architecture_and_padding_costs_nothing(name):
     assert dense[0] == pytest.approx((dense[1] + dense[2]) / 2)
 
 
-def test_the_example_that_neurobench_and_spikingjelly_both_count():
+def test_counts_match_neurobench_and_spikingjelly_on_a_small_example():
     network = network_for(["lif"], shape=(2, 2, 4), hidden=3, decay=0.5, readout="sum")
     weights = ([[1, 0], [0.5, 0.5], [0, 0]], [[1, 0, 1], [0.5, 0.5, 0.5]])
     for synapses, weight in zip(
@@ -178,8 +182,8 @@ def as_pictures(x):
         ),
     ],
 )
-def test_a_strangers_operators_are_counted(function, macs, acs):
-    energy = stranger(function, w=nn.Parameter(torch.rand(4, 4) + 0.1))
+def test_operators_of_a_custom_architecture_are_counted(function, macs, acs):
+    energy = energy_of_body(function, w=nn.Parameter(torch.rand(4, 4) + 0.1))
     assert body_counts(energy) == pytest.approx((macs, acs))
     assert energy["uncounted"] == []
 
@@ -191,14 +195,14 @@ def test_a_strangers_operators_are_counted(function, macs, acs):
         (lambda: nn.GRU(4, 2, bidirectional=True), 2 * (3 * 2 * 6 + 3 * 2)),
     ],
 )
-def test_pytorchs_recurrent_layers(layer, macs):
-    energy = stranger(lambda body, x: body.layer(x)[0], layer=layer())
+def test_pytorch_recurrent_layers_are_counted(layer, macs):
+    energy = energy_of_body(lambda body, x: body.layer(x)[0], layer=layer())
     assert (body_counts(energy), energy["uncounted"]) == ((macs, 0), [])
 
 
-def test_pytorchs_transformer_layer():
+def test_pytorch_transformer_layer_matches_table_ix():
     layer = nn.TransformerEncoderLayer(4, 2, 7, batch_first=True)
-    energy = stranger(
+    energy = energy_of_body(
         lambda body, x: body.encoder(x.transpose(0, 1)).transpose(0, 1), encoder=layer
     )
     assert energy["paper_macs"] == 4 * 4**2 + 2 * 4 * 5 + 2 * 4 * 7  # Table IX.
@@ -212,14 +216,55 @@ def test_pytorchs_transformer_layer():
         (lambda body, x: torch.fft.fft(x * body.w).real, "body: the operator aten._fft_r2c"),
         (lambda body, x: torch.from_numpy(x.numpy() ** 2) * body.w, "outside PyTorch"),
         (lambda body, x: x, "body.w: no operator"),
+        (lambda body, x: torch.inference_mode(False)(torch.exp)(x * body.w), "inference mode"),
     ],
 )
-def test_what_the_counter_does_not_know_is_reported(function, message):
-    (reported,) = stranger(function, w=nn.Parameter(torch.ones(4)))["uncounted"]
+def test_unknown_work_is_reported_as_uncounted(function, message):
+    (reported,) = energy_of_body(function, w=nn.Parameter(torch.ones(4)))["uncounted"]
     assert message in reported
 
 
-def test_the_costs_are_options(cli):
+def lif_layer(backend="torch", **options):
+    return ntb.spiking_layer("lif", 4, in_features=4, backend=backend, **options)
+
+
+def test_layer_called_with_keywords_is_counted():
+    layer = lif_layer(recurrent=True)
+    by_position = energy_of_body(lambda body, x: body.layer(x)[0], layer=layer)
+    by_keyword = energy_of_body(lambda body, x: body.layer(state=None, x=x)[0], layer=layer)
+    assert by_keyword == by_position
+    assert (by_keyword["layers"][0]["macs"], by_keyword["uncounted"]) == (16 + 4, [])
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_layer_whose_forward_is_called_directly_is_reported(backend):
+    layer = lif_layer(backend)
+    network = network_of(lambda body, x: body.layer.forward(x)[0], layer=layer)
+    energy = energy_of(network, split_of(torch.rand(6, 5, 4)))
+    assert "layer: its `forward` is called directly" in energy["uncounted"][0]
+    assert all(row["firing_rate"] is None for row in energy["layers"])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_module_is_counted():
+    energy = energy_of_body(lambda body, x: body.part(x), part=torch.jit.script(nn.Linear(4, 4)))
+    assert (body_counts(energy), energy["uncounted"]) == ((16, 0), [])
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_error_in_a_module_passes_through_and_leaves_the_network_unchanged(error):
+    class Failing(ntb.CountedModule):
+        def forward(self, x):
+            raise error
+
+    network = network_of(lambda body, x: body.part(x), part=Failing(), layer=lif_layer())
+    with pytest.raises(error):
+        energy_of(network, split_of(torch.rand(6, 5, 4)))
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in network.modules())
+    assert network.body.layer.activity is None
+
+
+def test_costs_can_be_set_as_options(cli):
     costs = "--set e_mac_pj=0 --set e_ac_pj=2 --set e_byte_pj=0"
     output = cli(f"run --plugin lstm {TINY_FLAGS} --epochs 1 --set hidden=4 --json {costs}").stdout
     energy = json.loads(output)["energy"]

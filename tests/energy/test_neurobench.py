@@ -1,4 +1,4 @@
-"""Our counts against those of the `neurobench` package."""
+"""Compares the NeuroBench metrics with those that the `neurobench` package computes."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ class Fires(nn.Module):
         return (v > 0.1).float()
 
 
-class SpikingTwin(nn.Module):
+class StepwiseLIF(nn.Module):
     """An `mlp` of LIF neurons, step by step in modules that the package can see."""
 
     def __init__(self, network):
@@ -78,10 +78,10 @@ RECURRENT = {"recurrent": True, "recurrent_last": True, "threshold": 0.1, "decay
 
 @pytest.mark.parametrize("spiking_input", [False, True])
 @pytest.mark.parametrize(
-    ("plugin", "settings", "twin"),
-    [("lif", RECURRENT, SpikingTwin), (Mixed, {}, BatchFirst), ("transformer", {}, BatchFirst)],
+    ("plugin", "settings", "wrapper"),
+    [("lif", RECURRENT, StepwiseLIF), (Mixed, {}, BatchFirst), ("transformer", {}, BatchFirst)],
 )
-def test_the_metrics_are_the_packages(plugin, settings, twin, spiking_input):
+def test_metrics_match_the_neurobench_package(plugin, settings, wrapper, spiking_input):
     network = network_for([plugin], shape=(3, 4, STEPS), hidden=(6, 8), backend="torch", **settings)
     with torch.no_grad():
         for weight in (p for p in network.parameters() if p.dim() > 1):
@@ -89,7 +89,7 @@ def test_the_metrics_are_the_packages(plugin, settings, twin, spiking_input):
     inputs = torch.randn(12, STEPS, 3).relu()
     inputs, targets = inputs.sign() if spiking_input else inputs, torch.zeros(12, dtype=torch.int64)
 
-    model = TorchModel(twin(network))
+    model = TorchModel(wrapper(network))
     model.add_activation_module(Fires)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs, targets), 4)
     metrics = [

@@ -87,7 +87,9 @@ def test_snntorch_reads_the_file_and_gives_the_same_spikes(train, tmp_path, plug
         (["spsn"], {"kernel_size": 5}, "NIRGraph"),
     ],
 )
-def test_forward_euler_repeats_what_snntorch_cannot_run(cli, train, plugins, settings, node):
+def test_forward_euler_gives_the_same_logits_for_nodes_that_snntorch_lacks(
+    cli, train, plugins, settings, node
+):
     from neurobench_temporal.trained.nir_euler import simulate
 
     folder, x = train(*plugins, **settings), 2 * torch.randn(30, 5, 2)
@@ -111,13 +113,15 @@ def test_forward_euler_repeats_what_snntorch_cannot_run(cli, train, plugins, set
         ([Doubled], {}, "doubled does not spike as"),
     ],
 )
-def test_what_nir_cannot_express_is_refused(train, tmp_path, plugins, settings, reason):
+def test_export_refuses_networks_that_nir_cannot_express(
+    train, tmp_path, plugins, settings, reason
+):
     with pytest.raises(ntb.UserError, match=reason):
         ntb.export_nir(train(*plugins, **settings), tmp_path / "net.nir", Doubled)
     assert not (tmp_path / "net.nir").exists()
 
 
-def test_mistakes_get_one_message(cli, train, monkeypatch):
+def test_export_mistakes_give_one_message(cli, train, monkeypatch):
     folder = train()
     assert "must be positive" in cli("export --nir a.nir --dt 0", str(folder)).stderr
     done = cli("export --nir", str(folder / "checkpoint.pt"), str(folder))

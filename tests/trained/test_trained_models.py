@@ -63,7 +63,7 @@ def train(tmp_path):
     return run
 
 
-def lively(folder, plugins=()):
+def load_with_large_weights(folder, plugins=()):
     model = ntb.load_model(folder, plugins, backend="torch")
     coarsen_weights(model, gain=8)
     return model
@@ -115,21 +115,24 @@ def test_a_run_from_a_gpu_loads_without_its_data(train, monkeypatch):
         for decay in (0, 0.75)
     ],
 )
-def test_each_step_equals_the_whole_sequence_so_far(train, plugins, settings):
-    model, x = lively(train(*plugins, **{"readout": "mean"} | settings).folder), inputs()
+def test_step_matches_forward_on_each_prefix(train, plugins, settings):
+    model, x = (
+        load_with_large_weights(train(*plugins, **{"readout": "mean"} | settings).folder),
+        inputs(),
+    )
     torch.manual_seed(0)
     stepped = step_by_step(model, x)
     torch.testing.assert_close(stepped, torch.stack([model(x[: t + 1]) for t in range(len(x))]))
     assert stepped.std(0).max() > 0.01
 
 
-def test_a_batch_norm_does_not_make_steps_repeat_the_past(train):
+def test_model_with_batch_norm_streams_in_evaluation(train):
     streams = {n: ntb.load_model(train(n).folder).streams for n in ("adlif", "tebn", "pmsn")}
     assert streams == {"adlif": True, "tebn": True, "pmsn": False}
 
 
 @pytest.mark.parametrize("neuron", ["glif", "pmsn"])
-def test_a_stream_of_tokens_runs_in_the_windows_of_training(train, neuron):
+def test_token_stream_is_split_into_the_training_windows(train, neuron):
     folder = train(neuron, task=Text, readout_decay=0.5).folder
     model = ntb.load_model(folder, Text, backend="torch")
     split = model.load_data().valid
@@ -158,12 +161,12 @@ def test_inputs_are_scaled_as_the_users_files_were(train, tmp_path):
 
 
 def test_padding_is_ignored(train):
-    model, x = lively(train(readout="mean").folder), inputs()
+    model, x = load_with_large_weights(train(readout="mean").folder), inputs()
     torch.testing.assert_close(model(x, lengths=[12, 5, 12, 12])[1], model(x[:5])[1])
 
 
 def test_a_recording_follows_the_neurons_equations(train):
-    model = lively(train("lif", "sigmoid", decay=0.5, threshold=0.5).folder)
+    model = load_with_large_weights(train("lif", "sigmoid", decay=0.5, threshold=0.5).folder)
     x, targets = inputs(), torch.arange(4)
     found = model.record(x, targets)["layers.1"]
 
@@ -186,7 +189,7 @@ def test_a_recording_follows_the_neurons_equations(train):
     torch.testing.assert_close(found.state_gradient_norm.v, expected, rtol=1e-5, atol=0)
 
 
-def test_a_recording_shows_the_rules_cuts_and_leaves_the_model_as_it_was(train):
+def test_recording_shows_truncated_gradients_and_leaves_the_model_unchanged(train):
     model = ntb.load_model(train("sdbp").folder)
     norms = model.record(inputs(), [0, 1, 2, 3], layers="layers.1")["layers.1"].gradient_norm
     assert (norms[:-1].max(), norms[-1] > 0) == (0, True)
@@ -205,7 +208,7 @@ def test_a_body_without_spikes_runs_and_is_recorded(train):
     assert found.gradient_norm.shape == (12,)
 
 
-def test_a_plugin_file_is_never_loaded_unasked_and_an_edit_is_told(train, tmp_path, caplog):
+def test_plugin_file_must_be_passed_and_warns_when_edited(train, tmp_path, caplog):
     file = tmp_path / "mine.py"
     file.write_text(FILE)
     folder = train(file).folder
@@ -223,7 +226,7 @@ def test_a_plugin_file_is_never_loaded_unasked_and_an_edit_is_told(train, tmp_pa
         ntb.load_model(folder, file)
 
 
-def test_a_folder_that_is_no_whole_run_is_explained(tmp_path, caplog):
+def test_incomplete_or_damaged_run_folder_gives_a_message(tmp_path, caplog):
     folder = shutil.copytree(STORED, tmp_path / "run")
     with pytest.raises(ntb.UserError, match=f"one run, such as {folder}"):
         ntb.load_model(tmp_path)
@@ -241,7 +244,7 @@ def test_a_folder_that_is_no_whole_run_is_explained(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("use", "said"),
+    ("use", "message"),
     [
         (lambda m: m(torch.zeros(12, 2)), r"\[steps, batch, 2\], found .* \[12, 2\]"),
         (lambda m: m(torch.zeros(0, 1, 2)), r"\[steps, batch, 2\]"),
@@ -252,6 +255,6 @@ def test_a_folder_that_is_no_whole_run_is_explained(tmp_path, caplog):
         (lambda m: m.record(inputs(), layers="layer.0"), "'layers.0'"),
     ],
 )
-def test_wrong_inputs_are_refused(use, said):
-    with pytest.raises(ntb.UserError, match=said):
+def test_wrong_inputs_are_refused(use, message):
+    with pytest.raises(ntb.UserError, match=message):
         use(ntb.load_model(STORED, backend="torch"))
