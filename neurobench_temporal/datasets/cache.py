@@ -69,16 +69,19 @@ class CachedSamples:
     def __init__(self, samples: Samples, key: str) -> None:
         self.path = cache_directory() / "frames" / f"{key}.bin"
         index = self.path.with_suffix(".json")
+        if self._open(index):  # Without the lock, so that a filled cache may be read-only.
+            return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.path.with_suffix(".lock")):
-                self.survey = self._read(index) or self._write(samples, index)
-                # An empty file cannot be mapped.
-                has_content = self.survey.entries[-1].stop
-                self._bytes = np.memmap(self.path, mode="r") if has_content else np.empty(0, "u1")
+                if not self._open(index):
+                    self._bytes = np.empty(0, np.uint8)  # Windows cannot replace a mapped file.
+                    self.survey = self._write(samples, index)
+                    self._bytes = self._map()
         except OSError as error:
             raise UserError(
-                f"Cannot keep frames in {self.path.parent}: {error}. Set NTB_CACHE_DIR."
+                f"Cannot keep frames in {self.path.parent}: {error}. "
+                "Set NTB_CACHE_DIR to a folder that you can write."
             ) from None
 
     def __len__(self) -> int:
@@ -95,14 +98,21 @@ class CachedSamples:
             inputs.put(positions, np.frombuffer(content[positions.nbytes :], entry.dtype))
         return Sample(inputs, entry.label)
 
-    def _read(self, index: Path) -> Survey | None:
-        """None if the copy is missing or cut short."""
+    def _open(self, index: Path) -> bool:
+        """Open the copy on disk. Return False if it is missing or does not match its digest."""
         try:
             entries, digest = json.loads(index.read_bytes())
-            found = Survey([Entry(*entry) for entry in entries], digest)
-            return found if self.path.stat().st_size == found.entries[-1].stop else None
-        except (FileNotFoundError, ValueError):
-            return None
+            self.survey = Survey([Entry(*entry) for entry in entries], digest)
+            self._bytes, found = self._map(), hashlib.sha256()
+            for entry in self.survey.entries:
+                found.update(repr(entry).encode() + self._bytes[entry.start : entry.stop].tobytes())
+        except (OSError, ValueError, TypeError):
+            return False
+        return found.hexdigest() == digest
+
+    def _map(self) -> NDArray[np.uint8]:
+        is_empty = not self.path.stat().st_size  # An empty file cannot be mapped.
+        return np.empty(0, np.uint8) if is_empty else np.memmap(self.path, mode="r")
 
     def _write(self, samples: Samples, index: Path) -> Survey:
         print(f"Caching {len(samples):,} samples of {samples.name}", file=sys.stderr)

@@ -1,7 +1,9 @@
 import functools
 import hashlib
 import http.server
+import os
 import shutil
+import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -60,7 +62,7 @@ def test_a_damaged_download_is_not_kept(cli, server, tmp_path):
     assert list((tmp_path / "data/ptb").iterdir()) == []
 
 
-def test_a_users_own_different_file_is_refused_and_left_alone(cli, server, tmp_path):
+def test_existing_file_with_another_hash_is_refused_and_kept(cli, server, tmp_path):
     mine = tmp_path / "data/ptb/ptb.train.txt"
     mine.parent.mkdir(parents=True)
     mine.write_text("my own corpus")
@@ -70,9 +72,11 @@ def test_a_users_own_different_file_is_refused_and_left_alone(cli, server, tmp_p
 
 @pytest.fixture(params=["zip", "gztar"])
 def archive(request, server, tmp_path):
-    """The zip has a top folder, and the tar has none."""
+    """The zip has a top folder, and the tar has none. Both hold owner-only files."""
     (tmp_path / "packed/set").mkdir(parents=True)
     (tmp_path / "packed/set/text").write_bytes(TEXT)
+    (tmp_path / "packed/set/text").chmod(0o600)
+    (tmp_path / "packed/set").chmod(0o700)
     root = tmp_path / ("packed" if request.param == "zip" else "packed/set")
     path = Path(shutil.make_archive(tmp_path / "served/archive", request.param, root))
     url = f"http://127.0.0.1:{server.server_port}/{path.name}"
@@ -88,15 +92,53 @@ def test_concurrent_runs_fetch_and_unpack_an_archive_once(archive, tmp_path, cap
     assert (messages.count("Downloading"), messages.count("Unpacking")) == (1, 1)
 
 
-def test_a_read_only_folder_unpacks_into_the_cache(archive, tmp_path, monkeypatch):
+@pytest.mark.parametrize("umask", [0o002, 0o022, 0o077])
+def test_downloaded_and_unpacked_files_follow_the_umask(archive, tmp_path, umask):
+    before = os.umask(umask)
+    try:
+        folder = archive.fetch(tmp_path / "data")
+    finally:
+        os.umask(before)
+    paths = (tmp_path / "data" / archive.path, folder / "text", folder)
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in paths]
+    assert modes == [0o666 & ~umask, 0o666 & ~umask, 0o777 & ~umask]
+
+
+@pytest.fixture
+def read_only_data(archive, tmp_path, monkeypatch):
     data = tmp_path / "data"
     shutil.copytree(tmp_path / "served", data / "mine")
-    before = sorted(data.rglob("*"))
     monkeypatch.setenv("NTB_CACHE_DIR", str(tmp_path / "cache"))
     # Permissions would not stop a test that runs as root.
     monkeypatch.setattr("os.access", lambda path, mode: not Path(path).is_relative_to(data))
-    assert (archive.fetch(data) / "text").read_bytes() == TEXT
-    assert sorted(data.rglob("*")) == before
+    return data
+
+
+def test_archive_in_a_read_only_folder_unpacks_into_the_cache_once(archive, read_only_data, capsys):
+    before = sorted(read_only_data.rglob("*"))
+    for _ in range(2):
+        assert (archive.fetch(read_only_data) / "text").read_bytes() == TEXT
+    assert sorted(read_only_data.rglob("*")) == before
+    assert capsys.readouterr().err.count("Unpacking") == 1
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"cut")])
+def test_damaged_copy_in_the_cache_is_unpacked_again(archive, read_only_data, damage):
+    damage(archive.fetch(read_only_data) / "text")
+    assert (archive.fetch(read_only_data) / "text").read_bytes() == TEXT
+
+
+def test_unusable_cache_folder_gives_one_message(archive, read_only_data, tmp_path):
+    (tmp_path / "cache").touch()
+    with pytest.raises(ntb.UserError, match=r"Cannot unpack .* Set NTB_CACHE_DIR"):
+        archive.fetch(read_only_data)
+
+
+@pytest.mark.parametrize("name", ["set.zip", "set.tar.gz"])
+def test_unreadable_archive_without_a_hash_gives_one_message(tmp_path, name):
+    (tmp_path / name).write_bytes(TEXT)
+    with pytest.raises(ntb.UserError, match=f"Cannot unpack {name}"):
+        ntb.DataFile(name, "a page", manual=True, unpacks_to="set").fetch(tmp_path)
 
 
 def test_an_archive_that_is_cut_short_is_not_unpacked(archive, tmp_path):
@@ -107,7 +149,7 @@ def test_an_archive_that_is_cut_short_is_not_unpacked(archive, tmp_path):
     assert not (tmp_path / "mine/set").exists()
 
 
-def test_bare_data_leaves_out_the_large_and_the_licensed(cli, monkeypatch):
+def test_data_command_without_names_skips_large_and_licensed_sets(cli, monkeypatch):
     monkeypatch.setattr(ntb.DataFile, "fetch", lambda file, folder: file.path)
     lines = cli("data").stdout.splitlines()
     fetched = {line.partition(":")[0] for line in lines if "verified" in line or "found" in line}

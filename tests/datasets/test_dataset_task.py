@@ -161,6 +161,37 @@ def test_frames_are_made_once_for_their_options_and_files(cached, cache):
     assert reads() == 18
 
 
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("*.bin", lambda content: content[::-1]),
+        ("*.bin", lambda content: b""),
+        ("*.json", lambda content: b"null"),
+        ("*.json", lambda content: content.replace(b"[1, [", b"[0, [")),  # Changes labels.
+    ],
+)
+def test_damaged_cache_is_rebuilt(cached, cache, pattern, damage):
+    items, _, task = cached
+    expected = everything(task().load(Path()).train)
+    for path in cache.glob(pattern):
+        path.write_bytes(damage(path.read_bytes()))
+    assert all(map(torch.equal, everything(task().load(Path()).train), expected))
+    assert items.reads == 2 * 18
+
+
+def test_unwritable_cache_is_read_if_filled_and_else_gives_one_message(cached, monkeypatch):
+    def refuse(*_):  # Permissions would not stop a test that runs as root.
+        raise PermissionError("read-only")
+
+    items, _, task = cached
+    task().load(Path())
+    monkeypatch.setattr("filelock.FileLock", refuse)
+    task().load(Path())
+    assert items.reads == 18
+    with pytest.raises(ntb.UserError, match=r"read-only\. Set NTB_CACHE_DIR"):
+        task(data_seed=1).load(Path())
+
+
 def test_concurrent_runs_fill_the_cache_once(cached):
     items, _, task = cached
     with ThreadPoolExecutor(3) as pool:
