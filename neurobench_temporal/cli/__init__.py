@@ -1,6 +1,7 @@
 """The `ntb` command. Each subcommand imports PyTorch only when it runs."""
 
 import os
+import sys
 from typing import Any
 
 import click
@@ -20,6 +21,11 @@ from .tune_command import tune_command
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # Redirected output has the locale's encoding, which on Windows lacks arrows and Greek.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+        return super().main(*args, **kwargs)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -32,7 +38,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="neurobench-temporal")
 def main() -> None:
     """Find out whether a spiking neural network really processes time."""
-    # PyTorch then asks Linux for huge pages, which halves a step that has large tensors.
+    # PyTorch then asks Linux for huge pages, which halves the time of a step on large tensors.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 

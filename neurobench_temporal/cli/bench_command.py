@@ -9,11 +9,11 @@ import click
 from ..base.errors import UserError
 from .training_options import Request, training_options
 
-_OF_TRAINING = ("backend", "epochs", "seeds", "out", "jobs", "ray", "dry_run", "commands")
+_TRAINING_ONLY = ("backend", "epochs", "seeds", "out", "jobs", "ray", "dry_run", "commands")
 
 
 @click.command("bench")
-@training_options(without=_OF_TRAINING)
+@training_options(without=_TRAINING_ONLY)
 @click.option(
     "--backend",
     "backends",
@@ -26,7 +26,7 @@ _OF_TRAINING = ("backend", "epochs", "seeds", "out", "jobs", "ray", "dry_run", "
     type=click.FloatRange(0, 3600),
     default=2.0,
     show_default=True,
-    help="How long to time training; at least three steps are.",
+    help="How long to time training. At least three steps are timed.",
 )
 @click.option(
     "--updates", type=click.IntRange(0), default=0, help="Train for this many steps first."
@@ -34,7 +34,7 @@ _OF_TRAINING = ("backend", "epochs", "seeds", "out", "jobs", "ray", "dry_run", "
 def bench_command(request: Request, backends: Sequence[str], seconds: float, updates: int) -> None:
     """Time training and inference on each backend, with peak memory.
 
-    Each measurement has a process of its own, and nothing is saved.
+    Each measurement runs in its own process, and nothing is saved.
     """
     from ..layers.backend_choice import candidates
     from ..plugin.registry import installed
@@ -54,8 +54,10 @@ def bench_command(request: Request, backends: Sequence[str], seconds: float, upd
         has_layers = "surrogate" in cell.methods
         for name in backends or (usable if has_layers else [cell.keys.backend]):
             click.echo(f"Timing {label} on {name}", err=True)
-            own = dataclasses.replace(cell, keys=cell.keys.model_copy(update={"backend": name}))
-            found = measure_apart(own, request.data_dir, seconds, updates)
+            on_backend = dataclasses.replace(
+                cell, keys=cell.keys.model_copy(update={"backend": name})
+            )
+            found = measure_apart(on_backend, request.data_dir, seconds, updates)
             if isinstance(found, UserError) and not backends:
                 refusals.append(f"{label} on {name}: {found}")
             elif isinstance(found, Exception):

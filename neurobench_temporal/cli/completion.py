@@ -7,7 +7,7 @@ from click.shell_completion import CompletionItem
 
 
 def names_of(*kinds: str) -> Callable[[Any, Any, str], list[CompletionItem]]:
-    """The installed names that start with what was typed, or else the shell's own file names."""
+    """Return a completer that offers installed components of these kinds, or else file names."""
 
     def complete(context: Any, parameter: Any, typed: str) -> list[CompletionItem]:
         from ..plugin.registry import installed

@@ -17,7 +17,7 @@ data_dir_option = click.option(
 @click.option("--task", "tasks", multiple=True, metavar="NAME", help="The same as TASK.")
 @data_dir_option
 def data_command(names: Sequence[str], tasks: Sequence[str], data_dir: Path | None) -> None:
-    """Fetch and verify the data of some tasks, or of all whose data are small."""
+    """Fetch and verify the data of the named tasks, or of all tasks with small data sets."""
     from ..data.downloads import data_directory
     from ..plugin.registry import installed
 

@@ -25,7 +25,7 @@ from .data_command import data_dir_option
 def export_command(
     run: Path, file: Path, dt: float, plugins: Sequence[str], data_dir: Path | None
 ) -> None:
-    """Write the trained network of the folder RUN for other simulators and for chips."""
+    """Export the trained network in the folder RUN, for other simulators and for chips."""
     from ..trained.nir_export import export_nir
 
     export_nir(run, file, plugins, dt=dt, data_dir=data_dir)

@@ -18,8 +18,8 @@ from ..base.errors import unknown
 def list_command(what: str | None, as_json: bool) -> None:
     """Show the installed components, one kind of them, or one with its options.
 
-    Neurons and backends come with the table of which runs which. `ntb list keys` shows the
-    settings that belong to a run.
+    Lists of neurons and backends also show which backend runs which neuron. `ntb list keys`
+    shows the settings of a run.
     """
     from ..plugin.hookspecs import HOOK_OF_KIND
     from ..plugin.registry import installed
@@ -56,12 +56,12 @@ def list_command(what: str | None, as_json: bool) -> None:
 def _quiet_support_table() -> Any:
     from ..layers.support import support_table
 
-    with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is not part of the list.
+    with contextlib.redirect_stdout(sys.stderr):  # Keep plugins' prints out of the list.
         return support_table()
 
 
 def _support_of(entry: dict[str, Any], support: Callable[[], Any]) -> dict[str, Any]:
-    """A neuron's row of the support table, or a backend's column."""
+    """Return a neuron's row of the support table, or a backend's column."""
     if entry.get("kind") == "neuron":
         return {"backends": support()[entry["name"]]}
     if entry.get("kind") == "backend" and not entry["unavailable"]:

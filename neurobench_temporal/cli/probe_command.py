@@ -27,7 +27,7 @@ def probe_command(request: Request, margin: float | None) -> None:
     from .probe_display import show_probe
 
     check_margin(margin)
-    with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
+    with contextlib.redirect_stdout(sys.stderr):  # Keep plugins' prints out of the results.
         cells = plan(
             request.tasks,
             request.plugins,

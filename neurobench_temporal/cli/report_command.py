@@ -84,7 +84,7 @@ def report_command(
     found = report(
         *sources, tasks=tasks, kind=kind, baselines=baselines, plugins=plugins, data_dir=data_dir
     )
-    with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
+    with contextlib.redirect_stdout(sys.stderr):  # Keep plugins' prints out of the results.
         for file in files:
             found.save(file, tables)
             click.echo(f"Wrote {file}", err=True)

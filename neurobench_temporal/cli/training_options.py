@@ -1,4 +1,6 @@
-"""What the commands that train share: their flags, and running the cells that those ask for.
+"""The flags that all training commands share, and `Request`, which runs what they ask for.
+
+A cell is the settings of one run in a grid. A command looks like this:
 
 @click.command("mine")
 @training_options(without=["match_params"])
@@ -42,7 +44,7 @@ _OPTIONS = {
         metavar="NAME|FILE.py",
         shell_complete=names_of("architecture", "neuron", "normalization", "surrogate", "rule"),
         help="A method, or a whole kind as all-neurons. Different kinds combine; "
-        "several of one kind cross.",
+        "several of one kind make a grid.",
     ),
     "tasks": click.option(
         "--task",
@@ -50,7 +52,7 @@ _OPTIONS = {
         multiple=True,
         metavar="NAME|PATH",
         shell_complete=names_of("task"),
-        help="A task, or your own data. Several cross.",
+        help="A task, or your own data. Several make a grid.",
     ),
     "feedforward": click.option("--feedforward", is_flag=True, help="The default network."),
     "recurrent": click.option(
@@ -66,7 +68,8 @@ _OPTIONS = {
         "assignments",
         multiple=True,
         metavar="KEY=VALUE",
-        help="A training key or an option; `ntb list NAME` shows them. Several of one key cross.",
+        help="A training key or an option; `ntb list NAME` shows them. "
+        "Several values of one key make a grid.",
     ),
     "config": click.option(
         "--config",
@@ -122,10 +125,10 @@ _OPTIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What the shared flags ask for."""
+    """The values of the shared flags."""
 
     values: Mapping[str, Any]
-    """From `--set` and the flags that stand for a key."""
+    """Settings from `--set`, and from flags such as `--epochs` that set one key."""
     plugins: Sequence[Any] = ()
     tasks: Sequence[Any] = ()
     seeds: int | None = None
@@ -139,13 +142,13 @@ class Request:
     commands: bool = False
     as_json: bool = False
     stdout: TextIO = dataclasses.field(default_factory=lambda: sys.stdout)
-    """For results. While there are slots, all else that is printed goes to stderr."""
+    """Where results go. Inside `slots`, `sys.stdout` is redirected to stderr."""
 
     def expand(self) -> Grid:
-        """The grid, after saying what it leaves out."""
+        """Return the grid of runs, and print the combinations that it skips."""
         from ..runs.config.grid import expand
 
-        with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
+        with contextlib.redirect_stdout(sys.stderr):  # Keep plugins' prints out of the results.
             grid = expand(
                 self.tasks,
                 self.plugins,
@@ -164,7 +167,7 @@ class Request:
         from ..runs.workers.pool import open_slots
 
         devices = [cell.keys.device for cell in cells]
-        # Ray prints its news to stdout, from a thread of its own.
+        # Ray logs to stdout from a background thread.
         with (
             contextlib.redirect_stdout(sys.stderr),
             open_slots(devices, self.jobs, self.ray) as slots,
@@ -174,7 +177,7 @@ class Request:
     def run(
         self, cells: Sequence[Settings], on_result: Callable[[str, Result], None] | None = None
     ) -> list[Outcome]:
-        """Train the cells where the flags say. See `run_cells`."""
+        """Train the cells in this process, in workers or on Ray. See `run_cells`."""
         from ..runs.studies.campaign import run_cells
         from ..runs.train.progress import Screen
 
@@ -182,7 +185,7 @@ class Request:
             return run_cells(cells, self.out, self.data_dir, slots, Screen(), on_result)
 
     def preview(self, cells: Sequence[Settings]) -> bool:
-        """Show the cells if this is a dry run, and say whether it is."""
+        """Show the cells if this is a dry run, and return whether it is."""
         from .dry_run import show_cells
 
         if self.dry_run or self.commands:
@@ -215,7 +218,7 @@ def training_options(without: Collection[str] = ()) -> Callable[..., Any]:
 
 
 def grouped(assignments: Sequence[str], flag: str, example: str) -> dict[str, list[str]]:
-    """The values that KEY=VALUE arguments give each key."""
+    """Parse KEY=VALUE arguments into a list of values for each key."""
     values: dict[str, list[str]] = {}
     for assignment in assignments:
         key, equals, value = (part.strip() for part in assignment.partition("="))
@@ -226,6 +229,7 @@ def grouped(assignments: Sequence[str], flag: str, example: str) -> dict[str, li
 
 
 def _take_values(flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove from `flags` those that set a key, and return the settings that they give."""
     from ..runs.config.config_file import Several
 
     listed = {key: [value] for key in _KEY_FLAGS if (value := flags.pop(key, None)) is not None}

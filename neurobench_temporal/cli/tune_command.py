@@ -24,20 +24,20 @@ if TYPE_CHECKING:
     type=click.IntRange(1, 10_000),
     default=30,
     show_default=True,
-    help="The budget of each search.",
+    help="The number of trials in each search.",
 )
 @click.option(
     "--search",
     "searches",
     multiple=True,
     metavar="KEY=LOW..HIGH",
-    help="Search this too, or instead of its default range. log:LOW..HIGH is a log scale; "
+    help="Add a key to the search, or replace its range. log:LOW..HIGH is a log scale; "
     "several of one key list its values.",
 )
 def tune_command(request: Request, trials: int, searches: Sequence[str]) -> None:
     """Search settings on the validation split, and write the best as a config.
 
-    Each cell of a grid gets a search of its own. A key given with --set is not searched.
+    Each run of a grid gets its own search. A key given with --set is not searched.
     An interrupted search resumes, and more --trials extend one.
     """
     from ..runs.config.grid import refuse_unused

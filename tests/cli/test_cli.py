@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from click.testing import CliRunner
 from twins import TINY_FLAGS
 
 from neurobench_temporal.cli import main
+from ntb_plugins.neurons.lif import LIF
 
 NEURON_FILE = """
 import neurobench_temporal as ntb
@@ -23,13 +25,21 @@ class Mine(ntb.Neuron):
         v = {decay} * state.v + current
         return self.spike(v - 0.5), ntb.State(v=v)
 
-print("a plugin's own chatter")
+print("printed by the plugin")
 """
 
 
 def test_help_does_not_import_torch():
     code = "import sys, neurobench_temporal.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_redirected_output_is_utf8_whatever_the_locale():
+    command = [sys.executable, "-m", "neurobench_temporal", "list", "lif"]
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    output = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+    assert LIF.summary() in output.decode("utf-8")
+    assert not LIF.summary().isascii()
 
 
 def test_a_run_prints_its_score_and_energy(cli):
@@ -102,7 +112,7 @@ def test_kernels_can_be_shown(cli):
     assert "def backward(frame, tile):" in cli(f"run {TINY_FLAGS} --show-kernels").stdout
 
 
-def test_an_edited_neuron_is_trained_afresh(cli):
+def test_an_edited_neuron_is_trained_again(cli):
     def run(decay):
         Path("mine.py").write_text(NEURON_FILE.format(name="../[red]<b>", decay=decay))
         return cli(f"run --plugin mine.py {TINY_FLAGS} --epochs 1")
@@ -125,7 +135,7 @@ def test_a_silent_layer_is_reported(cli):
     assert "layers.0 is silent" in cli(f"run {TINY_FLAGS} --epochs 1 --set threshold=99").stderr
 
 
-def test_list(cli):
+def test_list_shows_components_options_and_keys(cli):
     assert "Two compartments" in cli("list").stdout
     assert "dendrite_reset" in cli("list tclif").stdout
     assert "batch_size" in cli("list keys").stdout
@@ -149,7 +159,7 @@ def test_bench_times_each_backend_and_saves_nothing(cli, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_listed_command_keeps_a_value_that_the_data_would_change(cli, tmp_path):
+def test_printed_command_keeps_a_setting_whose_default_depends_on_the_data(cli, tmp_path):
     rows = [f"{'ab'[n % 2]},{n},{n % 3}" for n in range(30)]
     (tmp_path / "set.csv").write_text("\n".join(["label,t0,t1", *rows]))
     asked = "run --task set.csv --epochs 50"

@@ -1,4 +1,4 @@
-"""A study's table as runs, and their scores beside the published ones."""
+"""Turns a study's table into runs, and compares their scores with the published ones."""
 
 import functools
 import statistics
@@ -24,9 +24,9 @@ class Entry:
 
     cell: Cell
     variant: str
-    """The settings that tell it from other cells of its task, method and network."""
+    """The settings that distinguish it from other cells with its task, method and network."""
     runs: list[Settings]
-    """One for each seed."""
+    """One run for each seed."""
     caveats: list[str]
 
 
@@ -37,7 +37,7 @@ def plan(
     values: Mapping[str, Any],
     seeds: int,
 ) -> list[Entry]:
-    """The table's cells for these tasks, methods and networks, or for all if none is named."""
+    """Return the table's entries, narrowed to the tasks, methods and networks that are named."""
     study = installed().find(
         values.get("recipe", RunKeys.model_fields["recipe"].default), "study"
     )()
@@ -65,11 +65,12 @@ def plan(
 
 
 def distinct_runs(entries: Sequence[Entry]) -> list[Settings]:
+    """Return the entries' runs without duplicates, since cells may share a run."""
     return list({run_key(run): run for entry in entries for run in entry.runs}.values())
 
 
 def compare(entry: Entry, outcomes: Mapping[str, Result | Exception]) -> dict[str, Any]:
-    """Our value beside the published one. `outcomes` are by `run_key`."""
+    """Return a row with our value and the published one. `outcomes` is keyed by `run_key`."""
     cell, caveats = entry.cell, list(entry.caveats)
     ended = [outcomes[key] for key in map(run_key, entry.runs) if key in outcomes]
     results = [outcome for outcome in ended if isinstance(outcome, Result)]
@@ -143,7 +144,7 @@ def _entry(study: str, cell: Cell, variant: str, changes: Mapping[str, Any], see
     grid = cross([task], methods, [own, Source("argument", changes)], seeds)
     if not grid.cells:
         return Entry(cell, variant, [], [*caveats, *grid.skipped])
-    refuse_unused(values, list(grid.used))  # Or a slip in the study would train something else.
+    refuse_unused(values, list(grid.used))  # A misspelt key in the study must not pass.
     (as_published,) = cross([task], methods, [own], 1).cells
     changed = [
         key.rpartition(".")[2]
