@@ -5,11 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import neurobench_temporal as ntb
 from neurobench_temporal import compiler
-from neurobench_temporal.compiler import Buffer, Field, Outer, Place, Product, Program
+from neurobench_temporal.compiler import (
+    Buffer,
+    Field,
+    Outer,
+    Place,
+    Product,
+    Program,
+    first_order_only,
+)
 
 from .device_code import ARRIVALS_APART
 from .signature import Slot
@@ -126,17 +133,19 @@ class _Layer(torch.autograd.Function):
         lasting = {b: rows for b, rows in memory.buffers.items() if b.lasting and b.kept}
         ctx.bound, ctx.buffers = bound, list(lasting)
         ctx.set_materialize_grads(False)
-        # The parameters too, so that autograd notices if one changes before the backward pass.
-        ctx.save_for_backward(*lasting.values(), *(t for t in others if t.requires_grad))
+        # The inputs too, for `first_order_only` and so that autograd notices in-place changes.
+        ctx.save_for_backward(*lasting.values(), *(t for t in (x, *others) if t.requires_grad))
         final = map(memory.gather(program.states, bound.steps).get, state)
         return memory.buffer(program.output.buffer)[1:], *final
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor | None, *final: Tensor | None) -> Any:
+    @first_order_only
+    def backward(
+        ctx: Any, saved: Sequence[Tensor], gradient: Tensor | None, *final: Tensor | None
+    ) -> Any:
         bound: _Bound = ctx.bound
         program, call, wants_input = bound.program, bound.call, ctx.needs_input_grad[1]
-        memory = _Memory(bound, dict(zip(ctx.buffers, ctx.saved_tensors, strict=False)))
+        memory = _Memory(bound, dict(zip(ctx.buffers, saved, strict=False)))
         if gradient is None:
             memory.buffer(program.output_gradient).zero_()
         else:

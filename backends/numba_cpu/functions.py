@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 import neurobench_temporal as ntb
+from neurobench_temporal.compiler import first_order_only
 
 from . import commands
 from .frames import BoundLayer, exchange, pad_rows, panels
@@ -49,9 +49,11 @@ class _Layer(torch.autograd.Function):
         return spikes, *final.values()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor | None, *final: Tensor | None) -> Any:
-        x = ctx.saved_tensors[0]
+    @first_order_only
+    def backward(
+        ctx: Any, saved: Sequence[Tensor], gradient: Tensor | None, *final: Tensor | None
+    ) -> Any:
+        x = saved[0]
         sweep = Sweep([ctx.layer], x, trains=True)
         size = sweep.frames[0].size
         if gradient is None:
@@ -81,9 +83,9 @@ class _Pools(torch.autograd.Function):
         return tuple(rows[:, :size].clone() for rows, size in zip(pooled, sizes, strict=True))
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        sweep = Sweep(ctx.layers, ctx.saved_tensors[0], trains=True)
+    @first_order_only
+    def backward(ctx: Any, saved: Sequence[Tensor], *gradients: Tensor) -> Any:
+        sweep = Sweep(ctx.layers, saved[0], trains=True)
         rows = [pad_rows(gradient) for gradient in gradients]
         sources: dict[int, list[Command]] = defaultdict(list)
         for pool, gradient in zip(ctx.stack.pools, rows, strict=True):
@@ -120,9 +122,9 @@ class _Gram(torch.autograd.Function):
         return pooled[:, :size].sum(0), total[:, :size].clone()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, of_sums: Tensor, of_gram: Tensor) -> Any:
-        sweep = Sweep(ctx.layers, ctx.saved_tensors[0], trains=True)
+    @first_order_only
+    def backward(ctx: Any, saved: Sequence[Tensor], of_sums: Tensor, of_gram: Tensor) -> Any:
+        sweep = Sweep(ctx.layers, saved[0], trains=True)
         matrix, rows = panels(of_gram + of_gram.T), pad_rows(of_sums.expand(sweep.batch, -1))
         places = [sweep.output(-1), len(of_sums), sweep.output_gradient(-1)]
         sources = [

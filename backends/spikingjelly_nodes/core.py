@@ -1,13 +1,12 @@
 """One step of a pointwise program, and its derivative, in operators that FlexSN can fuse."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from neurobench_temporal.compiler import Loop, Node, Op, Pointwise, Program
+from neurobench_temporal.compiler import Loop, Node, Op, Pointwise, Program, first_order_only
 
 Leaf = tuple[str, Any]
 """A leaf's operation and key, such as (Op.VECTOR, 0)."""
@@ -86,10 +85,10 @@ class _Step(torch.autograd.Function):
         return tuple(core.evaluate(roots, dict(zip(core.operands, operands, strict=True))))
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *incoming: Tensor) -> Any:
+    @first_order_only
+    def backward(ctx: Any, saved: Sequence[Tensor], *incoming: Tensor) -> Any:
         core = ctx.core
         names = [*core.operands, (Op.OUTPUT_GRADIENT, None)]
         names += [(Op.STATE_GRADIENT, field) for _, field in core.states]
-        leaves = dict(zip(names, (*ctx.saved_tensors, *incoming), strict=True))
+        leaves = dict(zip(names, (*saved, *incoming), strict=True))
         return None, *core.evaluate(map(core.gradients.get, core.operands), leaves)

@@ -6,6 +6,7 @@ passes of a time loop.
 """
 
 from .cache import compile_layer
+from .first_order import first_order_only
 from .ir import Field, Node, Op, Unsupported, join_branches
 from .program import Binding, Program
 from .schedule import Buffer, Loop, Outer, Pass, Place, Pointwise, Product
@@ -26,6 +27,7 @@ __all__ = [
     "Program",
     "Unsupported",
     "compile_layer",
+    "first_order_only",
     "join_branches",
     "layer_tensors",
 ]

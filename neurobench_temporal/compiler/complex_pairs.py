@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from .graphs import evaluate, name_of
 from .ir import Unsupported
 
 _LINEAR = {
@@ -101,15 +102,13 @@ class RealGraph(NamedTuple):
         )
         for operation in graph.nodes:
             args, kwargs = fx.node.map_arg((operation.args, operation.kwargs), values.__getitem__)
-            if operation.op == "get_attr":
-                values[operation] = getattr(self.module, operation.target)
-            elif operation in self.rewritten:
-                values[operation] = _on_pairs(operation.target, args, kwargs)
+            if operation in self.rewritten:
+                values[operation] = _on_pairs(operation, args, kwargs)
             elif operation.target is torch.ops.aten._conj.default:  # Lazy, so it has no parts.
                 (z,) = args
                 values[operation] = z.conj_physical() if torch.is_tensor(z) else z.conjugate()
-            elif operation.op == "call_function":
-                values[operation] = operation.target(*args, **kwargs)
+            elif operation.op in ("get_attr", "call_function"):
+                values[operation] = evaluate(operation, values)
         return args[0]
 
 
@@ -125,8 +124,8 @@ def real_graph(module: fx.GraphModule, parameter_count: int) -> RealGraph | None
     return RealGraph(module, rewritten) if rewritten else None
 
 
-def _on_pairs(target: Any, args: Any, kwargs: Any) -> Any:
-    name = getattr(target, "overloadpacket", target).__name__
+def _on_pairs(operation: Any, args: Any, kwargs: Any) -> Any:
+    name, target = name_of(operation), operation.target
     if name in _LINEAR:
         z, *rest = args
         return Pair(target(z.real, *rest, **kwargs), target(z.imag, *rest, **kwargs))

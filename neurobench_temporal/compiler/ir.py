@@ -41,9 +41,11 @@ class Op(StrEnum):
     LT, LE, EQ, NE = "lt", "le", "eq", "ne"
     ABSOLUTE, NEAREST, POWER = "absolute", "nearest", "power"  # In C: fabs, rint, pow.
     # These have the same name in C's math library and in PyTorch.
-    FLOOR, FMOD, SQRT, ERF = "floor", "fmod", "sqrt", "erf"
-    EXP, EXPM1, LOG, LOG1P = "exp", "expm1", "log", "log1p"
-    SIN, COS, ATAN = "sin", "cos", "atan"
+    FLOOR, FMOD, COPYSIGN, SQRT = "floor", "fmod", "copysign", "sqrt"
+    EXP, EXP2, EXPM1, ERF, ERFC = "exp", "exp2", "expm1", "erf", "erfc"
+    LOG, LOG2, LOG10, LOG1P = "log", "log2", "log10", "log1p"
+    SIN, COS, TAN, ASIN, ACOS, ATAN, ATAN2 = "sin", "cos", "tan", "asin", "acos", "atan", "atan2"
+    SINH, COSH, ASINH, ACOSH, ATANH = "sinh", "cosh", "asinh", "acosh", "atanh"
 
 
 class Field(NamedTuple):
@@ -82,6 +84,10 @@ class Node:
 
     def like(self, value: Operand) -> Node:
         return value if isinstance(value, Node) else leaf(Op.LITERAL, self.width, float(value))
+
+    @property
+    def is_comparison(self) -> bool:
+        return self.op in (Op.LT, Op.LE, Op.EQ, Op.NE)
 
     def equals(self, number: float) -> bool:
         return self.op == Op.LITERAL and self.key == number

@@ -12,27 +12,28 @@ import torch
 from torch import Tensor
 
 from .ir import Node, Unsupported
-from .trace import TRACE_BATCH
 
 _COLUMNS = 1 << 28
 _POSITIONS = 1 << 32
 
 
-def _grid(width: int) -> Tensor:
-    return torch.arange(TRACE_BATCH)[:, None] * _COLUMNS + torch.arange(width)
-
-
 class Layout:
-    def __init__(self) -> None:
+    """Numbers the nodes of a trace with `batch` samples, and reads tensors of codes."""
+
+    def __init__(self, batch: int) -> None:
+        self.batch = batch
         self._numbers: dict[Node, int] = {}
         self._nodes: list[Node] = []
+
+    def _grid(self, width: int) -> Tensor:
+        return torch.arange(self.batch)[:, None] * _COLUMNS + torch.arange(width)
 
     def codes(self, node: Node) -> Tensor:
         """The codes [B, width] of a node. No code is 0."""
         if node not in self._numbers:
             self._nodes.append(node)
             self._numbers[node] = len(self._nodes)
-        return self._numbers[node] * _POSITIONS + _grid(node.width)
+        return self._numbers[node] * _POSITIONS + self._grid(node.width)
 
     def node(self, code: Tensor) -> Node:
         return self._nodes[int(code) // _POSITIONS - 1]
@@ -66,7 +67,7 @@ class Layout:
         changes = (np.diff(numbers[:, order]) != 0).any(0)
         for members in np.split(order, changes.nonzero()[0] + 1):
             nodes = [self.node(operand[members[0]]) for operand in operands]
-            grid = _grid(nodes[0].width).numpy()
+            grid = self._grid(nodes[0].width).numpy()
             # A row that was broadcast over branches stands there once for each branch.
             copies, extra = divmod(len(members), grid.size)
             if extra or (positions[0, members] != grid.repeat(copies)).any():
@@ -85,9 +86,9 @@ class Layout:
         """
         samples = codes % _POSITIONS // _COLUMNS
         terms = []
-        for sample in range(TRACE_BATCH):
+        for sample in range(self.batch):
             chosen = samples == sample
-            if (chosen.sum(1) * TRACE_BATCH != codes.shape[1]).any():
+            if (chosen.sum(1) * self.batch != codes.shape[1]).any():
                 raise Unsupported("it sums over neurons")
             terms.append(codes[chosen].view(len(codes), -1) - sample * _COLUMNS)
         if not all(torch.equal(terms[0], other) for other in terms):

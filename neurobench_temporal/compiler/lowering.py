@@ -6,18 +6,19 @@ passes through a sum over the batch; kernels accumulate those sums over time as 
 runs what follows, which is linear in them, once on the *totals*.
 """
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from .graphs import ancestors, evaluate, has_tag, name_of
 from .ir import Field, Node, Op, Unsupported, leaf, node
 from .layout import Layout
 from .operators import RULES
 from .trace import Trace
+from .zero_gradients import ZeroGradients
 
 _REARRANGEMENTS = {
     *("view", "_unsafe_view", "expand", "squeeze", "unsqueeze", "t", "transpose", "permute"),
@@ -57,13 +58,6 @@ class Lowered:
     input_gradients: dict[Field, Node] = field(default_factory=dict)
 
 
-def evaluate(operation: fx.Node, values: dict[fx.Node, Any]) -> Any:
-    if operation.op == "get_attr":
-        return operator.attrgetter(str(operation.target))(operation.graph.owning_module)
-    args, kwargs = fx.node.map_arg((operation.args, operation.kwargs), values.__getitem__)
-    return operation.target(*args, **kwargs)  # type: ignore[operator]
-
-
 def fields_of(name: str, example: Tensor) -> list[Field]:
     if example.dim() > 3:
         raise Unsupported(f"{name!r} has more than one axis of branches")
@@ -71,16 +65,31 @@ def fields_of(name: str, example: Tensor) -> list[Field]:
     return [Field(name, branch, example.shape[1]) for branch in branches]
 
 
-def _name(operation: fx.Node) -> str:
-    target = getattr(operation.target, "overloadpacket", operation.target)
-    return getattr(target, "__name__", "constant")
+def _has_fixed_shape(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return all(isinstance(size, int) for size in value.shape)
+    return not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _is_linear(operation: fx.Node, variables: Container[fx.Node]) -> bool:
+    """Whether a pointwise operation is linear in those of its operands that are `variables`."""
+    varies = [arg in variables for arg in operation.args if isinstance(arg, fx.Node)]
+    match name := name_of(operation):
+        case "add" | "sub":
+            return all(varies)
+        case "mul":
+            return varies.count(True) == 1
+        case "div":
+            return not any(varies[1:])
+    return name.endswith(("neg", "where", "masked_fill", "clone", "conj_physical", "_backward"))
 
 
 class Lowering:
     def __init__(self, trace: Trace, size: int) -> None:
         self.trace, self.size = trace, size
         self.result = Lowered()
-        self.layout = Layout()
+        self.layout = Layout(len(trace.examples["input", "x"]))
+        self.zero_gradients = ZeroGradients()
         self.codes: dict[fx.Node, Any] = {}
         self.backward: set[fx.Node] = set()
         self._vector_numbers: dict[tuple[fx.Node, bytes], int] = {}
@@ -95,13 +104,19 @@ class Lowering:
             try:
                 self._visit(operation)
             except Unsupported as error:
-                error.args = (f"`{_name(operation)}` has no kernel: {error}",)
+                error.args = (f"`{name_of(operation)}` has no kernel: {error}",)
                 error.operation = operation
                 raise
         self._bind_outputs()
         return self.result
 
     def _bind_inputs(self) -> None:
+        state, influential = self.trace.next_state, ["s"]
+        for name in influential:  # The list grows by the variables that these read.
+            read = ancestors([state[name]])
+            influential += {n for n in state if self.trace.inputs["state", n] in read} - {
+                *influential
+            }
         for (role, name), placeholder in self.trace.inputs.items():
             example = self.trace.examples[role, name]
             if role == "tensor":
@@ -110,6 +125,9 @@ class Lowering:
             fields = fields_of(name, example)
             rows = [self.layout.codes(leaf(Op(role), f.width, f if name else None)) for f in fields]
             self.codes[placeholder] = torch.stack(rows, -1).view(example.shape)
+            if role == "state" and name not in influential:
+                # It never reaches the output, so it can become infinite unnoticed.
+                self.zero_gradients.finite |= {leaf(Op.STATE, f.width, f): False for f in fields}
             if role.endswith("gradient"):
                 self.backward.add(placeholder)
             if role == "signal":
@@ -140,12 +158,15 @@ class Lowering:
 
     def _visit(self, operation: fx.Node) -> None:
         sources = operation.all_input_nodes
-        if torch.Tag.nondeterministic_seeded in getattr(operation.target, "tags", ()):
+        if has_tag(operation, torch.Tag.nondeterministic_seeded):
             raise Unsupported("it draws random numbers; draw them in `signals`")
         batched = any(source in self.codes for source in sources)
         if any(source in self.result.finishing for source in sources):
             if batched:
                 raise Unsupported("it uses a sum over the batch")
+            is_pointwise = has_tag(operation, torch.Tag.pointwise)
+            if is_pointwise and not _is_linear(operation, self.result.finishing):
+                raise Unsupported("it changes a parameter's gradient nonlinearly at each step")
             self.result.finishing[operation] = None
         elif not batched:
             value = self.result.hoisted[operation] = evaluate(operation, self.result.hoisted)
@@ -160,7 +181,14 @@ class Lowering:
 
     def _lower_batched(self, operation: fx.Node) -> Any:
         """The operation's codes, or None if it is a total."""
-        name = _name(operation)
+        name = name_of(operation)
+        for source in operation.all_input_nodes:
+            if not _has_fixed_shape(source.meta.get("val")):
+                raise Unsupported("it uses a Python number or a shape taken from a tensor's values")
+        dtype = getattr(operation.meta.get("val"), "dtype", torch.float32)
+        # A sum of booleans is a small integer, which float32 holds exactly.
+        if dtype not in (torch.float32, torch.int64 if name == "sum" else torch.bool):
+            raise Unsupported(f"it gives {dtype}, not float32")
         if name in _REARRANGEMENTS:
             (source,) = operation.all_input_nodes
             codes = self.codes[source]
@@ -199,14 +227,29 @@ class Lowering:
     def _vector(self, source: fx.Node, shape: torch.Size, elements: Tensor) -> Node:
         value = self.result.hoisted[source]
         index = torch.arange(value.numel()).view(value.shape).expand(shape).flatten()[elements]
-        rows = value.flatten().cpu()[index]
-        if value.is_complex() or not ((index == index[0]) | (rows == rows[0])).all():
+        labels = index if (index == index[0]).all() else self._labels(source).flatten()[index]
+        if value.is_complex() or (labels != labels[0]).any():
             raise Unsupported("it treats samples differently")
         key = (source, index[0].numpy().tobytes())
         if key not in self._vector_numbers:
             self._vector_numbers[key] = len(self.result.vectors)
             self.result.vectors.append((source, index[0]))
         return leaf(Op.VECTOR, index.shape[1], self._vector_numbers[key])
+
+    def _labels(self, source: fx.Node) -> Tensor:
+        """Number a hoisted value's elements: alike only if they are equal for all parameters."""
+        value, operands = self.result.hoisted[source], source.all_input_nodes
+        if not any(found.op == "placeholder" for found in ancestors([source])):
+            return value.cpu().unique(return_inverse=True)[1]
+        if all(isinstance(self.result.hoisted[operand], Tensor) for operand in operands):
+            if name_of(source) in _REARRANGEMENTS:
+                return evaluate(source, {o: self._labels(o).contiguous() for o in operands})
+            if has_tag(source, torch.Tag.pointwise):
+                labels = torch.stack(
+                    [self._labels(o).expand(value.shape).flatten() for o in operands]
+                )
+                return labels.unique(dim=1, return_inverse=True)[1].view(value.shape)
+        return torch.arange(value.numel()).view(value.shape)
 
     def _as_codes(self, value: fx.Node, like: Tensor) -> Tensor:
         if value in self.codes:
@@ -216,16 +259,13 @@ class Lowering:
         return self._map([like, value], lambda _, vector: vector)
 
     def _pointwise(self, operation: fx.Node, rule: Callable[..., Node]) -> Tensor:
-        dtype = operation.meta["val"].dtype
-        if dtype not in (torch.float32, torch.bool):
-            raise Unsupported(f"it gives {dtype}, not float32")
         sources = operation.all_input_nodes
 
         def apply(*rows: Node) -> Node:
             def convert(argument: Any) -> Any:
                 if isinstance(argument, fx.Node):
                     return rows[sources.index(argument)]
-                if isinstance(argument, float) and _name(operation) != "pow":
+                if isinstance(argument, float) and name_of(operation) != "pow":
                     # Floats come from options. As arguments, they leave the code as it is.
                     self.result.constants.append(argument)
                     return leaf(Op.CONSTANT, rows[0].width, len(self.result.constants) - 1)
@@ -233,8 +273,11 @@ class Lowering:
 
             args, kwargs = fx.node.map_aggregate((operation.args, operation.kwargs), convert)
             value = rule(*args, **kwargs)
-            is_flag = value.op in (Op.LT, Op.LE, Op.EQ, Op.NE)
-            return value.apply(Op.NE, 0) if dtype == torch.bool and not is_flag else value
+            if operation.meta["val"].dtype == torch.bool and not value.is_comparison:
+                return value.apply(Op.NE, 0)
+            if name_of(operation) in ("sigmoid", "tanh"):
+                self.zero_gradients.finite[value] = True
+            return self.zero_gradients.guarded(value)
 
         return self._map(sources, apply)
 
@@ -308,6 +351,6 @@ class Lowering:
         gradient = self.trace.gradients.get(("input", "x"))
         terms = [] if gradient is None else [gradient]
         for term in terms:
-            if term.op == "call_function" and _name(term) == "add":
+            if term.op == "call_function" and name_of(term) == "add":
                 terms += term.all_input_nodes
         return terms

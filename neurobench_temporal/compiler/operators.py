@@ -1,14 +1,14 @@
-"""PyTorch's pointwise operators, each as an expression of nodes.
+"""The rules that lower PyTorch's pointwise operators to IR nodes.
 
-A rule gets the operator's own arguments, with nodes for tensors and numbers. Pointwise operators
-that are missing here are first decomposed by PyTorch into those that are not.
+A rule takes the operator's arguments, with nodes in place of tensors and numbers. While tracing,
+`decompositions` rewrites other pointwise operators in terms of these.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from .ir import Node, Op, Operand, Unsupported
+from .ir import Node, Op, Unsupported
 
 
 def _call(op: Op) -> Callable[..., Node]:
@@ -19,17 +19,23 @@ def _is_nan(x: Node) -> Node:
     return x.apply(Op.NE, x)
 
 
+def _select(takes_y: Node, x: Node, y: Node) -> Node:
+    """Return y where `takes_y` or y is NaN, else x. Python numbers are taken not to be NaN."""
+    chosen = takes_y.where(y, x)
+    return chosen if y.op in (Op.LITERAL, Op.CONSTANT) else _is_nan(y).where(y, chosen)
+
+
 def _maximum(x: Node, y: Node) -> Node:
-    return _is_nan(y).where(y, (x < y).where(y, x))
+    return _select(x < y, x, y)
 
 
 def _minimum(x: Node, y: Node) -> Node:
-    return _is_nan(y).where(y, (x > y).where(y, x))
+    return _select(x > y, x, y)
 
 
 def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
-    x = x if min is None else (x < min).where(min, x)
-    return x if max is None else (x > max).where(max, x)
+    x = x if min is None else _maximum(x, min)
+    return x if max is None else _minimum(x, max)
 
 
 def _truncate(x: Node) -> Node:
@@ -43,7 +49,7 @@ def _remainder(x: Node, y: Node) -> Node:
 
 def _divide(x: Node, y: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "floor":
-        return ((x - _remainder(x, y)) / y).apply(Op.NEAREST)
+        return y.where(((x - _remainder(x, y)) / y).apply(Op.NEAREST), x / y)
     return _truncate(x / y) if rounding_mode == "trunc" else x / y
 
 
@@ -63,6 +69,23 @@ def _tanh(x: Node) -> Node:
     series = x + x * square * ((square * (-17 / 315) + 2 / 15) * square - 1 / 3)
     # The closed form cancels near zero.
     return (square < 0.03).where(series, 1 - x.like(2) / ((x * 2).apply(Op.EXP) + 1))
+
+
+def _lerp(start: Node, end: Node, weight: Node) -> Node:
+    # Measured from the nearer end, as in PyTorch, so that weights 0 and 1 are exact.
+    near_start = weight.apply(Op.ABSOLUTE) < 0.5
+    return near_start.where(weight, weight - 1) * (end - start) + near_start.where(start, end)
+
+
+def _hypot(x: Node, y: Node) -> Node:
+    # Scaled by the larger side, since the squares could overflow or underflow.
+    x, y = x.apply(Op.ABSOLUTE), y.apply(Op.ABSOLUTE)
+    ratio = x.apply(Op.EQ, y).where(1, _minimum(x, y) / _maximum(x, y))
+    return _maximum(x, y) * (ratio * ratio + 1).apply(Op.SQRT)
+
+
+def _shrink_backward(gradient: Node, x: Node, bound: Node) -> Node:
+    return (x.apply(Op.ABSOLUTE) <= bound).where(0, gradient)
 
 
 def _round(x: Node, decimals: Any = None) -> Node:
@@ -87,11 +110,9 @@ def _differ(x: Node, y: Node) -> Node:
     return x.apply(Op.NE, 0).apply(Op.NE, y.apply(Op.NE, 0))
 
 
-def _filled(value: Operand) -> Callable[..., Node]:
-    return lambda x, **_: x.like(value)
-
-
 RULES: dict[str, Callable[..., Node]] = {
+    # An operator with the name of an IR operation is that operation, unless it is listed below.
+    **{op: _call(op) for op in Op},
     "add": lambda x, y, alpha=1: x + y * alpha,
     "sub": lambda x, y, alpha=1: x - y * alpha,
     "rsub": lambda x, y, alpha=1: y - x * alpha,
@@ -111,17 +132,23 @@ RULES: dict[str, Callable[..., Node]] = {
     "round": _round,
     "maximum": _maximum,
     "minimum": _minimum,
+    "fmax": lambda x, y: _is_nan(x).where(y, (x < y).where(y, x)),
+    "fmin": lambda x, y: _is_nan(x).where(y, (x > y).where(y, x)),
+    "lerp": _lerp,
+    "hypot": _hypot,
+    "heaviside": lambda x, at_zero: x.where(x > 0, at_zero),
+    "signbit": lambda x: x.like(1).apply(Op.COPYSIGN, x) < 0,
     "clamp": _clamp,
-    "clamp_min": lambda x, low: _clamp(x, low),
-    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp_min": _maximum,
+    "clamp_max": _minimum,
     "relu": lambda x: (x < 0).where(0, x),
     "threshold_backward": lambda gradient, x, threshold: (x <= threshold).where(0, gradient),
+    "hardshrink_backward": _shrink_backward,
+    "softshrink_backward": _shrink_backward,
     "sigmoid": _sigmoid,
     "sigmoid_backward": lambda gradient, y: gradient * (1 - y) * y,
     "tanh": _tanh,
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
-    "lt": lambda x, y: x < y,
-    "le": lambda x, y: x <= y,
     "gt": lambda x, y: x > y,
     "ge": lambda x, y: x >= y,
     "isnan": _is_nan,
@@ -136,9 +163,8 @@ RULES: dict[str, Callable[..., Node]] = {
     "where": lambda condition, x, y: condition.where(x, y),
     "masked_fill": lambda x, mask, value: mask.where(value, x),
     "_to_copy": lambda x, **_: x,
-    "zeros_like": _filled(0),
-    "ones_like": _filled(1),
-    "full_like": lambda x, value, **_: value,
-    **{op: _call(Op(op)) for op in ("eq", "ne", "floor", "fmod", "sqrt", "exp", "expm1")},
-    **{op: _call(Op(op)) for op in ("log", "log1p", "sin", "cos", "atan", "erf")},
+    "copy": lambda x, source, *_: source,
+    **dict.fromkeys(("zero", "zeros_like", "empty_like"), lambda x, **_: x.like(0)),
+    "ones_like": lambda x, **_: x.like(1),
+    **dict.fromkeys(("fill", "full_like"), lambda x, value, **_: value),
 }

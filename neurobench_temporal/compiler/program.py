@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .lowering import Lowering, evaluate
+from .graphs import ancestors, evaluate
+from .lowering import Lowering
 from .schedule import Schedule
 from .trace import Trace
 
@@ -51,12 +52,8 @@ class Program(Schedule):
         """The operations that PyTorch must run to get `roots`, in order."""
         lowered = self._lowered
         totals = {*lowered.sum_totals, *(block.source for *_, block in lowered.outers)}
-        needed, found = set(roots), []
-        for operation in reversed([*lowered.hoisted, *lowered.finishing]):
-            if operation in needed and operation not in totals and operation.op != "placeholder":
-                found.append(operation)
-                needed.update(operation.all_input_nodes)
-        return found[::-1]
+        needed = ancestors(roots, ends={*totals, *self._tensors.values()})
+        return [n for n in (*lowered.hoisted, *lowered.finishing) if n in needed]
 
     def bind(self, tensors: Mapping[str, Tensor]) -> "Binding":
         """Compute the kernels' arguments from a layer's parameters and buffers."""

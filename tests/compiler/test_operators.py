@@ -43,6 +43,14 @@ def test_exp_over_its_whole_range():
 LEARNED_ELSEWHERE = torch.ones(6, requires_grad=True)
 
 
+@torch.library.custom_op("stranger::relu", mutates_args=())
+def foreign_relu(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+foreign_relu.register_fake(torch.empty_like)
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -54,6 +62,9 @@ LEARNED_ELSEWHERE = torch.ones(6, requires_grad=True)
         (lambda x, v: x + 0 * torch.rand(6), "random numbers"),
         (lambda x, v: x if v.max() > 0 else -x, "reads a tensor's value"),
         (lambda x, v: x * LEARNED_ELSEWHERE, "not a parameter"),
+        (lambda x, v: x + foreign_relu(v.detach()), "`stranger.relu` has no kernel"),
+        (lambda x, v: x + (x > 0.5).view(torch.uint8), "torch.uint8, not float32"),
+        (lambda x, v: x + (4 * x).long() // 2, "torch.int64, not float32"),
     ],
 )
 def test_the_plain_loop_takes_over_and_says_why_once(function, reason, caplog):
