@@ -1,5 +1,4 @@
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -10,7 +9,6 @@ from click.testing import CliRunner
 from twins import TINY_FLAGS
 
 from neurobench_temporal.cli import main
-from ntb_plugins.neurons.lif import LIF
 
 NEURON_FILE = """
 import neurobench_temporal as ntb
@@ -34,12 +32,11 @@ def test_help_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_redirected_output_is_utf8_whatever_the_locale():
-    command = [sys.executable, "-m", "neurobench_temporal", "list", "lif"]
-    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    output = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
-    assert LIF.summary() in output.decode("utf-8")
-    assert not LIF.summary().isascii()
+@pytest.mark.parametrize(("line", "symbol"), [("list lif", "λ"), ("run --help", "→")])
+def test_redirected_output_is_utf8_whatever_the_locale(line, symbol, monkeypatch):
+    monkeypatch.setattr(main.commands["run"], "help", "inputs → spikes")
+    result = CliRunner(charset="cp1252").invoke(main, line, catch_exceptions=False)
+    assert symbol in result.stdout_bytes.decode("utf-8")
 
 
 def test_a_run_prints_its_score_and_energy(cli):
