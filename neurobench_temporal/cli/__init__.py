@@ -16,6 +16,7 @@ from .new_plugin_command import new_plugin_command
 from .probe_command import probe_command
 from .report_command import report_command
 from .reproduce_command import reproduce_command
+from .resume_command import resume_command
 from .run_command import run_command
 from .tune_command import tune_command
 
@@ -43,6 +44,7 @@ def main() -> None:
 
 
 main.add_command(run_command)
+main.add_command(resume_command)
 main.add_command(probe_command)
 main.add_command(tune_command)
 main.add_command(reproduce_command)

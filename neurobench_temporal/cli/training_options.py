@@ -201,20 +201,25 @@ def training_options(without: Collection[str] = ()) -> Callable[..., Any]:
         @functools.wraps(command)
         def with_request(**given: Any) -> None:
             shared = {name: given.pop(name) for name in names}
-            try:
+            with stopping_on_interrupt():
                 command(Request(_take_values(shared), **shared), **given)
-            except KeyboardInterrupt:
-                click.echo(
-                    "Interrupted. What has finished is kept, and the same command resumes.",
-                    err=True,
-                )
-                sys.exit(_INTERRUPTED)
 
         for name in reversed(names):
             with_request = _OPTIONS[name](with_request)
         return with_request
 
     return decorate
+
+
+@contextlib.contextmanager
+def stopping_on_interrupt() -> Iterator[None]:
+    """Turn Ctrl-C during training into one message and exit status 130."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        message = "Interrupted. What has finished is kept, and the same command resumes."
+        click.echo(message, err=True)
+        sys.exit(_INTERRUPTED)
 
 
 def grouped(assignments: Sequence[str], flag: str, example: str) -> dict[str, list[str]]:

@@ -13,9 +13,10 @@ import numpy as np
 from torch import Tensor
 
 from ..base.errors import UserError
+from ..base.sources import CORE_DIGEST
 from ..contracts.task import Task
 from ..data.batches import Data
-from ..plugin.component import code_digests, option
+from ..plugin.component import code_digest, option
 from .cache import CachedSamples, Entry, Survey, survey
 from .samples import PICTURE_AXES, Samples
 from .split import StreamedSplit, seeded
@@ -145,10 +146,11 @@ def _frames_digest(task: DatasetTask, sources: Collection[Path]) -> str:
         if not path.is_file():
             raise UserError(f"{task.name} names {path} as a source, and that is no file.")
         status = path.stat()
-        files.append((str(path), status.st_size, status.st_mtime_ns))
+        # Copying tools can restore a file's modification time, but not its change time.
+        files.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     names = task.options.model_fields.keys() - Task.options.model_fields
     options = {name: getattr(task, name) for name in sorted(names)}
-    code = code_digests([type(task)])
+    code = CORE_DIGEST, code_digest(type(task))
     return hashlib.sha256(repr((task.name, files, options, code)).encode()).hexdigest()
 
 

@@ -10,8 +10,9 @@ import torch
 
 from ..base.errors import Incompatible
 from ..base.files import cache_directory, replacing
-from ..base.sources import package_digest
+from ..base.sources import CORE_DIGEST
 from ..contracts.backend import Backend
+from ..plugin.component import code_digest
 from ..plugin.registry import installed
 from .factory import spiking_layer
 from .own_kernels import with_own_kernel
@@ -63,10 +64,9 @@ def _refusal(backend: Backend, neuron: str, recurrent: bool, device: str) -> str
 def _digest(backends: list[Backend], devices: list[str]) -> str:
     """Changes with the code of any plugin, and with the version of any installed package."""
     components = installed().components.values()
-    packages = {__name__.partition(".")[0], *(c.__module__.partition(".")[0] for c in components)}
     facts = [
-        [(component.name, component.source_digest) for component in components],
-        sorted(package_digest(str(package)) for package in packages),
+        [(component.name, code_digest(component)) for component in components],
+        CORE_DIGEST,
         [sorted(found.name for found in Path(folder).glob("*.dist-info")) for folder in sys.path],
         [backend.name for backend in backends],
         devices,

@@ -12,7 +12,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from ..base.errors import UserError
-from ..base.sources import module_digest, package_digest
+from ..base.sources import Snapshot, digest, loaded_source, module_sources
 from .options import Options
 
 
@@ -75,6 +75,9 @@ class Component:
     citation: ClassVar[str] = ""
     options: ClassVar[type[Options]] = Options
     source_digest: ClassVar[str] = ""
+    """A hash of the file that defined the class."""
+    imported_sources: ClassVar[Snapshot] = {}
+    """The local modules that this file imports."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -94,7 +97,8 @@ class Component:
                 fields[key][1].default = value
         cls.options = pydantic.create_model(f"{cls.__name__}Options", __base__=Options, **fields)
         # Read now: the file may be edited while this process goes on running the old code.
-        cls.source_digest = module_digest(cls.__module__)
+        source, cls.imported_sources = module_sources(cls.__module__)
+        cls.source_digest = source.digest
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -136,11 +140,16 @@ def describes(method: type, shortcut: str, original: str) -> bool:
     return shortcut in vars(definer)
 
 
-def code_digests(components: Sequence[type[Component]]) -> tuple[list[str], list[str]]:
-    """The digests of these classes' modules, and of the packages that hold them."""
-    classes = [c for component in components for c in component.__mro__ if issubclass(c, Component)]
-    packages = sorted({c.__module__.partition(".")[0] for c in classes})
-    return [c.source_digest for c in classes], sorted(map(package_digest, packages))
+def code_digest(component: type[Component]) -> str:
+    """Hash the files of a component and its base classes, with their local imports."""
+    digests = set()
+    for base in component.__mro__:
+        if issubclass(base, Component):
+            digests.add(("", base.source_digest))
+            for name, source in base.imported_sources.items():
+                # These two differ if the module has been reloaded since the class was defined.
+                digests |= {(name, s.digest) for s in (source, loaded_source(name) or source)}
+    return digest(sorted(digests))
 
 
 C = TypeVar("C", bound=Component)

@@ -5,9 +5,7 @@ import importlib.metadata
 import inspect
 import logging
 import os
-import sys
 import traceback
-import types
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,10 +15,12 @@ from typing import Any
 import pluggy
 
 from ..base.errors import UserError, unknown
+from ..base.sources import Source, import_file
 from . import hookspecs
 from .component import Component
 
 DISTRIBUTION = "neurobench-temporal"
+_FILE_MODULE = "ntb_file_"
 logger = logging.getLogger(hookspecs.PROJECT)
 
 PluginRef = str | os.PathLike[str] | type[Component]
@@ -173,13 +173,24 @@ def check_component(component: Any, *kinds: str) -> None:
         raise UserError(f"{component.__name__} does not define {missing}.")
 
 
+def file_imports(components: Iterable[type[Component]]) -> dict[str, Source]:
+    """Return the local modules that one run's plugin files import, by name."""
+    found: dict[str, Source] = {}
+    for component in components:
+        if component.__module__.startswith(_FILE_MODULE):
+            for name, source in component.imported_sources.items():
+                if found.setdefault(name, source).text != source.text:
+                    raise UserError(
+                        f"The plugins of this run import two different modules named {name}: "
+                        f"{found[name].path} and {source.path}. Rename one."
+                    )
+    return found
+
+
 def _load_file(path: Path) -> list[type[Component]]:
-    module = types.ModuleType(f"ntb_file_{uuid.uuid4().hex}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
+    """Run a plugin file afresh, and return the named components that it defines."""
     try:
-        # Not imported: Python's bytecode cache misses an edit of equal length within a second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        module = import_file(path, f"{_FILE_MODULE}{uuid.uuid4().hex}")
     except Exception as error:
         lines = [
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)

@@ -11,14 +11,14 @@ from ..base.errors import UserError
 from ..base.files import PathLike
 from ..layers.backend_choice import AUTO
 from ..network.network import Network
-from ..plugin.component import Component
+from ..plugin.component import Component, code_digest
 from ..plugin.registry import DISTRIBUTION, PluginRef, installed, logger
 from ..runs.config.assembly import build_network, load_task
 from ..runs.config.grid import as_list
 from ..runs.config.settings import Settings
 from ..runs.config.stored import stored_settings
-from ..runs.store.folder import DamagedCheckpoint, parse_checkpoint
-from ..runs.store.results import CHECKPOINT_FILE, RESULT_FILE, read_result
+from ..runs.store.folder import load_checkpoint
+from ..runs.store.results import RESULT_FILE, read_result
 from .model import TrainedModel
 
 _SHAPE_KEYS = ("features", "classes", "steps", "frame", "scaling")
@@ -45,7 +45,7 @@ def load_model(
     weights no longer fit the network that the plugins build.
     """
     folder = Path(folder)
-    checkpoint = _read_checkpoint(folder)
+    checkpoint = load_checkpoint(folder)
     result: Mapping[str, Any] = read_result(folder) if (folder / RESULT_FILE).exists() else {}
     if not result:
         logger.warning("%s has not finished. These are its best weights so far.", folder)
@@ -69,22 +69,12 @@ def load_model(
     return model.eval().requires_grad_(False)
 
 
-def _read_checkpoint(folder: Path) -> dict[str, Any]:
-    path = folder / CHECKPOINT_FILE
-    if not path.is_file():
-        inside = min(folder.glob(f"*/{CHECKPOINT_FILE}"), default=None)
-        example = f", such as {inside.parent}" if inside else ""
-        raise UserError(f"There is no {path}. Pass the folder of one run{example}.")
-    try:
-        return parse_checkpoint(path.read_bytes(), path)
-    except (DamagedCheckpoint, OSError) as error:
-        raise UserError(f"{path} is damaged, or is not the checkpoint of a run.") from error
-
-
 def _warn_of_edits(settings: Settings, digests: Mapping[str, str]) -> None:
     for choice in settings.choices:
-        name, digest = choice.component.name, choice.component.source_digest
-        if digests.get(name, digest) != digest and installed().packages.get(name) != DISTRIBUTION:
+        # Old runs hashed the component's own file alone.
+        unchanged = (None, code_digest(choice.component), choice.component.source_digest)
+        name = choice.component.name
+        if digests.get(name) not in unchanged and installed().packages.get(name) != DISTRIBUTION:
             logger.warning("The code of %s has changed since this run was trained.", name)
 
 

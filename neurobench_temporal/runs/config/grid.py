@@ -14,7 +14,7 @@ from ...contracts.combinations import check_combination, check_trace_decay, whol
 from ...contracts.path_task import PathTask
 from ...plugin.hookspecs import HOOK_OF_KIND
 from ...plugin.ownership import METHOD_KINDS, default_methods, owners, qualify
-from ...plugin.registry import PluginRef, installed
+from ...plugin.registry import PluginRef, file_imports, installed
 from .assembly import load_task
 from .config_file import ConfigFile, Several, read_config
 from .keys import RunKeys
@@ -161,6 +161,7 @@ def _check(settings: Settings) -> None:
         raise Incompatible(f"{task.name} has a target at every step, so readout does not apply.")
     if keys.optimizer != "sgd" and settings.origins.get("momentum") == "argument" and keys.momentum:
         raise Incompatible(f"momentum is for sgd, and the optimizer is {keys.optimizer}.")
+    file_imports([task, *methods.values()])
     methods["architecture"].check(methods.get("neuron"), keys.recurrent)
     if "neuron" not in methods or "rule" not in methods:
         return
@@ -192,6 +193,7 @@ def _matching(settings: Settings, sources: Sequence[Source], data_dir: PathLike 
     """The widths that give as many parameters as the default methods have."""
     defaults = _with_defaults(settings.task.component, dict.fromkeys(METHOD_KINDS))
     baseline = resolve(settings.task.component, defaults, sources)
+    settings.pin_imports()
     widths = matched_widths(settings, baseline, *load_task(settings, data_dir))
     return Source("--match-params", {"hidden": widths})
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...base.errors import UserError, unknown
+from ...base.sources import pin
 from ...contracts.path_task import PathTask
 from ...contracts.study import Cell
 from ...contracts.task import Task
 from ...energy import Costs
 from ...plugin.component import Choice
 from ...plugin.ownership import default_methods, owners, qualify
-from ...plugin.registry import Claim, existing_path, installed
+from ...plugin.registry import Claim, existing_path, file_imports, installed
 from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
 
 LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
@@ -52,18 +53,30 @@ class Settings:
             for name, value in choice.options.items()
         }
 
-    def config(self) -> dict[str, Any]:
-        """The content of `config.toml`."""
-        options = {
-            choice.component.name: {k: v for k, v in choice.options.items() if v is not None}
-            for choice in self.choices
-        }
+    def config(self, *, legacy: bool = True) -> dict[str, Any]:
+        """Return the content of `config.toml`.
+
+        Without `legacy`, options at their legacy value are left out, as in runs that predate them.
+        """
+        options = {}
+        for choice in self.choices:
+            implied = {} if legacy else choice.component.legacy_options()
+            options[choice.component.name] = {
+                key: v for key, v in choice.options.items() if v not in (None, implied.get(key))
+            }
         return {
             "task": self.task.component.name,
             "plugins": [choice.component.name for choice in self.methods.values()],
             **dict(self.keys),
             "options": {name: values for name, values in options.items() if values},
         }
+
+    def pin_imports(self) -> None:
+        """Give this run's plugin files the modules that they were loaded with.
+
+        Another cell of a grid may have other modules of the same names.
+        """
+        pin(file_imports(choice.component for choice in self.choices))
 
     def label(self) -> str:
         defaults = default_methods(Task, self.methods["architecture"].component)

@@ -1,106 +1,36 @@
-"""A run's folder: its name, its lock and its files."""
+"""Writes and reads the files of one run."""
 
 import csv
-import hashlib
 import io
 import json
-import re
+import tomllib
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tomli_w
 import torch
 
 from ...base.errors import RunError, UserError
-from ...base.files import replacing
-from ...layers.backend_choice import candidates
-from ...plugin.component import code_digests
+from ...base.sources import digest
 from ..config.settings import Settings
-from .results import FORMAT, RESULT_FILE, Result, check_format, read_result
-
-_LOCK_FILE = ".lock"
-
-
-def source_digest(settings: Settings) -> str:
-    """A digest of a run's code that is the same on any backend, and on tasks of one package."""
-    methods = [choice.component for choice in settings.methods.values()]
-    sources = code_digests(methods), code_digests([settings.task.component])[1]
-    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()
-
-
-def identity(settings: Settings, data_hash: str) -> str:
-    """A digest of all that decides a run's numbers: settings, data and source code."""
-    components = [choice.component for choice in settings.choices]
-    components += [type(backend) for backend in candidates(settings.keys.backend)]
-    text = json.dumps([settings.config(), data_hash, code_digests(components)], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def folder_name(settings: Settings, data_hash: str) -> str:
-    readable = re.sub(r"[^a-z0-9]+", "-", settings.label().lower()).strip("-")[:80]
-    return f"{readable}-{identity(settings, data_hash)[:12]}"
-
-
-class Busy(RunError):
-    """Another process holds the lock of a folder, which is this error's one argument."""
-
-    def __str__(self) -> str:
-        return f"Another process is training {self.args[0]}."
-
-    def lasts(self) -> bool:
-        try:
-            with filelock.FileLock(self.args[0] / _LOCK_FILE, blocking=False):
-                return False
-        except OSError as error:
-            return isinstance(error, filelock.Timeout)
-
-
-class Disk:
-    """All that a run does to files. A worker has the command do it."""
-
-    def __init__(self) -> None:
-        self.held: filelock.BaseFileLock | None = None
-
-    def lock(self, folder: Path) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.held = filelock.FileLock(folder / _LOCK_FILE)
-            self.held.acquire(blocking=False)
-        except filelock.Timeout:
-            raise Busy(folder) from None
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {folder.parent}: {error.strerror}. Change --out."
-            ) from None
-
-    def close(self) -> None:
-        """Give up the lock."""
-        if self.held:
-            self.held.release()
-
-    def result(self, folder: Path) -> Result | None:
-        return read_result(folder) if (folder / RESULT_FILE).is_file() else None
-
-    def read(self, path: Path) -> bytes | None:
-        return path.read_bytes() if path.exists() else None
-
-    def write(self, path: Path, content: bytes) -> None:
-        try:
-            with replacing(path) as draft:
-                draft.write_bytes(content)
-        except OSError as error:
-            raise RunError(f"Cannot write {path}: {error.strerror}.") from None
-
-    def rename(self, path: Path, target: Path) -> None:
-        path.replace(target)
+from .files import FileAccess
+from .identity import code_of, folder_name, names_with_settings
+from .results import (
+    CHECKPOINT_FILE,
+    CONFIG_FILE,
+    FORMAT,
+    HISTORY_FILE,
+    RESULT_FILE,
+    Result,
+    check_format,
+)
 
 
 class DamagedCheckpoint(RunError):
-    pass
+    """A checkpoint cannot be loaded, or fails its checksums."""
 
 
 def parse_checkpoint(stored: bytes, path: Path) -> dict[str, Any]:
@@ -115,56 +45,110 @@ def parse_checkpoint(stored: bytes, path: Path) -> dict[str, Any]:
     return content
 
 
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    """Load the checkpoint of a folder that the user named."""
+    path = folder / CHECKPOINT_FILE
+    if not path.is_file():
+        inside = min(folder.glob(f"*/{CHECKPOINT_FILE}"), default=None)
+        example = f", such as {inside.parent}" if inside else ""
+        raise UserError(f"There is no {path}. Pass the folder of one run{example}.")
+    try:
+        return parse_checkpoint(path.read_bytes(), path)
+    except (DamagedCheckpoint, OSError) as error:
+        raise UserError(f"{path} is damaged, or is no checkpoint of a run.") from error
+
+
 class RunFolder:
+    """The folder of the run with these settings and data, which `Data.describe` gives."""
+
     def __init__(
-        self, out: Path, settings: Settings, data_hash: str, disk: Disk | None = None
+        self, out: Path, settings: Settings, data: Mapping[str, Any], files: FileAccess
     ) -> None:
-        self.path = out / folder_name(settings, data_hash)
-        self.config = settings.config()
-        self.source = source_digest(settings)
-        self.checkpoint_path = self.path / "checkpoint.pt"
-        self.disk = disk or Disk()
+        self.path = out / folder_name(settings, data)
+        self.settings, self.config, self.files = settings, settings.config(), files
+        self.data = json.loads(json.dumps(data))
+        self.code = code_of(settings)
+        self.sources: list[dict[str, Any]] = []
+        """Each version of the code that has trained this run, with its first and last epoch."""
 
     def result(self) -> Result | None:
-        return self.disk.result(self.path)
+        return self.files.result(self.path)
 
     def epochs_done(self) -> int:
-        return len((self.disk.read(self.path / "history.csv") or b"").splitlines()[1:])
+        return len((self.files.read(self.path / HISTORY_FILE) or b"").splitlines()[1:])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.disk.lock(self.path)
-        with closing(self.disk):
+        self.files.lock(self.path)
+        with closing(self.files):
             yield
 
+    def with_other_code(self) -> tuple[Path, bool] | None:
+        """Return the newest folder that differs from this in code alone, and if it has finished."""
+        current = tomllib.loads(tomli_w.dumps(self.config))
+        before_new_options = tomllib.loads(tomli_w.dumps(self.settings.config(legacy=False)))
+        name = names_with_settings(self.settings)
+        for path in self.files.find_runs(self.path.parent, name, [current, before_new_options]):
+            with suppress(UserError, DamagedCheckpoint):
+                result = self.files.result(path)
+                if not self.changes_in_data(result or self._checkpoint_of(path) or {}):
+                    return path, result is not None
+        return None
+
+    def changes_in_data(self, stored: Mapping[str, Any]) -> list[str]:
+        """Return the entries in which a result's or checkpoint's data differ from this run's."""
+        data = stored.get("data", {})
+        return [key for key in data if key != "caveat" and data[key] != self.data.get(key)]
+
     def write_config(self) -> None:
-        self.disk.write(self.path / "config.toml", tomli_w.dumps(self.config).encode())
+        self.files.write(self.path / CONFIG_FILE, tomli_w.dumps(self.config).encode())
 
     def write_history(self, history: Sequence[Mapping[str, float]]) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(history)
-        self.disk.write(self.path / "history.csv", text.getvalue().encode())
+        self.files.write(self.path / HISTORY_FILE, text.getvalue().encode())
 
     def write_checkpoint(self, content: Mapping[str, Any]) -> None:
+        """Store the state after an epoch that today's code has just trained."""
+        epoch = len(content["history"])
+        if not (self.sources and self.code.items() <= self.sources[-1].items()):
+            self.sources.append(self.code | {"first_epoch": epoch})
+        self.sources[-1]["last_epoch"] = epoch
         serialized = io.BytesIO()
-        torch.save({"format": FORMAT, "config": self.config, **content}, serialized)
-        self.disk.write(self.checkpoint_path, serialized.getvalue())
+        torch.save(self._with_provenance(content), serialized)
+        self.files.write(self.path / CHECKPOINT_FILE, serialized.getvalue())
 
     def write_result(self, content: Mapping[str, Any]) -> Result:
-        content = {**content, "source": self.source}
-        text = json.dumps({"format": FORMAT, "config": self.config, **content}, indent=2)
-        self.disk.write(self.path / RESULT_FILE, f"{text}\n".encode())
+        content = {**content, **self.code}
+        if not all(self.code.items() <= entry.items() for entry in self.sources):
+            # Reports must not average this run with those that one version trained alone.
+            content["source"] = digest(self.code, self.sources)
+            changed_after = self.sources[0]["last_epoch"]
+            warning = f"The code changed after epoch {changed_after}: see sources in {RESULT_FILE}."
+            content["warnings"] = [*content["warnings"], warning]
+        text = json.dumps(self._with_provenance(content), indent=2)
+        self.files.write(self.path / RESULT_FILE, f"{text}\n".encode())
         return Result(json.loads(text), self.path)
 
     def read_checkpoint(self) -> dict[str, Any] | None:
-        stored = self.disk.read(self.checkpoint_path)
-        if stored is None:
-            return None
-        return parse_checkpoint(stored, self.checkpoint_path)
+        """Return this run's checkpoint, if it has one, and take over its record of sources."""
+        if checkpoint := self._checkpoint_of(self.path):
+            epochs = {"first_epoch": 1, "last_epoch": len(checkpoint["history"])}
+            unrecorded = {"source": None, "plugin_sources": {}, **epochs}
+            self.sources = checkpoint.get("sources", [unrecorded])
+        return checkpoint
 
     def set_checkpoint_aside(self) -> Path:
-        aside = self.checkpoint_path.with_suffix(".damaged")
-        self.disk.rename(self.checkpoint_path, aside)
+        aside = (self.path / CHECKPOINT_FILE).with_suffix(".damaged")
+        self.files.rename(self.path / CHECKPOINT_FILE, aside)
         return aside
+
+    def _checkpoint_of(self, folder: Path) -> dict[str, Any] | None:
+        stored = self.files.read(folder / CHECKPOINT_FILE)
+        return None if stored is None else parse_checkpoint(stored, folder / CHECKPOINT_FILE)
+
+    def _with_provenance(self, content: Mapping[str, Any]) -> dict[str, Any]:
+        provenance = {"data": self.data, "sources": self.sources}
+        return {"format": FORMAT, "config": self.config, **content, **provenance}

@@ -15,11 +15,11 @@ from ...plugin.registry import PluginRef
 from ..config.config_file import several
 from ..config.grid import as_list, expand
 from ..config.settings import Settings
-from ..store.folder import Disk
+from ..store.files import FileAccess
 from ..store.results import Result
-from ..train.progress import Line, Progress, Screen
+from ..train.progress import Progress, ProgressLine, Screen
 from ..train.runner import execute
-from ..workers.pool import Call, Slot, open_slots, spread
+from ..workers.pool import Call, Slot, open_slots, run_in_pool
 
 Outcome = Result | Exception
 
@@ -84,13 +84,15 @@ def run_cells(
     names, is_alone = labels(cells), len(cells) == 1
 
     def run_one(number: int, call: Call) -> Result:
-        line = Line(screen, "" if is_alone else names[number])
-        with closing(line), closing(Disk()) as disk:
-            return call(functools.partial(_execute, cells[number], out, data_dir), line, disk)
+        line = ProgressLine(screen, "" if is_alone else names[number])
+        with closing(line), closing(FileAccess()) as files:
+            return call(functools.partial(_execute, cells[number], out, data_dir), line, files)
 
     outcomes: dict[int, Outcome] = {}
-    tally = Line(screen)
-    ended = spread(run_one, len(cells), slots, lambda n, text: screen.say(f"{names[n]}: {text}"))
+    tally = ProgressLine(screen)
+    ended = run_in_pool(
+        run_one, len(cells), slots, lambda n, text: screen.say(f"{names[n]}: {text}")
+    )
     with screen, closing(tally), closing(ended):
         for number, outcome in ended:
             if is_alone and isinstance(outcome, Exception):
@@ -134,9 +136,9 @@ def labels(cells: Sequence[Settings]) -> list[str]:
 
 
 def _execute(
-    settings: Settings, out: Path, data_dir: PathLike | None, line: Line, disk: Disk
+    settings: Settings, out: Path, data_dir: PathLike | None, line: ProgressLine, files: FileAccess
 ) -> Result:
-    return execute(settings, out, data_dir, Progress(line), disk)
+    return execute(settings, out, data_dir, Progress(line), files)
 
 
 def _news(label: str, outcome: Outcome) -> str:

@@ -14,10 +14,11 @@ from ...data.batches import Batch, Split
 from ..config.assembly import check_fit
 from ..config.grid import run_key
 from ..config.settings import Settings
-from ..store.folder import Disk, RunFolder
-from ..train.progress import Line, Progress, Screen
+from ..store.files import FileAccess
+from ..store.folder import RunFolder
+from ..train.progress import Progress, ProgressLine, Screen
 from ..train.runner import prepare
-from ..workers.pool import Call, Slot, spread
+from ..workers.pool import Call, Slot, run_in_pool
 
 _TIMED_BATCHES = 3
 _LONGEST_REPLAYED_SECONDS = 0.015
@@ -38,11 +39,11 @@ def estimate(
     groups = list(by_seed.values())
 
     def time_one(number: int, call: Call) -> list[float]:
-        return call(functools.partial(_seconds_left, groups[number], out, data_dir), Disk())
+        return call(functools.partial(_seconds_left, groups[number], out, data_dir), FileAccess())
 
     found: dict[str, float | Exception] = {}
-    ended = spread(time_one, len(groups), slots, lambda _, text: screen.say(text))
-    with screen, closing(Line(screen)) as tally, closing(ended):
+    ended = run_in_pool(time_one, len(groups), slots, lambda _, text: screen.say(text))
+    with screen, closing(ProgressLine(screen)) as tally, closing(ended):
         for done, (number, outcome) in enumerate(ended, 1):
             tally.show(done, len(groups), f"timed {done} of {len(groups)}")
             for position, cell in enumerate(groups[number]):
@@ -54,13 +55,13 @@ def estimate(
 
 @torch.enable_grad()
 def _seconds_left(
-    seeds: Sequence[Settings], out: Path, data_dir: PathLike | None, disk: Disk
+    seeds: Sequence[Settings], out: Path, data_dir: PathLike | None, files: FileAccess
 ) -> list[float]:
     with torch.random.fork_rng(devices=[]):
         trainer = prepare(seeds[0], data_dir)
         data, size = trainer.data, trainer.keys.batch_size
-        data_hash = data.describe()["hash"]
-        folders = [RunFolder(out, settings, data_hash, disk) for settings in seeds]
+        description = data.describe()
+        folders = [RunFolder(out, settings, description, files) for settings in seeds]
         if all(folder.result() for folder in folders):
             return [0.0] * len(seeds)
         check_fit(trainer.network, data, size)

@@ -18,10 +18,11 @@ from ...plugin.component import Between, Space
 from ...plugin.options import as_typed
 from ..config.assembly import load_task
 from ..config.settings import Settings
-from ..store.folder import Disk, folder_name
+from ..store.files import FileAccess
+from ..store.identity import folder_name
 from ..store.results import FORMAT, check_format
-from ..train.progress import Line, Screen
-from ..workers.pool import Call, Slot, spread
+from ..train.progress import ProgressLine, Screen
+from ..workers.pool import Call, Slot, run_in_pool
 from .search_space import with_values
 from .trial import COMPLETE, run_trial
 
@@ -50,11 +51,13 @@ class Search:
     def __init__(
         self, start: Settings, space: Mapping[str, Space], out: Path, data_dir: PathLike | None
     ) -> None:
-        self.start, self.data_dir, self.disk = start, data_dir, Disk()
+        self.start, self.data_dir, self.files = start, data_dir, FileAccess()
         self.space = {key: _distribution(values) for key, values in space.items()}
+        start.pin_imports()
         data = load_task(start, data_dir)[1]
-        data_hash = dataclasses.replace(data, test=data.valid).describe()["hash"]
-        self.folder = out / f"tune-{folder_name(start, data_hash + repr(sorted(space.items())))}"
+        searched = dataclasses.replace(data, test=data.valid).describe()
+        searched["space"] = repr(sorted(space.items()))
+        self.folder = out / f"tune-{folder_name(start, searched)}"
         self.is_maximized = start.task.component.higher_is_better
         self.trials: dict[int, Trial] = {}
         self.lock = threading.Lock()
@@ -68,13 +71,13 @@ class Search:
 
     def run(self, budget: int, slots: Sequence[Slot], screen: Screen) -> dict[str, Any]:
         """Go on until `budget` trials have ended. Write the best as a config, and describe it."""
-        self.disk.lock(self.folder)
-        with closing(self.disk), screen:
+        self.files.lock(self.folder)
+        with closing(self.files), screen:
             self._restore()
             if self.trials:
                 screen.say(f"resuming after {len(self.trials)} trials")
             numbers = [number for number in range(1, budget + 1) if number not in self.trials]
-            ended = spread(
+            ended = run_in_pool(
                 lambda n, call: self._try(numbers[n], call, screen),
                 len(numbers),
                 slots[: len(numbers)],
@@ -102,7 +105,7 @@ class Search:
             work = functools.partial(
                 run_trial, with_values(self.start, trial.values), self.data_dir
             )
-            with closing(Line(screen, f"trial {number}")) as line:
+            with closing(ProgressLine(screen, f"trial {number}")) as line:
                 trial.state = call(work, line, _Referee(asked, trial))
             state = _state(trial)
         finally:
@@ -124,7 +127,7 @@ class Search:
         path = self.folder / "trials.json"
         try:
             content = json.loads(
-                self.disk.read(path) or json.dumps({"format": FORMAT, "trials": []})
+                self.files.read(path) or json.dumps({"format": FORMAT, "trials": []})
             )
         except ValueError as error:
             raise UserError(f"{path} is damaged: {error}. Delete it to search afresh.") from None
@@ -144,7 +147,7 @@ class Search:
     def _record(self, trial: Trial) -> None:
         self.trials[trial.number] = trial
         content = {"format": FORMAT, "trials": list(map(dataclasses.asdict, self.trials.values()))}
-        self.disk.write(self.folder / "trials.json", json.dumps(content, indent=1).encode())
+        self.files.write(self.folder / "trials.json", json.dumps(content, indent=1).encode())
 
     def _conclude(self, budget: int) -> dict[str, Any]:
         # An earlier command may have had a larger budget, which must not count in a comparison.
@@ -157,7 +160,7 @@ class Search:
             with_values(self.start, best.values),
             self.folder / f"best-of-{budget}.toml",
         )
-        self.disk.write(path, tomli_w.dumps(settings.config()).encode())
+        self.files.write(path, tomli_w.dumps(settings.config()).encode())
         return {
             "metric": self.start.task.component.metric,
             "valid": best.valid[-1],

@@ -18,7 +18,7 @@ from ..config.assembly import check_fit
 from ..config.settings import Settings
 from ..train.runner import prepare
 from ..train.training import Trainer
-from ..workers.pool import open_slots, spread
+from ..workers.pool import open_slots, run_in_pool
 
 _FEWEST_ROUNDS = 3
 
@@ -56,7 +56,7 @@ def measure_apart(
     """In a new process, whose peak memory is then the run's."""
     work = functools.partial(_measure, settings, data_dir, seconds, updates)
     with open_slots([settings.keys.device], jobs=1) as slots:
-        ((_, found),) = spread(lambda _, call: call(work), 1, slots, lambda *_: None)
+        ((_, found),) = run_in_pool(lambda _, call: call(work), 1, slots, lambda *_: None)
     return found
 
 

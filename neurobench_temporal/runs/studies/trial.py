@@ -9,7 +9,7 @@ from ...base.errors import RunError
 from ...base.files import PathLike
 from ..config.assembly import check_fit
 from ..config.settings import Settings
-from ..train.progress import Line, Progress
+from ..train.progress import Progress, ProgressLine
 from ..train.runner import prepare
 
 COMPLETE, PRUNED, DIVERGED = "complete", "pruned", "diverged"
@@ -20,7 +20,9 @@ class Referee(Protocol):
 
 
 @torch.enable_grad()
-def run_trial(settings: Settings, data_dir: PathLike | None, line: Line, referee: Referee) -> str:
+def run_trial(
+    settings: Settings, data_dir: PathLike | None, line: ProgressLine, referee: Referee
+) -> str:
     """Train for as long as the referee allows, and say how it ended."""
     with torch.random.fork_rng(devices=[]):
         trainer, keys, progress = prepare(settings, data_dir), settings.keys, Progress(line)

@@ -54,7 +54,6 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
             and (warning := rate_warning(row["name"], row["firing_rate"]))
         ],
         "versions": _versions(settings),
-        "plugin_sources": {c.component.name: c.component.source_digest for c in settings.choices},
     }
 
 

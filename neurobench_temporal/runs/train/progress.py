@@ -59,7 +59,7 @@ class Screen:
         self.__enter__()
 
 
-class Line:
+class ProgressLine:
     """One run's messages and progress bar. It has a label if several runs share the screen."""
 
     def __init__(self, screen: Screen, label: str = "") -> None:
@@ -96,10 +96,10 @@ class Line:
 
 
 class Progress:
-    """Counts a run's batches and reports them to its `Line`, which may be in another process."""
+    """Counts a run's batches and reports them to its line, which may be in another process."""
 
-    def __init__(self, line: Line | None = None, *, quiet: bool = False) -> None:
-        self.line = line or Line(Screen(quiet=quiet))
+    def __init__(self, line: ProgressLine | None = None, *, quiet: bool = False) -> None:
+        self.line = line or ProgressLine(Screen(quiet=quiet))
         self.own_screen = nullcontext() if line else self.line.screen
 
     def say(self, message: str) -> None:

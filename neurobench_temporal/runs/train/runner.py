@@ -1,5 +1,7 @@
 """One run from start to end: load, build, train or resume, and record."""
 
+import dataclasses
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,11 @@ from ...contracts.rule import LearningRule
 from ...plugin.registry import PluginRef
 from ..config.assembly import build_network, check_fit, load_task, rehearse
 from ..config.grid import as_list, expand
-from ..config.settings import Settings
-from ..store.folder import DamagedCheckpoint, Disk, RunFolder
-from ..store.results import Result
+from ..config.settings import Settings, Source, resolve
+from ..config.stored import stored_settings
+from ..store.files import FileAccess
+from ..store.folder import DamagedCheckpoint, RunFolder, load_checkpoint
+from ..store.results import CHECKPOINT_FILE, Result
 from .outcome import receptive_field_notice, summarize
 from .progress import Progress
 from .training import Trainer, seed_everything
@@ -48,11 +52,28 @@ def run(
             "ntb.run trains one network: name one task, and one plugin of each kind. "
             "ntb.run_grid trains several."
         )
-    return execute(grid.cells[0], Path(out), data_dir, Progress(quiet=not progress))
+    return execute(grid.cells[0], Path(out), data_dir, Progress(quiet=not progress), FileAccess())
+
+
+def resume(path: Path, plugins: Sequence[PluginRef], data_dir: PathLike | None) -> Result:
+    """Continue the run in a folder under today's code, or return it if it has finished."""
+    progress, files = Progress(), FileAccess()
+    if finished := files.result(path):
+        progress.line.introduce(str(path), "finished earlier")
+        return _after_warnings(finished, progress)
+    settings = stored_settings(load_checkpoint(path)["config"], plugins)
+    # Resolving the same values again finds the published cell that they repeat.
+    methods = {kind: choice.component for kind, choice in settings.methods.items()}
+    resolved = resolve(settings.task.component, methods, [Source("", settings.flat())])
+    settings = dataclasses.replace(settings, published=resolved.published)
+    return _after_warnings(
+        _finish(settings, path.parent, data_dir, progress, files, path), progress
+    )
 
 
 def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
-    """The run's data, its untrained network and its optimiser."""
+    """Load a run's data, and build its untrained network and optimiser."""
+    settings.pin_imports()
     task, data = load_task(settings, data_dir)
     seed_everything(settings.keys.seed, 0)
     network = build_network(settings, task, data)
@@ -61,13 +82,13 @@ def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
 
 
 def execute(
-    settings: Settings,
-    out: Path,
-    data_dir: PathLike | None,
-    progress: Progress,
-    disk: Disk | None = None,
+    settings: Settings, out: Path, data_dir: PathLike | None, progress: Progress, files: FileAccess
 ) -> Result:
-    result = _finish(settings, out, data_dir, progress, disk)
+    """Train the run with these settings in its folder under `out`, unless it has finished."""
+    return _after_warnings(_finish(settings, out, data_dir, progress, files), progress)
+
+
+def _after_warnings(result: Result, progress: Progress) -> Result:
     for warning in result.warnings:
         progress.say(f"Warning: {warning}")
     return result
@@ -75,12 +96,17 @@ def execute(
 
 @torch.enable_grad()
 def _finish(
-    settings: Settings, out: Path, data_dir: PathLike | None, progress: Progress, disk: Disk | None
+    settings: Settings,
+    out: Path,
+    data_dir: PathLike | None,
+    progress: Progress,
+    files: FileAccess,
+    path: Path | None = None,
 ) -> Result:
     with torch.random.fork_rng(devices=[]):
         trainer = prepare(settings, data_dir)
-        description = trainer.data.describe()
-        folder = RunFolder(out, settings, description["hash"], disk)
+        folder = RunFolder(out, settings, trainer.data.describe(), files)
+        folder.path = path or folder.path
         if finished := folder.result():
             progress.line.introduce(settings.label(), "finished earlier")
             return finished
@@ -92,31 +118,54 @@ def _finish(
         with folder.locked():
             if finished := folder.result():  # Another process has just finished it.
                 return finished
+            _restore(trainer, folder, progress)
             _train(trainer, folder, progress)
-            return folder.write_result(summarize(settings, trainer) | {"data": description})
+            return folder.write_result(summarize(settings, trainer))
 
 
-def _train(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
-    keys = trainer.keys
-    folder.write_config()
+def _restore(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
+    """Load the folder's checkpoint. Without one, name any run that differs only in its code."""
     try:
         checkpoint = folder.read_checkpoint()
     except DamagedCheckpoint as error:
         checkpoint, aside = None, folder.set_checkpoint_aside()
         progress.say(f"Warning: {error} It is now {aside.name}, and the run starts again.")
-    if checkpoint:
+    if checkpoint is None:
+        if earlier := folder.with_other_code():
+            path, is_finished = earlier
+            advice = f" To continue that run instead: ntb resume {shlex.quote(str(path))}"
+            note = f"Note: {path} has the same settings but other code, so this run starts afresh."
+            progress.say(note if is_finished else note + advice)
+        return
+    if changes := folder.changes_in_data(checkpoint):
+        raise UserError(
+            f"The data differ from those that {folder.path} was trained on, in "
+            f"{', '.join(changes)}. Restore them, or start a new run with `ntb run`."
+        )
+    if "data" not in checkpoint:
+        progress.say("Warning: this run is too old to record its data, so they are not checked.")
+    try:
         trainer.restore(checkpoint)
-        folder.write_history(trainer.history)
-        progress.say(f"resuming after epoch {len(trainer.history)}")
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"The checkpoint in {folder.path} does not fit the network that its plugins build "
+            f"now. Start a new run with `ntb run`. {' '.join(str(error).split())}"
+        ) from None
+    folder.write_history(trainer.history)
+    progress.say(f"resuming after epoch {len(trainer.history)}")
+
+
+def _train(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
+    keys = trainer.keys
+    folder.write_config()
     batches = trainer.data.train.batch_count(keys.batch_size)
     with progress.training(len(trainer.history), keys.epochs, batches):
         while len(trainer.history) < keys.epochs:
             try:
                 row = trainer.run_epoch(progress)
             except RunError as error:
-                kept = f" Epoch {len(trainer.history)} is kept in {folder.checkpoint_path}."
-                advice = "Try a lower lr, or grad_clip."
-                raise RunError(f"{error}{kept if trainer.history else ''} {advice}") from None
+                kept = f" Epoch {len(trainer.history)} is kept in {folder.path / CHECKPOINT_FILE}."
+                raise RunError(f"{error}{kept if trainer.history else ''}") from None
             folder.write_checkpoint(trainer.checkpoint())
             folder.write_history(trainer.history)
             progress.finish_epoch(row, trainer.network.task.metric)

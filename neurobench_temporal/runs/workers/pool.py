@@ -16,9 +16,10 @@ import cloudpickle
 import torch
 
 from ...base.errors import RunError, UserError
+from ...base.sources import Source
 from ...plugin.component import Component
 from ...plugin.registry import installed
-from ..store.folder import Busy
+from ..store.files import FolderLocked
 from .worker import ASKS, RAISES, RETURNS, WorkerLost, WorkerProcess, thread_limits
 
 MOST_JOBS = 256
@@ -70,7 +71,7 @@ def _visible_gpus() -> list[str]:
     return listed.split(",")[:count] if listed else list(map(str, range(count)))
 
 
-def spread(
+def run_in_pool(
     function: Callable[[int, Call], T], count: int, slots: Sequence[Slot], say: Callable[..., None]
 ) -> Generator[tuple[int, T | Exception], None, None]:
     """Yield each number below `count` with `function(number, call)` or its error, as they end.
@@ -92,7 +93,7 @@ class _Pool:
         self.waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self.ended: queue.SimpleQueue[tuple[int | None, Any]] = queue.SimpleQueue()
         self.losses: collections.Counter[int] = collections.Counter()
-        self.busy: dict[int, Busy] = {}
+        self.busy: dict[int, FolderLocked] = {}
         self.stopping = threading.Event()
         self.threads: list[threading.Thread] = []
         self.workers: dict[threading.Thread, Worker] = {}
@@ -154,12 +155,12 @@ class _Pool:
         number = self.waiting.get()
         if number is None:
             return
-        while number in self.busy and self.busy[number].lasts():
+        while number in self.busy and self.busy[number].is_still_locked():
             if self.stopping.wait(1):
                 return
         try:
             self.ended.put((number, self.function(number, call)))
-        except Busy as busy:
+        except FolderLocked as busy:
             if self.count == 1:
                 self.ended.put((number, busy))
                 return
@@ -180,8 +181,10 @@ class _Pool:
 
 def _call(worker: Worker, work: Callable[..., Any], *hosts: Any) -> Any:
     packed = io.BytesIO()
-    _Packer(packed).dump((work, len(hosts)))
-    kind, content = pickle.loads(worker.exchange(packed.getvalue()))
+    packer = _Packer(packed)
+    packer.dump((work, len(hosts)))
+    message = pickle.dumps((packer.imported_sources, packed.getvalue()))
+    kind, content = pickle.loads(worker.exchange(message))
     while kind == ASKS:
         host, method, arguments = content
         try:
@@ -199,10 +202,15 @@ def _call(worker: Worker, work: Callable[..., Any], *hosts: Any) -> Any:
 class _Packer(cloudpickle.Pickler):
     """Sends the code of a component from a lone file, as it was when it was loaded."""
 
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.imported_sources: dict[str, Source] = {}
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and issubclass(value, Component):
             module = sys.modules.get(value.__module__)
             is_installed = value in installed().components.values()
             if module and not module.__package__ and not is_installed:
                 cloudpickle.register_pickle_by_value(module)
+                self.imported_sources |= value.imported_sources
         return super().reducer_override(value)

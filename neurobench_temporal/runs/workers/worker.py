@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...base.errors import RunError, UserError
+from ...base.sources import pin
 
 ASKS, RETURNS, RAISES = "asks", "returns", "raises"
 
@@ -101,7 +102,9 @@ class _Command:
 
     def do_next(self) -> None:
         try:
-            work, hosts = pickle.loads(self.received.get())
+            sources, packed = pickle.loads(self.received.get())
+            pin(sources)
+            work, hosts = pickle.loads(packed)
             self.send(RETURNS, work(*(_StandIn(self, host) for host in range(hosts))))
         except (UserError, RunError) as error:
             self.send(RAISES, error)

@@ -18,9 +18,9 @@ from strangers import Quadratic
 import neurobench_temporal as ntb
 from neurobench_temporal.plugin.registry import installed
 from neurobench_temporal.runs.config.grid import expand
-from neurobench_temporal.runs.store.folder import Busy
+from neurobench_temporal.runs.store.files import FolderLocked
 from neurobench_temporal.runs.studies.campaign import labels
-from neurobench_temporal.runs.workers.pool import open_slots, spread
+from neurobench_temporal.runs.workers.pool import open_slots, run_in_pool
 from neurobench_temporal.runs.workers.worker import WorkerLost
 
 TWO_RULES = """
@@ -129,7 +129,7 @@ def test_no_thread_is_left_waiting_for_a_worker_that_never_gets_ready():
     ready = SimpleNamespace(wait_until_ready=waits.wait, stop=lambda: None)
     pending = SimpleNamespace(wait_until_ready=wait_until_stopped, stop=stopped.set)
     before = set(threading.enumerate())
-    ended = spread(lambda number, call: -number, 2, [lambda: ready, lambda: pending], print)
+    ended = run_in_pool(lambda number, call: -number, 2, [lambda: ready, lambda: pending], print)
     assert list(ended) == [(0, 0), (1, -1)]
     assert set(threading.enumerate()) <= before
 
@@ -218,7 +218,7 @@ def test_a_cell_that_another_command_has_is_waited_for(tmp_path, monkeypatch):
     finished = (first.folder / "result.json").rename(tmp_path / "held back")
     other_command = filelock.FileLock(first.folder / ".lock", thread_local=False)
     other_command.acquire()
-    lasts, waited = Busy.lasts, []
+    lasts, waited = FolderLocked.is_still_locked, []
 
     def finish_once_waited_for(busy):
         answer = lasts(busy)
@@ -229,6 +229,6 @@ def test_a_cell_that_another_command_has_is_waited_for(tmp_path, monkeypatch):
             waited.append(busy)
         return answer
 
-    monkeypatch.setattr(Busy, "lasts", finish_once_waited_for)
+    monkeypatch.setattr(FolderLocked, "is_still_locked", finish_once_waited_for)
     assert run_grid(tmp_path, seeds=2)[0] == first
     assert waited

@@ -1,0 +1,88 @@
+"""File access under `--out`. Workers reach it through a proxy, so only the command writes there."""
+
+import contextlib
+import functools
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ...base.errors import RunError, UserError
+from ...base.files import replacing
+from .results import CHECKPOINT_FILE, CONFIG_FILE, RESULT_FILE, Result, read_result
+
+_LOCK_FILE = ".lock"
+
+
+class FolderLocked(RunError):
+    """Another process holds the lock of a folder, which is this error's one argument."""
+
+    def __str__(self) -> str:
+        return f"Another process is training {self.args[0]}."
+
+    def is_still_locked(self) -> bool:
+        try:
+            with filelock.FileLock(self.args[0] / _LOCK_FILE, blocking=False):
+                return False
+        except OSError as error:
+            return isinstance(error, filelock.Timeout)
+
+
+class FileAccess:
+    """The file operations of one run, and the lock of its folder."""
+
+    def __init__(self) -> None:
+        self.held: filelock.BaseFileLock | None = None
+
+    def lock(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.held = filelock.FileLock(folder / _LOCK_FILE)
+            self.held.acquire(blocking=False)
+        except filelock.Timeout:
+            raise FolderLocked(folder) from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {folder.parent}: {error.strerror}. Change --out."
+            ) from None
+
+    def close(self) -> None:
+        """Release the lock."""
+        if self.held:
+            self.held.release()
+
+    def result(self, folder: Path) -> Result | None:
+        return read_result(folder) if (folder / RESULT_FILE).is_file() else None
+
+    def read(self, path: Path) -> bytes | None:
+        return path.read_bytes() if path.exists() else None
+
+    def write(self, path: Path, content: bytes) -> None:
+        try:
+            with replacing(path) as draft:
+                draft.write_bytes(content)
+        except OSError as error:
+            raise RunError(f"Cannot write {path}: {error.strerror}.") from None
+
+    def rename(self, path: Path, target: Path) -> None:
+        path.replace(target)
+
+    def find_runs(
+        self, out: Path, name: re.Pattern[str], configs: Sequence[Mapping[str, Any]]
+    ) -> list[Path]:
+        """Return the trained folders that have this name and one of these configs, newest first."""
+        saved_at = {}
+        for folder in filter(name.fullmatch, os.listdir(out)):  # noqa: PTH208 (much quicker)
+            with contextlib.suppress(OSError, ValueError):
+                if _config_of(out / folder) in configs:
+                    saved_at[out / folder] = (out / folder / CHECKPOINT_FILE).stat().st_mtime
+        return sorted(saved_at, key=saved_at.__getitem__, reverse=True)
+
+
+@functools.cache  # Each cell of a grid may ask about the same folders.
+def _config_of(folder: Path) -> dict[str, Any]:
+    return tomllib.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
