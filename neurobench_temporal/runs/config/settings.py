@@ -53,17 +53,12 @@ class Settings:
             for name, value in choice.options.items()
         }
 
-    def config(self, *, legacy: bool = True) -> dict[str, Any]:
-        """Return the content of `config.toml`.
-
-        Without `legacy`, options at their legacy value are left out, as in runs that predate them.
-        """
-        options = {}
-        for choice in self.choices:
-            implied = {} if legacy else choice.component.legacy_options()
-            options[choice.component.name] = {
-                key: v for key, v in choice.options.items() if v not in (None, implied.get(key))
-            }
+    def config(self) -> dict[str, Any]:
+        """Return the content of `config.toml`."""
+        options = {
+            choice.component.name: {k: v for k, v in choice.options.items() if v is not None}
+            for choice in self.choices
+        }
         return {
             "task": self.task.component.name,
             "plugins": [choice.component.name for choice in self.methods.values()],

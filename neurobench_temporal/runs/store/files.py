@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,17 +72,26 @@ class FileAccess:
         path.replace(target)
 
     def find_runs(
-        self, out: Path, name: re.Pattern[str], configs: Sequence[Mapping[str, Any]]
-    ) -> list[Path]:
-        """Return the trained folders that have this name and one of these configs, newest first."""
-        saved_at = {}
-        for folder in filter(name.fullmatch, os.listdir(out)):  # noqa: PTH208 (much quicker)
+        self, out: Path, name: re.Pattern[str], config: Mapping[str, Any]
+    ) -> list[tuple[Path, dict[str, Any]]]:
+        """Return the trained folders of this name, newest first, each with its stored config.
+
+        That must agree with `config`, but may lack keys that are newer than the run.
+        """
+        found = []
+        for folder in map(out.joinpath, filter(name.fullmatch, os.listdir(out))):  # noqa: PTH208
             with contextlib.suppress(OSError, ValueError):
-                if _config_of(out / folder) in configs:
-                    saved_at[out / folder] = (out / folder / CHECKPOINT_FILE).stat().st_mtime
-        return sorted(saved_at, key=saved_at.__getitem__, reverse=True)
+                if _is_part_of(stored := _config_of(folder), config):
+                    found.append(((folder / CHECKPOINT_FILE).stat().st_mtime, folder, stored))
+        return [(folder, stored) for _, folder, stored in sorted(found, reverse=True)]
 
 
 @functools.cache  # Each cell of a grid may ask about the same folders.
 def _config_of(folder: Path) -> dict[str, Any]:
     return tomllib.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
+
+
+def _is_part_of(part: Any, whole: Any) -> bool:
+    if isinstance(part, dict) and isinstance(whole, dict):
+        return all(_is_part_of(value, whole.get(key)) for key, value in part.items())
+    return part == whole

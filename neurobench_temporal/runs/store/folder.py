@@ -16,6 +16,7 @@ import torch
 from ...base.errors import RunError, UserError
 from ...base.sources import digest
 from ..config.settings import Settings
+from ..config.stored import stored_settings
 from .files import FileAccess
 from .identity import code_of, folder_name, names_with_settings
 from .results import (
@@ -85,14 +86,14 @@ class RunFolder:
 
     def with_other_code(self) -> tuple[Path, bool] | None:
         """Return the newest folder that differs from this in code alone, and if it has finished."""
-        current = tomllib.loads(tomli_w.dumps(self.config))
-        before_new_options = tomllib.loads(tomli_w.dumps(self.settings.config(legacy=False)))
-        name = names_with_settings(self.settings)
-        for path in self.files.find_runs(self.path.parent, name, [current, before_new_options]):
-            with suppress(UserError, DamagedCheckpoint):
-                result = self.files.result(path)
-                if not self.changes_in_data(result or self._checkpoint_of(path) or {}):
-                    return path, result is not None
+        name, config = names_with_settings(self.settings), tomllib.loads(tomli_w.dumps(self.config))
+        components = [choice.component for choice in self.settings.choices]
+        for path, stored in self.files.find_runs(self.path.parent, name, config):
+            with suppress(UserError, DamagedCheckpoint, KeyError):  # Pass over a damaged folder.
+                if stored_settings(stored, components).config() == self.config:
+                    result = self.files.result(path)
+                    if not self.changes_in_data(result or self._checkpoint_of(path) or {}):
+                        return path, result is not None
         return None
 
     def changes_in_data(self, stored: Mapping[str, Any]) -> list[str]:

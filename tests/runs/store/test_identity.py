@@ -263,7 +263,9 @@ def test_resume_records_which_code_trained_which_epochs(cli):
     assert f"Saved in {folder}" in cli(f"resume {folder}").stdout
 
 
-@pytest.mark.parametrize(("factor", "classes", "entry"), [(2, "ab", "scaling"), (1, "cd", "class_")])
+@pytest.mark.parametrize(
+    ("factor", "classes", "entry"), [(2, "ab", "scaling"), (1, "cd", "class_")]
+)
 def test_resume_refuses_changed_data(cli, factor, classes, entry):
     x = np.random.default_rng(0).normal(size=(40, 6))
     np.savez("data.npz", x=x, y=list("ab") * 20)
