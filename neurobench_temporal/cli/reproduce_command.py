@@ -12,7 +12,7 @@ import click
 from .training_options import Request, training_options
 
 _STATISTICS = {
-    "test_best": "the best test epoch, which flatters. `test` is at the epoch chosen on validation",
+    "test_best": "the best test epoch, an optimistic score. `test` is at the best validation epoch",
     "test": "the test score at the epoch chosen on validation",
 }
 
@@ -21,11 +21,12 @@ _STATISTICS = {
 @click.argument("table")
 @training_options(without=["config", "match_params"])
 def reproduce_command(request: Request, table: str) -> None:
-    """Train a table of a study, and print our values beside the published.
+    """Train a table of a study, and print our values beside the published ones.
 
     --task, --plugin, --recurrent and --feedforward narrow the table, and --recipe names the study.
-    --dry-run stops after the estimate of the time. A wrong TABLE lists those that there are.
+    --dry-run only estimates the time, and downloads nothing. An unknown TABLE lists the tables.
     """
+    from ..data.downloads import MissingData
     from ..runs.config.grid import run_key
     from ..runs.studies.campaign import labels, raise_failures, run_cells
     from ..runs.studies.estimate import estimate
@@ -37,32 +38,41 @@ def reproduce_command(request: Request, table: str) -> None:
     if request.commands:
         request.preview(runs)
         return
-    outcomes = []
+    outcomes: dict[str, Any] = {}
     with request.slots(runs) as slots:
         screen.say(f"Timing a few batches of each of {len(runs):,} runs.")
-        seconds = estimate(runs, request.out, request.data_dir, slots, screen)
-        for label, found in zip(labels(runs), seconds, strict=True):
-            if isinstance(found, Exception):
-                screen.say(f"Cannot time {label}: {found}")
-        screen.say(_forecast([s for s in seconds if not isinstance(s, Exception)], len(slots) or 1))
+        seconds = estimate(runs, request.out, request.data_dir, slots, screen, not request.dry_run)
+        screen.say(_forecast(labels(runs), seconds, len(slots) or 1))
         if not request.dry_run:
-            outcomes = run_cells(runs, request.out, request.data_dir, slots, screen)
-    by_key = dict(zip(map(run_key, runs), outcomes, strict=False))
-    rows = [compare(entry, by_key) for entry in entries]
+            timed = zip(map(run_key, runs), seconds, strict=True)
+            outcomes = {key: found for key, found in timed if isinstance(found, MissingData)}
+            ready = [run for run in runs if run_key(run) not in outcomes]
+            ended = run_cells(ready, request.out, request.data_dir, slots, screen)
+            outcomes.update(zip(map(run_key, ready), ended, strict=True))
+    rows = [compare(entry, outcomes) for entry in entries]
     if request.as_json:
         click.echo("\n".join(map(json.dumps, rows)))
     else:
         _show(rows)
     if outcomes:
-        raise_failures(runs, outcomes)
+        raise_failures(runs, [outcomes[run_key(run)] for run in runs])
 
 
-def _forecast(seconds: Sequence[float], at_once: int) -> str:
-    left = [each for each in seconds if each]
+def _forecast(labels: Sequence[str], seconds: Sequence[float | Exception], at_once: int) -> str:
+    """Describe the estimate: a line for each distinct error, and then the total time."""
+    failed: dict[str, list[str]] = {}
+    for label, found in zip(labels, seconds, strict=True):
+        if isinstance(found, Exception):
+            failed.setdefault(str(found), []).append(label)
+    errors = "".join(
+        f"Cannot time {first}{f' and {len(others):,} more' if others else ''}: {error}\n"
+        for error, (first, *others) in failed.items()
+    )
+    left = [each for each in seconds if each and not isinstance(each, Exception)]
     total = max([sum(left) / at_once, *left])
     return (
-        f"Estimated time: {timedelta(seconds=round(total))} for {len(left):,} runs, "
-        f"{at_once} at once. {len(seconds) - len(left):,} finished earlier."
+        f"{errors}Estimated time: {timedelta(seconds=round(total))} for {len(left):,} runs, "
+        f"{at_once} at once. {seconds.count(0):,} finished earlier."
     )
 
 

@@ -1,16 +1,19 @@
 """How long runs will take, from timing a few batches of each."""
 
+import contextvars
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ...base.files import PathLike
 from ...data.batches import Batch, Split
+from ...data.downloads import MissingData, may_download
 from ..config.assembly import check_fit
 from ..config.grid import run_key
 from ..config.settings import Settings
@@ -30,16 +33,29 @@ def estimate(
     data_dir: PathLike | None,
     slots: Sequence[Slot],
     screen: Screen,
+    download: bool,
 ) -> list[float | Exception]:
-    """The seconds that each cell has left, or why it cannot run."""
+    """Return the seconds of training that each cell has left, or the error that stops it.
+
+    Once a task's data prove to be missing, its other cells get that error without being tried.
+    """
     by_seed: dict[str, list[Settings]] = {}
     for cell in cells:
         unseeded = dataclasses.replace(cell, keys=cell.keys.model_copy(update={"seed": 0}))
         by_seed.setdefault(run_key(unseeded), []).append(cell)
     groups = list(by_seed.values())
+    missing: dict[str, MissingData] = {}
 
     def time_one(number: int, call: Call) -> list[float]:
-        return call(functools.partial(_seconds_left, groups[number], out, data_dir), FileAccess())
+        task = groups[number][0].task.component.name
+        if task in missing:
+            raise missing[task]
+        work = functools.partial(_seconds_left, groups[number], out, data_dir)
+        try:
+            return call(functools.partial(_allowing_downloads, download, work), FileAccess())
+        except MissingData as error:
+            missing[task] = error
+            raise
 
     found: dict[str, float | Exception] = {}
     ended = run_in_pool(time_one, len(groups), slots, lambda _, text: screen.say(text))
@@ -51,6 +67,13 @@ def estimate(
                     outcome if isinstance(outcome, Exception) else outcome[position]
                 )
     return [found[run_key(cell)] for cell in cells]
+
+
+def _allowing_downloads(allowed: bool, work: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `work` with `may_download` set. A worker does not inherit context variables."""
+    context = contextvars.copy_context()
+    context.run(may_download.set, allowed)
+    return context.run(work, *arguments)
 
 
 @torch.enable_grad()
@@ -65,11 +88,11 @@ def _seconds_left(
         if all(folder.result() for folder in folders):
             return [0.0] * len(seeds)
         check_fit(trainer.network, data, size)
-        progress, scored = Progress(quiet=True), _Head(data.valid, 1)
+        progress, scored = Progress(quiet=True), _FirstBatches(data.valid, 1)
 
         def short_epoch(batches: int) -> tuple[float, float]:
-            """The seconds of a training step, and of scoring a batch."""
-            train = _Head(data.train, batches)
+            """Return the seconds that a training step takes, and that evaluating a batch takes."""
+            train = _FirstBatches(data.train, batches)
             trainer.data = dataclasses.replace(data, train=train, valid=scored, test=scored)
             trainer.history.clear()
             with progress.training(0, 1, batches):
@@ -77,7 +100,7 @@ def _seconds_left(
             step = row["seconds_per_step"]
             return step, max(0, row["seconds"] - step * train.batch_count(size)) / 2
 
-        short_epoch(1)  # Compiles.
+        short_epoch(1)  # A warm-up, which compiles the kernels.
         per_step, per_scoring = short_epoch(_TIMED_BATCHES)
         if trainer.recorder and per_step < _LONGEST_REPLAYED_SECONDS:
             # A few batches end before a CUDA graph takes over, which may be ten times faster.
@@ -88,7 +111,7 @@ def _seconds_left(
 
 
 @dataclasses.dataclass
-class _Head(Split):
+class _FirstBatches(Split):
     """The first batches of a split."""
 
     whole: Split

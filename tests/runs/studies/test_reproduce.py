@@ -1,4 +1,5 @@
 import json
+import socket
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,7 @@ def rows(result):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-def test_ours_stands_beside_the_published(cli):
+def test_table_compares_our_scores_with_the_published_ones(cli):
     first, faster, energy, quirky, absent = rows(cli(f"{MINE} --seeds 2 --json"))
     runs = ntb.load_results("runs").set_index("folder")
     assert len(runs) == 6  # The first and third cells are one run.
@@ -77,7 +78,7 @@ def test_data_that_are_not_the_published_ones_are_not_comparable(cli, monkeypatc
     assert (row["comparable"], row["caveats"]) == (False, ["a sample"])
 
 
-def test_a_dry_run_scales_a_few_batches_up_and_trains_nothing(cli, monkeypatch):
+def test_dry_run_estimates_the_time_and_writes_no_runs(cli, monkeypatch):
     run_epoch = Trainer.run_epoch
     clock = {"seconds_per_step": 10, "seconds": 3 * 10 + 2 * 5}
     monkeypatch.setattr(Trainer, "run_epoch", lambda *a: run_epoch(*a) | clock)
@@ -85,6 +86,41 @@ def test_a_dry_run_scales_a_few_batches_up_and_trains_nothing(cli, monkeypatch):
     # 3 seeds of 2 epochs, each with 10 batches of 10 s and 4 scored batches of 5 s.
     assert "Estimated time: 0:12:00 for 3 runs" in result.stderr
     assert not Path("runs").exists()
+
+
+@pytest.fixture
+def table_with_missing_data(monkeypatch):
+    """Add three cells whose task needs a file that a closed local port cannot serve."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        file = ntb.DataFile("far.txt", f"http://127.0.0.1:{closed.getsockname()[1]}/", "0" * 64)
+
+        class Far(ntb.Task):
+            name = "far"
+
+            def load(self, data_dir):
+                file.fetch(data_dir)
+
+        cells = [ntb.Cell("One", "far", name, False, {}, 1.0) for name in ("lif", "plif", "clif")]
+        monkeypatch.setitem(installed().components, "far", Far)
+        monkeypatch.setattr(Mine, "cells", lambda study: [*cells, cell("lif", 50.0)])
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield
+
+
+@pytest.mark.parametrize("jobs", [0, 1])
+def test_dry_run_downloads_nothing_and_names_missing_data_once(cli, table_with_missing_data, jobs):
+    result = cli(f"{MINE} --data-dir data --dry-run --task far --jobs {jobs}")
+    assert result.exit_code == 0
+    assert result.stderr.count("and 2 more: There is no data/far.txt") == 1
+    assert not Path("data").exists()
+
+
+def test_failed_download_is_tried_once_and_other_tasks_still_run(cli, table_with_missing_data):
+    result = cli(f"{MINE} --data-dir data --json")
+    assert result.stderr.count("Downloading") == 1
+    assert (result.exit_code, "3 of 4 runs failed" in result.stderr) == (1, True)
+    assert [json.loads(line)["seeds"] for line in result.stdout.splitlines()] == [0, 0, 0, 1]
 
 
 def test_every_cell_of_the_paper_resolves_to_its_own_settings():
