@@ -51,6 +51,8 @@ def run_line(line, cli):
     command, _, output = line.partition(" > ")
     words = shlex.split(command, comments=True)[1:]
     result = cli("", *(str(next(Path().glob(w))) if "*" in w else w for w in words))
+    if result.exit_code == 2 and 'pip install ".[' in result.stderr:
+        pytest.skip(result.stderr.strip())  # The line needs an extra that is not installed.
     assert result.exit_code == 0, f"{line}\n{result.stderr}"
     if output:
         Path(output).write_text(result.stdout)
@@ -72,6 +74,8 @@ def test_the_commands_and_code_of_a_page_run(page, cli, shrunken, tmp_path, monk
         if block["file"]:
             Path(block["file"]).write_text(block["text"], encoding="utf-8")
         elif block["kind"] == "python":
+            if "import tonic" in block["text"]:
+                pytest.importorskip("tonic", reason="needs the extra events")
             exec(compile(block["text"], page.name, "exec"), vars(module))
         elif block["kind"] == "sh":
             for line in re.findall(r"(?:^|/)(ntb .*)", block["text"], re.MULTILINE):
