@@ -23,8 +23,10 @@ class Resonator(ntb.Neuron):
         return {"z": 0j}
 
     def step(self, current, state):
-        turn = torch.exp(-self.log_damping.exp() + 1j * self.log_frequency.exp())
-        z = turn * state.z + current
+        # Learning logarithms keeps the damping positive, and the clamps keep `exp` finite.
+        damping = self.log_damping.clamp(max=20).exp()
+        frequency = self.log_frequency.clamp(max=20).exp()
+        z = torch.exp(-damping + 1j * frequency) * state.z + current
         s = self.spike(z.imag - self.threshold)
         return s, ntb.State(z=z - 1j * self.threshold * s)
 

@@ -10,9 +10,11 @@ Interval = tuple[float, float]
 
 
 class AdLIF(ntb.ResettingNeuron):
-    """LIF with an adaptation current, behind a batch norm of its own.
+    """LIF with an adaptation current, and a built-in batch norm on its input.
 
-    As in Ma et al., a spike subtracts 1 whatever the threshold.
+    As in Ma et al., a spike subtracts 1 whatever the threshold. Each learned constant is clamped to
+    its range. With the decays α and β, the neuron is stable for β − 1 < p < (1 + α)(1 + β)/(1 − α),
+    which includes 0 to 1. Its authors' range for p, −1 to 1, is unstable in its lower half.
     """
 
     name = "adlif"
@@ -22,7 +24,9 @@ class AdLIF(ntb.ResettingNeuron):
     threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     tau_mem_range: Interval = ntb.option((5, 25), "Time constants of the potential")
     tau_adapt_range: Interval = ntb.option((30, 120), "Time constants of the adaptation")
-    coupling_range: Interval = ntb.option((-1, 1), "Weights p of the potential in the adaptation")
+    coupling_range: Interval = ntb.option(
+        (0, 1), "Weights p of the potential in the adaptation; negative ones can be unstable"
+    )
     jump_range: Interval = ntb.option((0, 2), "Jumps q of the adaptation after a spike")
     zero_init: bool = ntb.option(False, "Start p and q at 0")
 

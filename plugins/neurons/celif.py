@@ -7,7 +7,8 @@ import neurobench_temporal as ntb
 class CELIF(ntb.ResettingNeuron):
     """LIF whose threshold follows the potential, weighted by a learned context for each step.
 
-    All layers of a network read one table, so sequences cannot exceed `max_steps`.
+    The context is a table of `max_steps` rows, which limits the length of a sequence. All layers of
+    a network share it.
     """
 
     name = "celif"

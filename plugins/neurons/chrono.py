@@ -6,14 +6,15 @@ from torch import Tensor, nn
 import neurobench_temporal as ntb
 
 _LOG_MEMORY_PER_HORIZON = 2.0
+"""The logarithm of the leak's time constant, measured in horizons."""
 
 
 class Chrono(ntb.Neuron):
-    """A slow potential that an input-dependent gate writes to. Ours: it is not in Ma et al.
+    """A slowly leaking potential with an input gate, for long sequences. Not in Ma et al.
 
     v ← λ v + σ(gate) · value, with no reset. Each neuron draws a horizon H, log-uniform from one
-    step to several times the sequence. Its gate starts open by about 1 / H and its leak smaller
-    still, so that what an input has written outlasts the inputs that the gate ignores.
+    step to several times the sequence. Its gate starts at about 1 / H and its leak at about
+    1 / 7H, so the potential keeps a value while the gate shuts out later inputs.
     """
 
     name = "chrono"
@@ -25,7 +26,7 @@ class Chrono(ntb.Neuron):
     )
     weight_gain: float = ntb.option(
         6.0,
-        "Initial input weights are this over √inputs, so that some gates start selective",
+        "Initial input weights have a deviation of this / √inputs, so some gates start selective",
         gt=0,
         search=ntb.Between(0.5, 8.0, log=True),
     )

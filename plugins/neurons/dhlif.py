@@ -10,7 +10,7 @@ Interval = tuple[float, float]
 
 
 class DHLIF(ntb.ResettingNeuron):
-    """Several dendritic branches with their own decays; each source reaches one branch.
+    """Several dendritic branches with their own decays; each input reaches one branch.
 
     As in Ma et al., the sum of the branches is not scaled by 1 − α.
     """
@@ -21,8 +21,8 @@ class DHLIF(ntb.ResettingNeuron):
 
     threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     branches: int = ntb.option(4, "Branches K of each neuron", gt=0, le=64)
-    mem_logit_range: Interval = ntb.option((0, 4), "First logits of the soma's decay α")
-    branch_logit_range: Interval = ntb.option((0, 4), "First logits of the branches' decays β")
+    mem_logit_range: Interval = ntb.option((0, 4), "Initial logits of the soma's decay α")
+    branch_logit_range: Interval = ntb.option((0, 4), "Initial logits of the branch decays β")
     dendrite_init: Literal["zero", "uniform"] = ntb.option(
         "zero", "The branches' initial state; uniform is drawn anew for every batch"
     )
@@ -43,7 +43,7 @@ class DHLIF(ntb.ResettingNeuron):
             name: s for name, s in (("input", input), ("recurrent", recurrent)) if s is not None
         }
         widths = [synapses.in_features for synapses in named.values()]
-        # Dummy slots let each neuron deal its sources out to its branches in equal numbers.
+        # Pad the sources to a multiple of K, so that each neuron can split them evenly at random.
         slots = math.ceil(sum(widths) / self.branches) * self.branches
         branch = torch.rand(self.size, 1, slots).argsort() % self.branches
         masks = (branch == torch.arange(self.branches)[:, None]).flatten(0, 1)[:, : sum(widths)]
@@ -61,7 +61,7 @@ class DHLIF(ntb.ResettingNeuron):
 
     def _masked(self, weight: Tensor, mask: str) -> Tensor:
         # The published code masks after each update, so masked weights have a gradient, which
-        # counts in clipping. This is the same, and needs no hook in anyone's training loop.
+        # counts in clipping. A straight-through mask does the same, with no hook in the optimiser.
         return weight - (weight * (1 - getattr(self, mask))).detach()
 
     def unused_parameters(self) -> int:

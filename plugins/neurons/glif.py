@@ -16,7 +16,7 @@ class GLIF(ntb.ResettingNeuron):
     citation = "Yao et al., NeurIPS 2022"
 
     threshold: float = ntb.option(
-        0.5, "First threshold, and first soft reset", gt=0, lt=1, search=ntb.Between(0.1, 0.9)
+        0.5, "Initial threshold and soft reset", gt=0, lt=1, search=ntb.Between(0.1, 0.9)
     )
 
     def build(self) -> None:
@@ -64,7 +64,7 @@ class GLIF(ntb.ResettingNeuron):
         return {} if self.detach_reset else {"spikingjelly": node}
 
     def _enter_gated_node(self, state: ntb.State, t: Tensor) -> dict[str, Any]:
-        # The node starts as if nothing had fired, so the last spike's reset goes into `v`.
+        # SpikingJelly's node assumes no earlier spike, so apply the pending reset to `v`.
         alpha, gamma = self.decay_gate_logit.sigmoid(), self.reset_gate_logit.sigmoid()
         kept = 1 - alpha * (1 - self.decay_logit.sigmoid())
         reset = gamma * state.v + (1 - gamma) * self.reset_logit.sigmoid() / kept

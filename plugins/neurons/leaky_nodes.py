@@ -1,4 +1,4 @@
-"""LIF and PLIF as nodes of other libraries. Both keep `v` as it is before the reset."""
+"""LIF and PLIF as nodes of SpikingJelly and snnTorch. Our `v` is the potential before the reset."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +11,10 @@ import neurobench_temporal as ntb
 def as_spikingjelly_node(
     neuron: Any, node: str, leak: Callable[[], Mapping[str, Any]]
 ) -> ntb.LibraryNode:
-    """`leak` gives the node's attribute that sets the decay. The node keeps `v` after the reset."""
+    """Describe the neuron as a SpikingJelly node, whose `v` is the potential after the reset.
+
+    `leak` returns the attribute of the node that sets its decay.
+    """
     return ntb.LibraryNode(
         node,
         {
@@ -26,13 +29,14 @@ def as_spikingjelly_node(
 
 
 def as_snntorch_leaky(neuron: Any, reset_mechanism: str) -> ntb.LibraryNode:
+    """Describe the neuron as snnTorch's `Leaky`."""
     return ntb.LibraryNode(
         "Leaky",
         {"beta": 0.0, "threshold": float(neuron.threshold), "reset_mechanism": reset_mechanism},
         enter=lambda state, t: {
             "mem": state.v,
             "beta": torch.as_tensor(neuron.trace_decay()),
-            # Left to itself, Leaky finds the last spikes again from `mem`, with no gradient.
+            # By default, Leaky recomputes the last spikes from `mem` and detaches them.
             "mem_reset": lambda mem: neuron.resetting(state.s),
         },
         leave=lambda node, current: {"v": node.mem},

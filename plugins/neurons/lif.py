@@ -50,7 +50,7 @@ class LIF(ntb.ResettingNeuron):
     def implementations(self) -> dict[str, ntb.LibraryNode]:
         mechanism = "zero" if self.reset == "hard" else "subtract"
         nodes = {"snntorch": as_snntorch_leaky(self, mechanism)}
-        # LIFNode needs a finite τ above 1, and its soft reset subtracts before the leak.
+        # SpikingJelly's LIFNode needs a finite τ above 1, and its soft reset precedes the leak.
         if self.reset == "hard" and 0 < 1 - self.decay < 1:
             tau = 1 / (1 - self.decay)
             nodes["spikingjelly"] = as_spikingjelly_node(self, "LIFNode", lambda: {"tau": tau})

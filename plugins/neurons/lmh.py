@@ -10,14 +10,16 @@ class LMH(ntb.Neuron):
     """Learnable multi-hierarchical model: a dendrite and a soma with four learned couplings.
 
     The couplings are `scale` · σ(`coupling_logit`) + `offset`. As in Ma et al., a spike subtracts
-    1 whatever the threshold.
+    1 whatever the threshold. The neuron is stable for |c₁c₃| < 1 and
+    −(1 + c₁)(1 + c₃) < c₂c₄ < (1 − c₁)(1 − c₃), which holds throughout the default ranges. They are
+    its authors' ranges, `scale=1,1,1,1`, without the upper halves of c₂ and c₃.
     """
 
     name = "lmh"
     citation = "Hao et al., ICLR 2024"
 
     threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
-    scale: Four = ntb.option((1, 1, 1, 1), "Width of each coupling's range")
+    scale: Four = ntb.option((1, 0.5, 0.5, 1), "Width of each coupling's range")
     offset: Four = ntb.option((-0.5, -0.5, 0.5, 0.5), "Start of each coupling's range")
 
     def build(self) -> None:

@@ -7,7 +7,10 @@ import numpy as np
 
 
 def leaky_node(size: int, decay: float, threshold: float, dt: float) -> Any:
-    """v ← λ v + I with a reset to zero is forward Euler with τ = dt / (1 − λ), r = 1 / (1 − λ)."""
+    """The NIR node for v ← λ v + I with a reset to zero.
+
+    Forward Euler gives that step for τ = dt / (1 − λ) and r = 1 / (1 − λ).
+    """
     import nir
 
     ones = np.ones(size, np.float32)
@@ -18,7 +21,7 @@ def leaky_node(size: int, decay: float, threshold: float, dt: float) -> Any:
 
 
 def filter_node(size: int, taps: Sequence[float], threshold: float, dt: float) -> Any:
-    """A threshold on Σ_k taps[k] · I[t − k]."""
+    """The NIR graph for a threshold on Σ_k taps[k] · I[t − k]."""
     import nir
 
     ones, shape = np.ones(size, np.float32), np.array([size])

@@ -19,7 +19,7 @@ class PLIF(ntb.ResettingNeuron):
     citation = "Fang et al., ICCV 2021"
 
     threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
-    decay_logit_init: float = ntb.option(0.0, "First logit of the decay λ")
+    decay_logit_init: float = ntb.option(0.0, "Initial logit of the decay λ")
 
     def build(self) -> None:
         self.decay_logit = nn.Parameter(torch.tensor(self.decay_logit_init))

@@ -16,13 +16,15 @@ MODES = {
     "c_real": [0.0] * 4,
     "c_imag": [-0.573635, -0.413453, 0.413453, 0.573635],
 }
+LARGEST_LOG = 20.0
+"""Keeps the step size, the damping and their product from overflowing or reaching 0 in float32."""
 
 
 class PMSN(ntb.Neuron):
     """Parallel multi-compartment neuron: a batch norm, a filter of four modes and an accumulator.
 
-    The filter runs as a scan. Between calls only its last output, `carry`, goes on, so a split
-    sequence differs from the whole.
+    The filter runs as a scan. Only its last output, `carry`, passes from one call to the next, so
+    a sequence gives other spikes in chunks than in one call.
     """
 
     name = "pmsn"
@@ -63,8 +65,9 @@ class PMSN(ntb.Neuron):
         return self.norm.scale_and_shift(moments)
 
     def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
-        a = torch.complex(-self.log_damping.exp(), self.frequency)
-        pole = torch.exp(self.log_dt.exp()[:, None] * a)
+        damping = self.log_damping.clamp(-LARGEST_LOG, LARGEST_LOG).exp()
+        a = torch.complex(-damping, self.frequency)
+        pole = torch.exp(self.log_dt.clamp(-LARGEST_LOG, LARGEST_LOG).exp()[:, None] * a)
         b, c = torch.complex(self.b_real, self.b_imag), torch.complex(self.c_real, self.c_imag)
         # With C folded into the gain, h holds C times the mode, and y is a plain sum.
         gain = c * (pole - 1) * b / a

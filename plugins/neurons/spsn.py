@@ -12,7 +12,7 @@ class SPSN(ntb.Neuron):
     """Sliding parallel neuron: a learned causal filter over recent inputs, with no reset.
 
     The filter runs as a scan: `pending` holds what past inputs add to each coming step. Every call
-    starts from zero padding, so a split sequence differs from the whole.
+    starts from zero padding, so a sequence gives other spikes in chunks than in one call.
     """
 
     name = "spsn"

@@ -27,7 +27,7 @@ class Paper(ntb.Study):
     def tables(self) -> dict[str, list[ntb.Cell]]:
         # Fig. 8 is kept out of `cells`, so that its lengths never become a method's recipe.
         tables = super().tables() | {"fig8": _figure_8()}
-        tables.pop("VIII", None)  # It has settings, and no scores.
+        tables.pop("VIII", None)  # Table VIII lists settings and has no scores.
         return tables
 
     def table_name(self, table: str) -> str:
@@ -35,6 +35,7 @@ class Paper(ntb.Study):
 
 
 def _figure_8() -> list[ntb.Cell]:
+    """A cell for each curve and sequence length of Fig. 8."""
     figure = tomllib.loads(Path(__file__).with_name("fig8.toml").read_text(encoding="utf-8"))
     task, cells = figure["task"], []
     known = {(c.table, c.method, c.recurrent): c for c in _read_cells() if c.task == task}
@@ -45,10 +46,10 @@ def _figure_8() -> list[ntb.Cell]:
         )
         for steps in figure["steps"]:
             settings = {**base.settings, f"{task}.steps": steps}
-            # Only at its table's own length does a model have a published value.
-            is_tabled = steps == base.settings.get(f"{task}.steps", figure["steps"][0])
+            # A published value exists only for the sequence length of the model's table.
+            is_published = steps == base.settings.get(f"{task}.steps", figure["steps"][0])
             cell = dataclasses.replace(base, table="fig8", settings=settings, inferred=True)
-            cells.append(cell if is_tabled else dataclasses.replace(cell, value=None, caveat=""))
+            cells.append(cell if is_published else dataclasses.replace(cell, value=None, caveat=""))
     return cells
 
 

@@ -9,7 +9,7 @@ class EProp(ntb.OnlineRule):
     traced_synapses = ("input", "recurrent")
 
     trace_decay: float | None = ntb.option(
-        None, "Of the traces; by default the neuron's", ge=0, le=1
+        None, "Decay of the traces; by default the neuron's", ge=0, le=1
     )
 
 

@@ -2,7 +2,7 @@ import neurobench_temporal as ntb
 
 
 class NoTD(ntb.LearningRule):
-    """No time at all: every step starts from the initial state."""
+    """No temporal dependence: every step starts from the initial state."""
 
     name = "notd"
     citation = "Ma et al., Spiking Neural Networks for Temporal Processing"

@@ -9,7 +9,7 @@ class OTTT(ntb.OnlineRule):
     traced_synapses = ("input",)
 
     trace_decay: float | None = ntb.option(
-        None, "Of the traces; by default the neuron's", ge=0, le=1
+        None, "Decay of the traces; by default the neuron's", ge=0, le=1
     )
 
 

@@ -5,7 +5,7 @@ import neurobench_temporal as ntb
 
 
 class TSTBP(ntb.LearningRule):
-    """Back-propagation through time within segments; values go on across the cuts."""
+    """Truncated back-propagation through time: the gradient stops between segments."""
 
     name = "tstbp"
     citation = "Ma et al., Spiking Neural Networks for Temporal Processing"

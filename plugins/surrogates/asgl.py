@@ -19,7 +19,9 @@ class ASGL(ntb.Surrogate):
     name = "asgl"
     citation = "Wang et al., ICML 2023"
 
-    asgl_init_p: float = ntb.option(0.1, "First share p of neurons that emit the ramp", ge=0, le=1)
+    asgl_init_p: float = ntb.option(
+        0.1, "Initial share p of neurons that emit the ramp", ge=0, le=1
+    )
     asgl_reduce_ratio: float = ntb.option(
         0.9, "Factor on p after 30, 70, 90 and 95 % of the epochs", ge=0, le=1
     )
@@ -64,7 +66,7 @@ class ASGL(ntb.Surrogate):
         if self.benchmark_variant:
             return spikes
         ramp = self.ramp(z.detach())
-        return spikes + (ramp - ramp.detach())  # Adds nothing but the slope's gradient.
+        return spikes + (ramp - ramp.detach())  # Adds 0, but gives the slope a gradient.
 
 
 @ntb.hookimpl

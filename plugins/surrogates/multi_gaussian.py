@@ -7,7 +7,7 @@ import neurobench_temporal as ntb
 
 
 class MultiGaussian(ntb.Surrogate):
-    """A Gaussian less two wide ones beside it, so slightly negative in the tails."""
+    """A Gaussian minus two wider ones on either side, so slightly negative in the tails."""
 
     name = "multi-gaussian"
     citation = "Yin, Corradi and Bohté, Nature Machine Intelligence 2021"
