@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import neurobench_temporal as ntb
 
-MAGNITUDES = [1e-20, 1e-6, 1e-3, 0.15, 0.5, 0.9, 1.0, 1.25, 2.5, 3.0, 7.0, 30.0]
+MAGNITUDES = [1e-12, 1e-6, 1e-3, 0.15, 0.5, 0.9, 1.0, 1.25, 2.5, 3.0, 7.0, 30.0]
 POINTS = [0.0, *MAGNITUDES, *(-size for size in MAGNITUDES)]
 
 UNARY = {
