@@ -1,11 +1,13 @@
 """Makes a node fire as the layer does, on SpikingJelly's fused kernels where that is possible.
 
 Any node takes the layer's surrogate as its spike function, but then runs as a Python loop. The
-kernels have their own, which fires at v ≥ θ. With the next float above θ, that is v > θ.
+fused kernels fire at v ≥ θ, so they are given the next float above θ, which makes that v > θ.
 """
 
+import functools
 import importlib.util
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ import neurobench_temporal as ntb
 from ..library_nodes import assign
 
 _OWN_SURROGATES = {"sigmoid": ("Sigmoid", 4), "triangle": ("PiecewiseQuadratic", 1)}
-"""The class that has the same derivative, and its α times the width."""
+"""For each surrogate, SpikingJelly's class with the same derivative, and its α times the width."""
 _CUDA_DERIVATIVES = {
     "rectangle": "fabsf({z}) < {width} / 2 ? 1.0f : 0.0f",
     "triangle": "fmaxf({width} - fabsf({z}), 0.0f) / ({width} * {width})",
@@ -25,6 +27,7 @@ _CUDA_DERIVATIVES = {
 
 
 def set_firing(node: Any, surrogate: ntb.Surrogate, x: Tensor) -> None:
+    """Set the spike function, threshold and backend of a SpikingJelly node."""
     from spikingjelly.activation_based import surrogate as surrogates
 
     assign(node, {"surrogate_function": surrogate})
@@ -34,7 +37,7 @@ def set_firing(node: Any, surrogate: ntb.Surrogate, x: Tensor) -> None:
         return
     takes_cupy = "cupy" in getattr(node, "supported_backends", ())  # Only in 0.0.0.0.14.
     if takes_cupy and surrogate.name in _CUDA_DERIVATIVES and _has_cupy_for(x):
-        vars(np).setdefault("int", int)  # The old release checks each launch against this alias.
+        _restore_int_alias()
         node.backend = "cupy"
         function = _CudaSurrogate(surrogate.name, surrogate.surrogate_width, threshold)
     elif surrogate.name in _OWN_SURROGATES:
@@ -46,13 +49,21 @@ def set_firing(node: Any, surrogate: ntb.Surrogate, x: Tensor) -> None:
     assign(node, {"surrogate_function": function, "v_threshold": raised})
 
 
+@functools.cache
+def _restore_int_alias() -> None:
+    """Give `np.int`, which NumPy has removed, to the one module of 0.0.0.0.14 that reads it."""
+    from spikingjelly.activation_based.auto_cuda import base
+
+    base.np = SimpleNamespace(**vars(np) | {"int": int})
+
+
 def _has_cupy_for(x: Tensor) -> bool:
     return x.is_cuda and importlib.util.find_spec("cupy") is not None
 
 
 @dataclass(frozen=True)
 class _CudaSurrogate:
-    """All that the CuPy backend asks of a surrogate."""
+    """A surrogate as SpikingJelly's CuPy backend uses it: the CUDA code of its derivative."""
 
     name: str
     width: float

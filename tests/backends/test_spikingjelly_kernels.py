@@ -36,7 +36,7 @@ class Array(np.ndarray):
 
 @pytest.fixture
 def launches(monkeypatch, tmp_path):
-    """Stands in for CuPy, and lists the kernels that ran."""
+    """Replace CuPy by g++, and return the list of the kernels that were launched."""
     if hasattr(nodes, "FlexSN") or not shutil.which("g++"):
         pytest.skip("needs SpikingJelly 0.0.0.0.14 and g++")
     from spikingjelly import configure
@@ -86,19 +86,20 @@ def launches(monkeypatch, tmp_path):
         ("plif", {"surrogate": "sigmoid", "surrogate_width": 0.7}),
     ],
 )
-def test_the_cupy_kernels_of_the_old_release(launches, neuron, options):
+def test_cupy_kernels_of_the_old_release_match_the_plain_loop(launches, neuron, options):
     layer = ntb.spiking_layer(neuron, 13, backend="spikingjelly", **options)
     # Quarters fall on the threshold, and on the edges of the rectangle.
     x = (torch.randint(-2, 5, (13, 3, 9)) / 4).permute(2, 1, 0).requires_grad_()
     state = {"v": (torch.randint(4, (3, 13)) / 4).requires_grad_()}
     found = layer_outcome(layer, x, state)
     assert {"FPTT" in name for name in launches} == {True, False}
+    assert "int" not in vars(np)
     layer.backend = "torch"
     assert_same(found, layer_outcome(layer, x, state))
 
 
 @pytest.mark.slow
-def test_the_triton_kernels_of_flexsn():
+def test_triton_kernels_of_flexsn_match_the_plain_loop():
     pytest.importorskip("triton")
     if not hasattr(nodes, "FlexSN"):
         pytest.skip("FlexSN needs SpikingJelly 2")
