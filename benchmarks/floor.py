@@ -53,7 +53,8 @@ def floor_milliseconds(trainer: Trainer) -> dict[str, float]:
     left = torch.rand(_SIDE, _SIDE)
     tensors = (torch.empty_like(left), left, panels(left))
     pointers = [ctypes.cast(t.data_ptr(), ctypes.POINTER(ctypes.c_float)) for t in tensors]
-    per_product = _best_seconds(lambda: multiply.ctypes(*pointers, _SIDE, _SIDE, _SIDE)) / _SIDE**3
+    run = multiply.compiled.ctypes
+    per_product = _best_seconds(lambda: run(*pointers, _SIDE, _SIDE, _SIDE)) / _SIDE**3
     # Each thread holds one sample's states, which it writes once and reads once.
     states = torch.zeros(threads, steps, sum(trainer.keys.hidden), _STATE_FLOATS)
     target = torch.empty_like(states)

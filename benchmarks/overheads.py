@@ -50,7 +50,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     click.echo(f"ntb --help: {seconds(python('-m', 'neurobench_temporal', '--help'), 5):.2f} s")
     with tempfile.TemporaryDirectory() as empty:
-        first_step = python("-c", _FIRST_STEP, NTB_CACHE_DIR=empty, NUMBA_CACHE_DIR=empty)
+        first_step = python("-c", _FIRST_STEP, NTB_CACHE_DIR=empty)
         click.echo(f"To the first step's end, compiling all: {seconds(first_step, 1):.1f} s")
         click.echo(f"The same with cached kernels: {seconds(first_step):.1f} s")
     click.echo("| Seconds | Load and build | An epoch's batches | Test | Energy |")

@@ -1,6 +1,6 @@
 """A layer's stages, as PyTorch's autograd sees them. Nothing here waits for the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ from neurobench_temporal.compiler import (
     first_order_only,
 )
 
+from ..kernel_arguments import Kind, signal_stride
 from .device_code import ARRIVALS_APART
-from .signature import Slot
 from .stages import Compiled, Launch, Stage
 from .time_loop import CARRIED
 
@@ -90,35 +90,32 @@ class _Memory:
 
     def _launch(self, launch: Launch) -> None:
         rendered, blocks = launch.plan(self.bound.batch)
-        values = [self._argument(slot, blocks) for slot in rendered.slots]
+        values = [_ARGUMENTS[kind](self, key) for kind, key in rendered.arguments]
         words = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
         self.bound.compiled.driver.launch(rendered.kernel, blocks, words, self.like.device)
 
-    def _argument(self, slot: Slot, blocks: int) -> Tensor | int:
-        bound = self.bound
-        match slot:
-            case ("buffer", buffer):
-                return self.buffer(buffer)
-            case ("matrix", number):
-                return bound.binding.matrices[number].contiguous()
-            case ("signal", field):
-                return bound.signals[field]
-            case ("signal_gradient", field):
-                return self.signal_gradients.get(field, 0)
-            case ("per_step" | "per_sample" as kind, field):
-                signal, axis = bound.signals[field], int(kind == "per_sample")
-                return signal.stride(axis) if signal.shape[axis] > 1 else 0
-            case ("arrivals", _):
-                return self.like.new_zeros(blocks * ARRIVALS_APART, dtype=torch.int32)
-        plain: dict[str, Tensor | int] = {
-            "steps": bound.steps,
-            "batch": bound.batch,
-            "start": bound.call.start,
-            "constants": bound.compiled.constants,
-            "vectors": bound.binding.vectors,
-            "sums": self.sums,
-        }
-        return plain[slot[0]]
+    def arrival_counters(self) -> Tensor:
+        # The blocks of a kernel that waits need a multiprocessor each, which bounds their number.
+        blocks = self.bound.compiled.limits.multiprocessors
+        return self.like.new_zeros(blocks * ARRIVALS_APART, dtype=torch.int32)
+
+
+_ARGUMENTS: dict[Kind, Callable[[_Memory, Any], Tensor | int]] = {
+    Kind.BUFFER: _Memory.buffer,
+    Kind.CONSTANTS: lambda memory, _: memory.bound.compiled.constants,
+    Kind.VECTOR: lambda memory, _: memory.bound.binding.vectors,
+    Kind.MATRIX: lambda memory, number: memory.bound.binding.matrices[number].contiguous(),
+    Kind.SIGNAL: lambda memory, field: memory.bound.signals[field],
+    Kind.SIGNAL_GRADIENT: lambda memory, field: memory.signal_gradients.get(field, 0),
+    Kind.SUM: lambda memory, _: memory.sums,
+    Kind.START: lambda memory, _: memory.bound.call.start,
+    Kind.STEP_STRIDE: lambda memory, field: signal_stride(memory.bound.signals[field], 0),
+    Kind.SAMPLE_STRIDE: lambda memory, field: signal_stride(memory.bound.signals[field], 1),
+    Kind.STEPS: lambda memory, _: memory.bound.steps,
+    Kind.BATCH: lambda memory, _: memory.bound.batch,
+    Kind.ARRIVALS: lambda memory, _: memory.arrival_counters(),
+}
+"""How to get the value of each kind of argument, given its key."""
 
 
 class _Layer(torch.autograd.Function):

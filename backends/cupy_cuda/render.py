@@ -10,19 +10,20 @@ from typing import NamedTuple
 
 from neurobench_temporal.compiler import Buffer, Place, Pointwise, Product
 
+from ..kernel_arguments import Argument, Kind
 from .device_code import ARRIVALS_APART, PER_NEURON, team_code
 from .driver import Kernel
 from .geometry import Geometry
-from .signature import Signature, Slot, block
+from .signature import Signature, block
 from .time_loop import TimeLoop
 
-POINTWISE_THREADS, _BLOCKS_TOGETHER = 128, 4
+POINTWISE_THREADS, _RESIDENT_BLOCKS = 128, 4
 _FETCHED_AT_ONCE, _MOST_STEPS_AHEAD = 24, 16
 
 
 class Rendered(NamedTuple):
     kernel: Kernel
-    slots: list[Slot]
+    arguments: list[Argument]
 
 
 class Renderer:
@@ -52,9 +53,9 @@ class Renderer:
                 loop.around(inside, max(1, min(_MOST_STEPS_AHEAD, ahead))),
             )
         source = PER_NEURON + self.signature.function(
-            name, POINTWISE_THREADS, _BLOCKS_TOGETHER, body
+            name, POINTWISE_THREADS, _RESIDENT_BLOCKS, body
         )
-        return Rendered(Kernel(name, source, POINTWISE_THREADS), list(self.signature.names))
+        return Rendered(Kernel(name, source, POINTWISE_THREADS), list(self.signature))
 
     def in_teams(self, name: str, geometry: Geometry) -> Rendered:
         body = ["extern __shared__ __align__(16) float chip[];", "unsigned expected = 0;"]
@@ -71,7 +72,7 @@ class Renderer:
                 inside += self.stage(loop, step.left, geometry, has_met)
                 staged, has_met = step.left, True
             rows, columns = step.left.buffer.width, step.out.buffer.width
-            weights = self.signature.slot("matrix", step.matrix)
+            weights = self.signature.name(Kind.MATRIX, step.matrix)
             if geometry.on_chip:
                 body.append(f"keep_on_chip<{rows}, {columns}>(chip + {chip_end}, {weights});")
                 weights = f"chip + {chip_end}"
@@ -88,7 +89,7 @@ class Renderer:
         )
         source = team_code(geometry) + self.signature.function(name, geometry.threads, 1, body)
         kernel = Kernel(name, source, geometry.threads, geometry.shared_bytes, geometry.parts > 1)
-        return Rendered(kernel, list(self.signature.names))
+        return Rendered(kernel, list(self.signature))
 
     def stage(self, loop: TimeLoop, left: Place, geometry: Geometry, has_met: bool) -> list[str]:
         """Statements that bring a product's left operand on chip."""
@@ -96,7 +97,7 @@ class Renderer:
         if geometry.parts == 1:
             return block(f"EACH({width})", [f"stage(chip, at, first, {loop.read(left)});"])
         signature.exchanged.add(left.buffer)
-        arrivals = f"{signature.slot('arrivals')} + blockIdx.x / PARTS * {ARRIVALS_APART}"
+        arrivals = f"{signature.name(Kind.ARRIVALS)} + blockIdx.x / PARTS * {ARRIVALS_APART}"
         rows = signature.element(left, sample="first", n="0")
         return [
             *([] if has_met else [f"meet({arrivals}, expected);"]),

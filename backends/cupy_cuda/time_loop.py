@@ -12,6 +12,7 @@ import torch
 
 from neurobench_temporal.compiler import Field, Node, Op, Place, Pointwise
 
+from ..kernel_arguments import Kind
 from .signature import Signature, block
 
 CARRIED = ("state", "state_gradient")
@@ -118,7 +119,7 @@ class TimeLoop:
 
     def pointwise(self, step: Pointwise) -> list[str]:
         values: dict[Node, str] = {}
-        lines, width, slot = [], step.width, self.signature.slot
+        lines, width, name = [], step.width, self.signature.name
         for node in step.nodes:
             if place := step.loads.get(node):
                 expression = self.read(place)
@@ -130,32 +131,33 @@ class TimeLoop:
             lines += self.write(place, values[node])
         for node, total in step.sums:
             if isinstance(total, Field):
-                out = slot("signal_gradient", total, f"signal_gradient_{total.name}")
+                out = name(Kind.SIGNAL_GRADIENT, total)
                 element = f"{out}[(t * batch + at.b) * {width} + at.n]"
                 lines.append(f"if ({out}) {element} = {values[node]};")
                 continue
             # Each sample has sums of its own, so that no atomic addition makes the order vary.
             register = self.register(("sum", total), width)
-            element = f"{slot('sums')}[({total} * batch + at.b) * {self.widest} + at.n]"
+            element = f"{name(Kind.SUM)}[({total} * batch + at.b) * {self.widest} + at.n]"
             lines.append(f"{register} += {values[node]};")
             self.after[width].append(f"{element} = {register};")
         return block(f"EACH({width})", lines)
 
     def expression(self, node: Node, width: int, args: list[str]) -> str:
-        key, slot = (node.op, node.key, width), self.signature.slot
+        key, name = (node.op, node.key, width), self.signature.name
         match node.op:
             case Op.LITERAL:
                 return _literal(node.key)
             case Op.CONSTANT:
-                return self.register(key, width, f"{slot('constants')}[{node.key}]")
+                return self.register(key, width, f"{name(Kind.CONSTANTS)}[{node.key}]")
             case Op.VECTOR:
-                element = f"{slot('vectors')}[{node.key * self.widest} + at.n]"
+                element = f"{name(Kind.VECTOR)}[{node.key * self.widest} + at.n]"
                 return self.register(key, width, element)
             case Op.TIME:
-                return f"{slot('start')} + t"
+                return f"{name(Kind.START)} + t"
             case Op.SIGNAL:
-                signal = slot("signal", node.key, f"signal_{node.key.name}")
-                per_step, per_sample = (slot(k, node.key) for k in ("per_step", "per_sample"))
+                signal = name(Kind.SIGNAL, node.key)
+                per_step = name(Kind.STEP_STRIDE, node.key)
+                per_sample = name(Kind.SAMPLE_STRIDE, node.key)
                 element = f"{signal}[t * {per_step} + at.b * {per_sample} + at.n]"
                 return self.fetched(key, width, element)
             case Op.WHERE:

@@ -1,13 +1,13 @@
-"""The steps of a plan that are the same for every neuron.
+"""The commands of a plan that are the same for every neuron, and their arguments.
 
-Each takes its arguments and a tile: first sample, samples, first step, steps. A *buffer* holds the
-tile's rows [step, sample, padded width]; a *tensor* is the caller's, given with its strides.
+A *buffer* lies in a thread's workspace and holds one tile as [step, sample, padded width]. A
+*tensor* belongs to the caller and holds the whole batch. Both are passed by address.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from .compilation import command, helper
+from .compilation import Tile, command, helper
 from .products import DEPTH, low_bits, padded
 from .simd import (
     LANES,
@@ -28,157 +28,221 @@ _padded = helper(padded)
 
 
 @helper
-def copy(target: Any, target_step: int, source: Any, source_step: int, width: int) -> None:
-    if target_step == source_step == 1 and width >= LANES:
+def copy(target: Any, target_stride: int, source: Any, source_stride: int, width: int) -> None:
+    if target_stride == source_stride == 1 and width >= LANES:
         for n in range(0, width, LANES):
             start = min(n, width - LANES)  # The last vector overlaps the one before.
             store(target, start, load(source, start, LANES))
     else:
         for n in range(width):
-            target[n * target_step] = source[n * source_step]
+            target[n * target_stride] = source[n * source_stride]
+
+
+class Transfer(NamedTuple):
+    """The arguments of the commands that copy between a buffer and a tensor."""
+
+    buffer: int
+    width: int
+    kept: int  # Whether the buffer holds every step of the tile, and not only two.
+    tensor: int
+    step_stride: int
+    sample_stride: int
+    column_stride: int
+    ahead: int  # For `write_sequence`: the buffer's row of the tile's first step.
+    last_step: int  # The window's length for `read_state`, the sequence's for its gradient.
 
 
 @helper
-def _exchange(args: Any, tile: Any, buffer_step: int, tensor_step: int, inward: bool) -> None:
-    """Copy one step. Arguments: buffer, width, tensor and its three strides."""
-    width, per_step, per_sample, per_column = args[1], args[3], args[4], args[5]
-    for b in range(tile[1]):
-        row = at(floats(args[0]), (buffer_step * tile[1] + b) * _padded(width))
-        outside = at(floats(args[2]), tensor_step * per_step + (tile[0] + b) * per_sample)
-        if inward:
-            copy(row, 1, outside, per_column, width)
+def _copy_step(args: Transfer, tile: Tile, buffer_step: int, tensor_step: int, reads: bool) -> None:
+    width, stride, samples = args.width, args.column_stride, tile.samples
+    rows = at(floats(args.buffer), buffer_step * samples * _padded(width))
+    start = tensor_step * args.step_stride + tile.first_sample * args.sample_stride
+    tensor, sample_stride = at(floats(args.tensor), start), args.sample_stride
+    for b in range(samples):
+        row, outside = at(rows, b * _padded(width)), at(tensor, b * sample_stride)
+        if reads:
+            copy(row, 1, outside, stride, width)
         else:
-            copy(outside, per_column, row, 1, width)
-
-
-@command
-def read_sequence(args: Any, tile: Any) -> None:
-    for t in range(tile[3]):
-        _exchange(args, tile, t, tile[2] + t, True)
-
-
-@command
-def write_sequence(args: Any, tile: Any) -> None:
-    """Further argument: how many steps the buffer is ahead."""
-    for t in range(tile[3]):
-        _exchange(args, tile, t + args[6], tile[2] + t, False)
-
-
-@command
-def read_state(args: Any, tile: Any) -> None:
-    """Start from the tensor, or from where the last window ended. Further argument: that row."""
-    if tile[2] == 0:
-        _exchange(args, tile, 0, 0, True)
-    else:
-        size = tile[1] * _padded(args[1])
-        copy(floats(args[0]), 1, at(floats(args[0]), args[6] * size), 1, size)
-
-
-@command
-def write_state(args: Any, tile: Any) -> None:
-    """Further argument: whether the buffer keeps every step."""
-    _exchange(args, tile, tile[3] if args[6] else tile[3] & 1, 0, False)
-
-
-@command
-def read_state_gradient(args: Any, tile: Any) -> None:
-    """Further arguments: the sequence's length, and whether the buffer keeps every step."""
-    step = tile[3] if args[7] else tile[3] & 1
-    if args[2] and tile[2] + tile[3] == args[6]:
-        _exchange(args, tile, step, 0, True)
-    else:
-        size = tile[1] * _padded(args[1])
-        for n in range(0, size, LANES):
-            store(floats(args[0]), step * size + n, splat(0.0, LANES))
-
-
-@command
-def write_state_gradient(args: Any, tile: Any) -> None:
-    if tile[2] == 0:
-        _exchange(args, tile, 0, 0, False)
+            copy(outside, stride, row, 1, width)
 
 
 @helper
-def _weight(args: Any, tile: Any, t: int, b: int) -> Any:
-    return floats(args[3])[(tile[2] + t) * args[4] + (tile[0] + b) * args[5]]
+def _row_of(args: Transfer, step: int) -> int:
+    return step if args.kept else step & 1
 
 
 @command
-def pool(args: Any, tile: Any) -> None:
-    """Arguments: state buffer, padded width, sums [B, padded width], weights and their strides."""
-    samples, width = tile[1], args[1]
-    for t in range(tile[3]):
+def read_sequence(args: Transfer, tile: Tile) -> None:
+    for t in range(tile.steps):
+        _copy_step(args, tile, t, tile.first_step + t, True)
+
+
+@command
+def write_sequence(args: Transfer, tile: Tile) -> None:
+    for t in range(tile.steps):
+        _copy_step(args, tile, t + args.ahead, tile.first_step + t, False)
+
+
+@command
+def read_state(args: Transfer, tile: Tile) -> None:
+    """Take the initial state from the tensor, or from the end of the previous window."""
+    if tile.first_step == 0:
+        _copy_step(args, tile, 0, 0, True)
+    else:
+        buffer, size = floats(args.buffer), tile.samples * _padded(args.width)
+        copy(buffer, 1, at(buffer, _row_of(args, args.last_step) * size), 1, size)
+
+
+@command
+def write_state(args: Transfer, tile: Tile) -> None:
+    _copy_step(args, tile, _row_of(args, tile.steps), 0, False)
+
+
+@command
+def read_state_gradient(args: Transfer, tile: Tile) -> None:
+    """Take the final state's gradient from the tensor, if there is one; else start from zero."""
+    row = _row_of(args, tile.steps)
+    if args.tensor and tile.first_step + tile.steps == args.last_step:
+        _copy_step(args, tile, row, 0, True)
+    else:
+        buffer, size = floats(args.buffer), tile.samples * _padded(args.width)
+        for n in range(0, size, LANES):
+            store(buffer, row * size + n, splat(0.0, LANES))
+
+
+@command
+def write_state_gradient(args: Transfer, tile: Tile) -> None:
+    if tile.first_step == 0:
+        _copy_step(args, tile, 0, 0, False)
+
+
+class Pooling(NamedTuple):
+    """The arguments of `pool` and `pool_gradient`."""
+
+    buffer: int  # A layer's output, or its gradient.
+    padded_width: int
+    pooled: int  # The sums [B, padded width], or their gradient.
+    weights: int  # [T, B]
+    step_stride: int
+    sample_stride: int
+    adds: int  # Whether `pool_gradient` adds to the buffer instead of overwriting it.
+
+
+@helper
+def _weight(args: Pooling, tile: Tile, t: int, b: int) -> Any:
+    step, sample = tile.first_step + t, tile.first_sample + b
+    return floats(args.weights)[step * args.step_stride + sample * args.sample_stride]
+
+
+@command
+def pool(args: Pooling, tile: Tile) -> None:
+    """Add a layer's output, weighted by step and sample, to each sample's sum."""
+    samples, width = tile.samples, args.padded_width
+    for t in range(tile.steps):
         for b in range(samples):
             weight = _weight(args, tile, t, b)
             if weight != 0:
-                row = at(floats(args[0]), ((t + 1) * samples + b) * width)
-                total, factor = at(floats(args[2]), (tile[0] + b) * width), splat(weight, LANES)
+                row = at(floats(args.buffer), ((t + 1) * samples + b) * width)
+                total = at(floats(args.pooled), (tile.first_sample + b) * width)
+                factor = splat(weight, LANES)
                 for n in range(0, width, LANES):
-                    store(
-                        total, n, multiply_add(factor, load(row, n, LANES), load(total, n, LANES))
-                    )
+                    added = multiply_add(factor, load(row, n, LANES), load(total, n, LANES))
+                    store(total, n, added)
 
 
 @command
-def spread(args: Any, tile: Any) -> None:
-    """The gradient of `pool`. Further argument: whether the buffer holds one to add to."""
-    samples, width, adds = tile[1], args[1], args[6]
-    for t in range(tile[3]):
+def pool_gradient(args: Pooling, tile: Tile) -> None:
+    samples, width, adds = tile.samples, args.padded_width, args.adds
+    for t in range(tile.steps):
         for b in range(samples):
-            row = at(floats(args[0]), (t * samples + b) * width)
-            gradient = at(floats(args[2]), (tile[0] + b) * width)
+            row = at(floats(args.buffer), (t * samples + b) * width)
+            gradient = at(floats(args.pooled), (tile.first_sample + b) * width)
             factor = splat(_weight(args, tile, t, b), LANES)
             for n in range(0, width, LANES):
                 before = load(row, n, LANES) if adds else splat(0.0, LANES)
                 store(row, n, multiply_add(factor, load(gradient, n, LANES), before))
 
 
-@command
-def add_gram(args: Any, tile: Any) -> None:
-    """Σ sᵀ s. Arguments: state buffer, width, the total, and the address of `add_outer`."""
-    spikes = at(floats(args[0]), tile[1] * _padded(args[1]))
-    call(args[3], (floats(args[2]), spikes, spikes, tile[3] * tile[1], args[1], args[1]))
+class Gram(NamedTuple):
+    output: int
+    width: int
+    total: int
+    add_outer: int  # The address of that function.
 
 
 @command
-def gram_gradient(args: Any, tile: Any) -> None:
-    """Arguments: state buffer, width, its gradient, a matrix, and the address of `multiply`."""
-    spikes, rows = at(floats(args[0]), tile[1] * _padded(args[1])), tile[3] * tile[1]
-    call(args[4], (floats(args[2]), spikes, floats(args[3]), rows, args[1], args[1]))
+def add_gram(args: Gram, tile: Tile) -> None:
+    """Add sᵀ s of a layer's output s to the accumulator `total`."""
+    spikes = at(floats(args.output), tile.samples * _padded(args.width))
+    rows = tile.steps * tile.samples
+    call(args.add_outer, (floats(args.total), spikes, spikes, rows, args.width, args.width))
+
+
+class GramGradient(NamedTuple):
+    output: int
+    width: int
+    output_gradient: int
+    matrix: int  # The gradient of sᵀ s plus its transpose, in panels.
+    multiply: int  # The address of that function.
 
 
 @command
-def count(args: Any, tile: Any) -> None:
-    """Arguments: buffer, width, steps ahead, lengths [B] or 0, and the tallies [B, 3]."""
-    samples, width = tile[1], args[1]
+def gram_gradient(args: GramGradient, tile: Tile) -> None:
+    spikes = at(floats(args.output), tile.samples * _padded(args.width))
+    out, rows = floats(args.output_gradient), tile.steps * tile.samples
+    call(args.multiply, (out, spikes, floats(args.matrix), rows, args.width, args.width))
+
+
+class Counting(NamedTuple):
+    buffer: int
+    width: int
+    ahead: int  # The buffer's row of the tile's first step.
+    lengths: int  # [B], or 0 if no sample is padded.
+    tallies: int  # [B, 3]
+
+
+@command
+def count_activity(args: Counting, tile: Tile) -> None:
+    """Count each sample's values, those that are not 0, and those that are neither 0 nor ±1."""
+    samples, width = tile.samples, args.width
     for b in range(samples):
-        steps = min(tile[3], integers(args[3])[tile[0] + b] - tile[2]) if args[3] else tile[3]
+        sample, steps = tile.first_sample + b, tile.steps
+        if args.lengths:
+            steps = min(steps, integers(args.lengths)[sample] - tile.first_step)
         nonzero = analogue = 0
         for t in range(steps):
-            row = at(floats(args[0]), ((t + args[2]) * samples + b) * _padded(width))
+            row = at(floats(args.buffer), ((t + args.ahead) * samples + b) * _padded(width))
             for n in range(0, width, DEPTH):
                 values = load(row, n, DEPTH)
                 active = nonzero_bits(values) & low_bits(width - n)
                 nonzero += count_bits(active)
                 analogue += count_bits(active & nonzero_bits(absolute(values) - splat(1.0, DEPTH)))
-        tally = at(integers(args[4]), 3 * (tile[0] + b))
+        tally = at(integers(args.tallies), 3 * sample)
         tally[0] += max(steps, 0) * width
         tally[1] += nonzero
         tally[2] += analogue
 
 
-@command
-def cross_entropy(args: Any, tile: Any) -> None:
-    """The gradient of the batch's mean loss with respect to the pooled spikes.
+class CrossEntropy(NamedTuple):
+    pooled: int  # [B, padded width]
+    gradient: int  # [B, padded width]
+    width: int
+    weight: int  # [classes, width]
+    logits: int  # [B, classes], holding the bias on entry.
+    targets: int  # [B, classes], each a distribution.
+    classes: int
+    batch: int
 
-    Arguments: pooled and its gradient [B, padded width], width, weight [classes, width], logits
-    [B, classes] holding the bias, the target distribution [B, classes], classes, and B.
-    """
-    width, weight, classes = args[2], floats(args[3]), args[6]
-    for b in range(tile[0], tile[0] + tile[1]):
-        pooled = at(floats(args[0]), b * _padded(width))
-        gradient = at(floats(args[1]), b * _padded(width))
-        logits, wanted = at(floats(args[4]), b * classes), at(floats(args[5]), b * classes)
+
+@command
+def cross_entropy(args: CrossEntropy, tile: Tile) -> None:
+    """Compute the gradient of the batch's mean loss with respect to the pooled spikes."""
+    width, weight, classes = args.width, floats(args.weight), args.classes
+    for b in range(tile.first_sample, tile.first_sample + tile.samples):
+        pooled = at(floats(args.pooled), b * _padded(width))
+        gradient = at(floats(args.gradient), b * _padded(width))
+        logits = at(floats(args.logits), b * classes)
+        targets = at(floats(args.targets), b * classes)
         highest = -math.inf
         for c in range(classes):
             logit = logits[c]
@@ -190,6 +254,6 @@ def cross_entropy(args: Any, tile: Any) -> None:
         for c in range(classes):
             partition += math.exp(logits[c] - highest)
         for c in range(classes):
-            error = (math.exp(logits[c] - highest) / partition - wanted[c]) / args[7]
+            error = (math.exp(logits[c] - highest) / partition - targets[c]) / args.batch
             for n in range(width):
                 gradient[n] += error * weight[c * width + n]

@@ -1,64 +1,78 @@
-"""Compiles kernels, and keeps them on disk."""
+"""The decorators that compile this backend's functions with Numba, each on its first use."""
 
 import functools
 import hashlib
-import importlib.util
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, get_type_hints
 
 import numba
-from filelock import FileLock
+import numpy as np
 from numba import types
 
-import neurobench_temporal as ntb
-
+from .disk_cache import compile_cached, store_source
 from .simd import INTEGERS
 
-# Numba notices an edit to a function's own file only, not to the files of what it calls.
-_BACKEND_DIGEST = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-).hexdigest()[:12]
-
 helper = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+"""Decorates a function that is inlined into its compiled callers."""
 
 
-def versioned(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Name the function's cache files after this backend's source."""
-    function.__qualname__ += f"_{_BACKEND_DIGEST}"
-    return function
+class Native:
+    """A function that compiled code calls through its `address`."""
+
+    def __init__(self, function: Callable[..., None], *argument_types: Any) -> None:
+        self._function, self._signature = function, types.void(*argument_types)
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        decorator = functools.partial(numba.cfunc, self._signature, error_model="numpy")
+        return compile_cached(decorator, self._function)
+
+    @functools.cached_property
+    def address(self) -> int:
+        return self.compiled.address
 
 
-def native(*argument_types: Any) -> Callable[[Callable[..., None]], Any]:
-    """Compile a function that other kernels call through its `address`."""
-    compile_function = numba.cfunc(types.void(*argument_types), cache=True, error_model="numpy")
-    return lambda function: compile_function(versioned(function))
+def native(*argument_types: Any) -> Callable[[Callable[..., None]], Native]:
+    """Return a decorator for a `Native` function with these Numba types."""
+    return lambda function: Native(function, *argument_types)
 
 
-command = native(INTEGERS, INTEGERS)
-"""A step of a plan: `function(arguments, tile)`."""
+def record_type(fields: Any) -> Any:
+    """Return the Numba type of a pointer to the 64-bit integers that a NamedTuple class names."""
+    return numba.from_dtype(np.dtype([(name, np.int64) for name in fields._fields], align=True))
+
+
+class Tile(NamedTuple):
+    """The samples and time steps that one call of a command works on."""
+
+    first_sample: int
+    samples: int
+    first_step: int
+    steps: int
+
+
+TILE = record_type(Tile)
+
+
+def command(function: Callable[[Any, Tile], None]) -> Native:
+    """Decorate a step of a plan, `function(args, tile)`.
+
+    The annotation of `args` is a NamedTuple of integers. Python fills it in by name, and the
+    compiled function reads it by name.
+    """
+    return Native(function, record_type(get_type_hints(function)["args"]), TILE)
+
+
+generated_command = native(INTEGERS, TILE)
+"""Decorates a generated kernel, whose arguments are an array."""
 
 
 @functools.cache
 def load_generated(source: str) -> ModuleType:
-    """Import generated source from a file, which Numba needs in order to cache it."""
-    name = "ntb_kernel_" + hashlib.sha256((_BACKEND_DIGEST + source).encode()).hexdigest()[:24]
-    path = ntb.cache_directory() / "kernels" / f"{name}.py"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path.with_suffix(".lock")).acquire()
-    except OSError as error:
-        raise ntb.UserError(
-            f"Cannot keep kernels in {path.parent}: {error.strerror}. Set NTB_CACHE_DIR."
-        ) from None
-    with held:
-        if not path.exists():
-            with ntb.replacing(path) as draft:
-                draft.write_text(source, encoding="utf-8")
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+    """Return generated source as a module."""
+    name = "ntb_kernel_" + hashlib.sha256(source.encode()).hexdigest()[:24]
+    module = sys.modules[name] = ModuleType(name)
+    exec(compile(source, store_source(name, source), "exec"), vars(module))
     return module

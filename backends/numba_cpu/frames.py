@@ -1,8 +1,9 @@
-"""One layer's part of a plan: its kernels, their arguments and its place in the workspace."""
+"""One layer's part of a plan: its kernels, their arguments and its buffers in the workspace."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,21 +13,16 @@ import neurobench_temporal as ntb
 from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Product, Program
 
+from ..kernel_arguments import Argument, Kind, signal_stride
 from . import commands, products
-from .compilation import load_generated
+from .commands import Transfer
+from .compilation import Native, load_generated
 from .plan import Allocator, Command, Offset
 from .products import PANEL, padded
-from .render import Slot, render
+from .render import render
 
-_kernels: weakref.WeakKeyDictionary[Program, tuple[ModuleType, list[Slot]]]
+_kernels: weakref.WeakKeyDictionary[Program, tuple[ModuleType, list[Argument]]]
 _kernels = weakref.WeakKeyDictionary()
-
-
-def exchange(buffer: Offset, width: int, tensor: Tensor | None) -> list[int]:
-    """The arguments of a command that copies rows to or from a tensor [T, B, N] or [B, N]."""
-    if tensor is None:
-        return [buffer, width, 0, 0, 0, 0]
-    return [buffer, width, tensor.data_ptr(), *(0, *tensor.stride())[-3:]]
 
 
 def _row(tensors: Mapping[str, Tensor | None], field: Field) -> Tensor | None:
@@ -42,21 +38,22 @@ def pad_rows(tensor: Tensor) -> Tensor:
 
 
 def panels(matrix: Tensor) -> Tensor:
+    """Return a matrix [in, out] as [panel, in, PANEL], the layout that `multiply` reads."""
     if spare := -matrix.shape[1] % PANEL:
         matrix = functional.pad(matrix, (0, spare))
     return matrix.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()
 
 
 class BoundLayer:
-    """A layer's kernels with the values of one call. It owns what their addresses point to."""
+    """A layer's kernels and the values of one call. It keeps alive the tensors that they read."""
 
     def __init__(self, call: ntb.LayerCall) -> None:
         self.call = call
         self.program = program = compiler.compile_layer(call.layer, torch.device("cpu"))
         if program not in _kernels:
             rendered = render(program)
-            _kernels[program] = (load_generated(rendered.source), rendered.frame)
-        self.kernels, self.slots = _kernels[program]
+            _kernels[program] = (load_generated(rendered.source), rendered.arguments)
+        self.kernels, self.arguments = _kernels[program]
         self.tensors = compiler.layer_tensors(call.layer)
         self.binding = program.bind(self.tensors)
         self.constants = torch.tensor(program.constants, dtype=torch.float32)
@@ -66,8 +63,11 @@ class BoundLayer:
         self._packed: dict[int, Tensor] = {}
 
     def inputs(self) -> list[Tensor]:
-        """All that may need a gradient, in the order of `Frame.gradients`."""
+        """Return the tensors that may need a gradient, in the order of `Frame.gradients`."""
         return [*self.tensors.values(), *self.call.state.values(), *self.call.signals.values()]
+
+    def vector_address(self, number: int) -> int:
+        return self.vectors.data_ptr() + number * self.vectors.stride(0) * self.vectors.itemsize
 
     def matrix(self, number: int) -> Tensor:
         if number not in self._packed:
@@ -76,7 +76,7 @@ class BoundLayer:
 
 
 class Frame:
-    """A bound layer, placed in the workspace of one plan."""
+    """A bound layer with its offsets in the workspace. It trains if `totals` is given."""
 
     def __init__(
         self, bound: BoundLayer, totals: Allocator | None, wants_input_gradient: bool
@@ -85,79 +85,94 @@ class Frame:
         self.wants_input_gradient = wants_input_gradient
         self.size = self.program.output.buffer.width
         self.input_lead = 0
-        self.places: dict[Slot, Offset] = {}
+        self.buffers: dict[Buffer, Offset] = {}
+        self.outers: dict[int, Offset] = {}
+        self.signal_gradients: dict[Field, Offset] = {}
         self.state_gradients: dict[str, Tensor] = {}
         self.trains = totals is not None
+        self.sums, self.sum_row = Offset(0), padded(self.program.widest)
         if totals is None:
             return
-        self.sum_row = padded(self.program.widest)
         self.sums = totals.take(self.program.sum_count * self.sum_row)
-        for number in range(self.program.sum_count):
-            self.places["sum", number] = self.sums.plus(number * self.sum_row)
         for number, (height, width) in enumerate(self.program.outer_shapes):
-            self.places["outer", number] = totals.take(height * padded(width))
+            self.outers[number] = totals.take(height * padded(width))
         for field in self.program.differentiable_signals:
-            self.places["signal_gradient", field] = totals.take(bound.signals[field].numel())
+            self.signal_gradients[field] = totals.take(bound.signals[field].numel())
 
-    def place(self, buffer: Buffer) -> Offset:
-        return self.places["buffer", buffer]
-
-    def stand_on(self, below: "Frame") -> None:
-        """Read the output of the layer below, and write its gradient, where that layer has them."""
+    def connect_to(self, below: "Frame") -> None:
+        """Use the output buffer of the layer below as the input, and likewise for its gradient."""
         (field,) = self.program.inputs
         own, other = self.program, below.program
-        self.places["buffer", own.inputs[field]] = below.place(other.output.buffer)
-        self.places["buffer", own.input_gradients[field]] = below.place(other.output_gradient)
+        self.buffers[own.inputs[field]] = below.buffers[other.output.buffer]
+        self.buffers[own.input_gradients[field]] = below.buffers[other.output_gradient]
         self.input_lead = padded(below.size)
 
     def allocate(self, memory: Allocator, window: int, samples: int, *, lasting: bool) -> None:
         for buffer in self.program.buffers:
-            if buffer.lasting == lasting and ("buffer", buffer) not in self.places:
+            if buffer.lasting == lasting and buffer not in self.buffers:
                 steps = window + 1 if buffer.kept else 2
-                self.places["buffer", buffer] = memory.take(steps * samples * padded(buffer.width))
+                self.buffers[buffer] = memory.take(steps * samples * padded(buffer.width))
 
-    def exchanges(
-        self, buffers: Mapping[Field, Buffer], tensors: Mapping[str, Tensor]
-    ) -> list[list[int]]:
-        return [exchange(self.place(b), b.width, _row(tensors, f)) for f, b in buffers.items()]
+    def transfer(
+        self, buffer: Buffer, tensor: Tensor | None, *, ahead: int = 0, last_step: int = 0
+    ) -> Transfer:
+        """Describe a copy between a buffer and a tensor [T, B, N] or [B, N]."""
+        address, strides = (0, (0, 0)) if tensor is None else (tensor.data_ptr(), tensor.stride())
+        return Transfer(
+            buffer=self.buffers[buffer],
+            width=buffer.width,
+            kept=buffer.kept,
+            tensor=address,
+            step_stride=strides[0] if len(strides) == 3 else 0,
+            sample_stride=strides[-2],
+            column_stride=strides[-1],
+            ahead=ahead,
+            last_step=last_step,
+        )
+
+    def transfers(
+        self,
+        command: Native,
+        buffers: Mapping[Field, Buffer],
+        tensors: Mapping[str, Tensor | None],
+        last_step: int = 0,
+    ) -> list[Command]:
+        """Return `command` once for each buffer, with the tensor that has its field's name."""
+        return [
+            (command, self.transfer(buffer, _row(tensors, field), last_step=last_step))
+            for field, buffer in buffers.items()
+        ]
 
     def forward(self, window: int) -> list[Command]:
-        states = self.program.states
-        rows = zip(self.exchanges(states, self.bound.call.state), states.values(), strict=True)
-        loads: list[Command] = [
-            (commands.read_state, [*row, window if b.kept else window & 1]) for row, b in rows
-        ]
+        loads = self.transfers(
+            commands.read_state, self.program.states, self.bound.call.state, window
+        )
         return [*loads, (self.bound.kernels.forward, self._arguments(self.program.forward))]
 
     def write_state(self, final: Mapping[str, Tensor]) -> list[Command]:
-        states = self.program.states
-        rows = zip(self.exchanges(states, final), states.values(), strict=True)
-        return [(commands.write_state, [*row, buffer.kept]) for row, buffer in rows]
+        return self.transfers(commands.write_state, self.program.states, final)
 
     def backward(self, steps: int, final_gradients: Mapping[str, Tensor | None]) -> list[Command]:
         state = self.bound.call.state
         self.state_gradients = {
             n: v.new_empty(v.shape) for n, v in state.items() if v.requires_grad
         }
-        loads: list[Command] = []
-        stores: list[Command] = []
-        for field, buffer in self.program.state_gradients.items():
-            incoming = exchange(self.place(buffer), buffer.width, _row(final_gradients, field))
-            loads.append((commands.read_state_gradient, [*incoming, steps, buffer.kept]))
-            if (row := _row(self.state_gradients, field)) is not None:
-                outgoing = exchange(self.place(buffer), buffer.width, row)
-                stores.append((commands.write_state_gradient, outgoing))
-        kernel = (self.bound.kernels.backward, self._arguments(self.program.backward))
-        return [*loads, kernel, *stores]
+        buffers = self.program.state_gradients
+        wanted = {f: buffer for f, buffer in buffers.items() if f.name in self.state_gradients}
+        return [
+            *self.transfers(commands.read_state_gradient, buffers, final_gradients, steps),
+            (self.bound.kernels.backward, self._arguments(self.program.backward)),
+            *self.transfers(commands.write_state_gradient, wanted, self.state_gradients),
+        ]
 
     def gradients(self, totals: Tensor) -> Sequence[Tensor | None]:
-        """The gradients of `bound.inputs()`, from the totals of all threads."""
+        """Return the gradients of `bound.inputs()`, from the summed accumulators of all threads."""
 
         def block(start: int, *shape: int) -> Tensor:
             return totals[start : start + torch.Size(shape).numel()].view(shape)
 
         outers = [
-            block(self.places["outer", number], height, padded(width))[:, :width]
+            block(self.outers[number], height, padded(width))[:, :width]
             for number, (height, width) in enumerate(self.program.outer_shapes)
         ]
         sums = block(self.sums, self.program.sum_count, self.sum_row)
@@ -166,7 +181,7 @@ class Frame:
         for field in self.program.differentiable_signals:
             if field.name not in signals:
                 signals[field.name] = totals.new_zeros(call.signals[field.name].shape)
-            total = block(self.places["signal_gradient", field], *self.bound.signals[field].shape)
+            total = block(self.signal_gradients[field], *self.bound.signals[field].shape)
             _row(signals, field).copy_(total[..., : field.width])  # type: ignore[union-attr]
         return [
             *map(found.get, self.bound.tensors),
@@ -180,34 +195,30 @@ class Frame:
             for step in loop.passes
             if isinstance(step, Product) and (self.wants_input_gradient or not step.optional)
         }
-        return [self._argument(slot, used) for slot in self.bound.slots]
+        # A matrix is packed when its address is asked for, so unused ones get a null pointer.
+        return [
+            _ARGUMENTS[kind](self, key) if kind is not Kind.MATRIX or key in used else 0
+            for kind, key in self.bound.arguments
+        ]
 
-    def _argument(self, slot: Slot, used_matrices: set[int]) -> int:
-        bound = self.bound
-        match slot:
-            case ("buffer" | "sum" | "outer" | "signal_gradient", _):
-                return self.places.get(slot, 0)
-            case ("inner" | "columns", (_, _, size)):
-                return size
-            case ("layer_row" | "out_row" | "left_row" | "right_row", (_, _, size)):
-                return padded(size)
-            case ("matrix", number):
-                return bound.matrix(number).data_ptr() if number in used_matrices else 0
-            case ("vector", number):
-                return (
-                    bound.vectors.data_ptr()
-                    + number * bound.vectors.stride(0) * bound.vectors.itemsize
-                )
-            case ("signal", field):
-                return bound.signals[field].data_ptr()
-            case ("per_step" | "per_sample" as kind, field):
-                signal, axis = bound.signals[field], kind == "per_sample"
-                return signal.stride(int(axis)) if signal.shape[axis] > 1 else 0
-        return {
-            "constants": bound.constants.data_ptr(),
-            "multiply": products.multiply.address,
-            "add_outer": products.add_outer.address,
-            "start": bound.call.start,
-            "input_lead": self.input_lead,
-            "wants_input_gradient": self.wants_input_gradient,
-        }[slot[0]]
+
+_ARGUMENTS: dict[Kind, Callable[[Frame, Any], int]] = {
+    Kind.BUFFER: lambda frame, buffer: frame.buffers[buffer],
+    Kind.CONSTANTS: lambda frame, _: frame.bound.constants.data_ptr(),
+    Kind.VECTOR: lambda frame, number: frame.bound.vector_address(number),
+    Kind.MATRIX: lambda frame, number: frame.bound.matrix(number).data_ptr(),
+    Kind.SIGNAL: lambda frame, field: frame.bound.signals[field].data_ptr(),
+    Kind.SIGNAL_GRADIENT: lambda frame, field: frame.signal_gradients.get(field, 0),
+    Kind.SUM: lambda frame, number: frame.sums.plus(number * frame.sum_row),
+    Kind.OUTER: lambda frame, number: frame.outers.get(number, 0),
+    Kind.START: lambda frame, _: frame.bound.call.start,
+    Kind.STEP_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 0),
+    Kind.SAMPLE_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 1),
+    Kind.WIDTH: lambda _, key: key[-1],
+    Kind.PADDED_WIDTH: lambda _, key: padded(key[-1]),
+    Kind.INPUT_LEAD: lambda frame, _: frame.input_lead,
+    Kind.WANTS_INPUT_GRADIENT: lambda frame, _: frame.wants_input_gradient,
+    Kind.MULTIPLY: lambda *_: products.multiply.address,
+    Kind.ADD_OUTER: lambda *_: products.add_outer.address,
+}
+"""How to get the value of each kind of argument, given its key."""

@@ -1,4 +1,4 @@
-"""The backend's entry points, as PyTorch's autograd sees them.
+"""The backend's entry points, and the autograd Functions behind them.
 
 No activations are saved. The backward pass runs each tile forward again, which costs less than
 writing them to memory and reading them back.
@@ -16,7 +16,7 @@ import neurobench_temporal as ntb
 from neurobench_temporal.compiler import first_order_only
 
 from . import commands
-from .frames import BoundLayer, exchange, pad_rows, panels
+from .frames import BoundLayer, pad_rows, panels
 from .plan import Command, Offset, Section
 from .products import add_outer, multiply, padded
 from .sweep import Sweep
@@ -29,6 +29,7 @@ def _inputs(x: Tensor, layers: Sequence[BoundLayer]) -> list[Tensor]:
 
 
 def run_layer(call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
+    """Run one layer over x [T, B, features]. Return its output and its final state."""
     layer = BoundLayer(call)
     spikes, *final = _Layer.apply(layer, *_inputs(x, [layer]))
     return spikes, ntb.State(zip(call.state, final, strict=True))
@@ -44,7 +45,10 @@ class _Layer(torch.autograd.Function):
         (frame,) = sweep.frames
         spikes = x.new_empty(*x.shape[:2], frame.size)
         final = {name: value.new_empty(value.shape) for name, value in layer.call.state.items()}
-        write = (commands.write_sequence, [*exchange(sweep.output(0), frame.size, spikes), 1])
+        write = (
+            commands.write_sequence,
+            frame.transfer(frame.program.output.buffer, spikes, ahead=1),
+        )
         sweep.run(sweep.over_time([*sweep.forward(), write, *frame.write_state(final)]))
         return spikes, *final.values()
 
@@ -55,15 +59,16 @@ class _Layer(torch.autograd.Function):
     ) -> Any:
         x = saved[0]
         sweep = Sweep([ctx.layer], x, trains=True)
-        size = sweep.frames[0].size
+        (frame,) = sweep.frames
         if gradient is None:
-            gradient = x.new_zeros(size).expand(*x.shape[:2], size)
-        read = (commands.read_sequence, exchange(sweep.output_gradient(0), size, gradient))
+            gradient = x.new_zeros(frame.size).expand(*x.shape[:2], -1)
+        read = (commands.read_sequence, frame.transfer(frame.program.output_gradient, gradient))
         backward = sweep.backward({0: [read]}, dict(zip(ctx.layer.call.state, final, strict=True)))
         return None, *sweep.run(sweep.over_time([*sweep.forward(), *backward]))
 
 
 def pool_stack(stack: ntb.Stack) -> Sequence[Tensor]:
+    """Run all layers of a stack, and return each pool's weighted sum over time, [B, N]."""
     layers = [BoundLayer(call) for call in stack.calls]
     return _Pools.apply(stack, layers, *_inputs(stack.x, layers))
 
@@ -90,13 +95,16 @@ class _Pools(torch.autograd.Function):
         sources: dict[int, list[Command]] = defaultdict(list)
         for pool, gradient in zip(ctx.stack.pools, rows, strict=True):
             adds = pool.layer < len(ctx.layers) - 1 or bool(sources[pool.layer])
-            sources[pool.layer].append(sweep.spread(pool, gradient, adds=adds))
+            sources[pool.layer].append(sweep.pool_gradient(pool, gradient, adds=adds))
         both_ways = [*sweep.forward(), *sweep.backward(sources, {})]
         return None, None, *sweep.run(sweep.over_time(both_ways))
 
 
 def stack_covariance(calls: Sequence[ntb.LayerCall], x: Tensor) -> tuple[Tensor, Tensor] | None:
-    """None unless the sums are exact, as those of spikes are: the subtraction would cancel."""
+    """Return the mean and covariance of the last layer's output.
+
+    Returns None unless the sums are exact, as those of spikes are, because E[s²] - E[s]² cancels.
+    """
     layers = [BoundLayer(call) for call in calls]
     sums, gram = _Gram.apply(layers, *_inputs(x, layers))
     if not (torch.equal(gram, gram.round()) and gram.max() < _EXACT_SUMS):
@@ -116,7 +124,10 @@ class _Gram(torch.autograd.Function):
         ctx.save_for_backward(x, *(tensor for tensor in inputs if tensor.requires_grad))
         sweep = Sweep(layers, x, trains=False, own_totals=size * padded(size))
         pooled = sweep.pooled(ctx.pool)
-        gram = (commands.add_gram, [sweep.output(-1), size, Offset(0), add_outer.address])
+        arguments = commands.Gram(
+            output=sweep.output(-1), width=size, total=Offset(0), add_outer=add_outer.address
+        )
+        gram = (commands.add_gram, arguments)
         sweep.run(sweep.over_time([*sweep.forward(), sweep.pool(ctx.pool, pooled), gram]))
         total = sweep.totals[: size * padded(size)].view(size, -1)
         return pooled[:, :size].sum(0), total[:, :size].clone()
@@ -126,16 +137,23 @@ class _Gram(torch.autograd.Function):
     def backward(ctx: Any, saved: Sequence[Tensor], of_sums: Tensor, of_gram: Tensor) -> Any:
         sweep = Sweep(ctx.layers, saved[0], trains=True)
         matrix, rows = panels(of_gram + of_gram.T), pad_rows(of_sums.expand(sweep.batch, -1))
-        places = [sweep.output(-1), len(of_sums), sweep.output_gradient(-1)]
+        arguments = commands.GramGradient(
+            output=sweep.output(-1),
+            width=len(of_sums),
+            output_gradient=sweep.output_gradient(-1),
+            matrix=matrix.data_ptr(),
+            multiply=multiply.address,
+        )
         sources = [
-            (commands.gram_gradient, [*places, matrix.data_ptr(), multiply.address]),
-            sweep.spread(ctx.pool, rows, adds=True),
+            (commands.gram_gradient, arguments),
+            sweep.pool_gradient(ctx.pool, rows, adds=True),
         ]
         both_ways = [*sweep.forward(), *sweep.backward({ctx.pool.layer: sources}, {})]
         return None, *sweep.run(sweep.over_time(both_ways))
 
 
 def train_stack(stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
+    """Run the forward pass, the loss and the backward pass of a stack. Return the pooled spikes."""
     layers = [BoundLayer(call) for call in stack.calls]
     (pool,) = stack.pools
     with torch.no_grad():
@@ -146,12 +164,22 @@ def train_stack(stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
         wanted = wanted * (1 - head.label_smoothing) + head.label_smoothing / classes
         weight = head.weight.contiguous()
         logits = head.bias.clone(memory_format=torch.contiguous_format)
-        addresses = [tensor.data_ptr() for tensor in (weight, logits, wanted)]
-        loss = [pooled.data_ptr(), gradient.data_ptr(), size, *addresses, classes, sweep.batch]
+        loss = commands.CrossEntropy(
+            pooled=pooled.data_ptr(),
+            gradient=gradient.data_ptr(),
+            width=size,
+            weight=weight.data_ptr(),
+            logits=logits.data_ptr(),
+            targets=wanted.data_ptr(),
+            classes=classes,
+            batch=sweep.batch,
+        )
 
         counter = _Counter(stack, sweep)
         forward = sweep.forward()
-        backward = sweep.backward({pool.layer: [sweep.spread(pool, gradient, adds=False)]}, {})
+        backward = sweep.backward(
+            {pool.layer: [sweep.pool_gradient(pool, gradient, adds=False)]}, {}
+        )
         last_window = (sweep.steps - 1) // sweep.window * sweep.window
         if last_window and (sweep.x_gradient is not None or pool.weights[:last_window].any()):
             returning = sweep.over_time([*forward, *backward])

@@ -4,14 +4,14 @@ The result is cut into tiles, which the threads share. A small result of a long 
 that sum instead.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numba import types
 from torch import Tensor
 
 from .commands import copy
-from .compilation import command, helper
+from .compilation import Tile, command, helper
 from .plan import Offset, Section, execute, share_count
 from .products import DEPTH, PANEL, multiply_block, padded, transpose_bits
 from .simd import at, floats, load, load_first, local, nonzero_bits, splat, store
@@ -23,7 +23,7 @@ _padded = helper(padded)
 
 @helper
 def _find_masks(masks: Any, left: Any, row: int, step: int, rows: int, depth: int) -> None:
-    """One of the strides `row` and `step` is 1."""
+    """Mark the nonzero values in each row of a block. One of the strides `row` and `step` is 1."""
     lines, stride, length = (rows, row, depth) if step == 1 else (depth, step, rows)
     for line in range(DEPTH):
         values = load_first(left, line * stride, length if line < lines else 0, DEPTH)
@@ -32,41 +32,62 @@ def _find_masks(masks: Any, left: Any, row: int, step: int, rows: int, depth: in
         transpose_bits(masks)
 
 
+class _Operands(NamedTuple):
+    """The arguments of `_multiply_tile`. Each matrix has an address and two strides."""
+
+    out: int
+    out_row: int
+    out_column: int
+    left: int
+    left_row: int
+    left_column: int
+    right: int
+    right_row: int
+    right_column: int
+    bias: int  # Or 0.
+    rows: int
+    inner: int
+    columns: int
+    tile_rows: int
+    terms: int  # The length of each part into which the sum is cut.
+    scratch: int
+
+
 @command
-def _multiply_tile(args: Any, tile: Any) -> None:
-    """Arguments: out, left and right, each with two strides; bias or 0; rows, inner, columns; the
-    rows of a tile; the terms of a part of the sum; and scratch."""
-    rows, inner, columns, tile_rows, terms = args[10], args[11], args[12], args[13], args[14]
-    rest, panel = divmod(tile[0], -(-columns // PANEL))
+def _multiply_tile(args: _Operands, tile: Tile) -> None:
+    """Compute one tile of the result. Its number is passed as `tile.first_sample`."""
+    rows, inner, columns, tile_rows = args.rows, args.inner, args.columns, args.tile_rows
+    rest, panel = divmod(tile.first_sample, -(-columns // PANEL))
     part, band = divmod(rest, -(-rows // tile_rows))
-    top, edge, start = band * tile_rows, panel * PANEL, part * terms
+    top, edge, start = band * tile_rows, panel * PANEL, part * args.terms
     height, width = min(tile_rows, rows - top), min(PANEL, columns - edge)
-    sums, masks = floats(args[15]), local(types.int64, DEPTH)
+    sums, masks = floats(args.scratch), local(types.int64, DEPTH)
     block = local(types.float32, _BLOCK_FLOATS)
     for k in range(DEPTH):
         store(block, k * PANEL, splat(0.0, PANEL))
-    for k in range(start, min(start + terms, inner), DEPTH):
+    row, step = args.left_row, args.left_column
+    for k in range(start, min(start + args.terms, inner), DEPTH):
         depth = min(DEPTH, inner - k)
         for n in range(depth):
-            source = at(floats(args[6]), (k + n) * args[7] + edge * args[8])
-            copy(at(block, n * PANEL), 1, source, args[8], width)
+            source = at(floats(args.right), (k + n) * args.right_row + edge * args.right_column)
+            copy(at(block, n * PANEL), 1, source, args.right_column, width)
         for first in range(0, height, DEPTH):
             shape = (min(DEPTH, height - first), _padded(width))
-            left = at(floats(args[3]), (top + first) * args[4] + k * args[5])
-            _find_masks(masks, left, args[4], args[5], shape[0], depth)
+            left = at(floats(args.left), (top + first) * row + k * step)
+            _find_masks(masks, left, row, step, shape[0], depth)
             target = at(sums, first * PANEL)
-            multiply_block(target, PANEL, left, args[4], args[5], block, masks, shape, k == start)
-    bias = load_first(floats(args[9]), edge, width if args[9] and part == 0 else 0, PANEL)
+            multiply_block(target, PANEL, left, row, step, block, masks, shape, k == start)
+    bias = load_first(floats(args.bias), edge, width if args.bias and part == 0 else 0, PANEL)
+    out = at(floats(args.out), part * rows * columns + edge * args.out_column)
     for r in range(height):
         store(sums, r * PANEL, load(sums, r * PANEL, PANEL) + bias)
-        target = at(floats(args[0]), part * rows * columns + (top + r) * args[1] + edge * args[2])
-        copy(target, args[2], at(sums, r * PANEL), 1, width)
+        copy(at(out, (top + r) * args.out_row), args.out_column, at(sums, r * PANEL), 1, width)
 
 
 def product(
     left: Tensor, right: Tensor, bias: Tensor | None = None, *, transposed: bool = False
 ) -> Tensor:
-    """left @ right + bias, or its transpose. The result is contiguous."""
+    """Return `left @ right + bias`, or its transpose, as a contiguous tensor."""
     (rows, inner), columns = left.shape, right.shape[1]
     left = left if 1 in left.stride() else left.contiguous()
     bias = None if bias is None else bias.contiguous()
@@ -78,16 +99,31 @@ def product(
         bands += -bands % threads
     tile_rows = -(-rows // bands)
     out = left.new_empty(parts, *((columns, rows) if transposed else (rows, columns)))
-    factors = (out[0].T if transposed else out[0], left, right)
-    arguments = [word for factor in factors for word in (factor.data_ptr(), *factor.stride())]
-    arguments += [0 if bias is None else bias.data_ptr(), rows, inner, columns, tile_rows, terms]
-    section = Section(0, 1, 1, [(_multiply_tile, [*arguments, Offset(0)])])
+    operands = _Operands(
+        out=out.data_ptr(),
+        out_row=1 if transposed else columns,
+        out_column=rows if transposed else 1,
+        left=left.data_ptr(),
+        left_row=left.stride(0),
+        left_column=left.stride(1),
+        right=right.data_ptr(),
+        right_row=right.stride(0),
+        right_column=right.stride(1),
+        bias=0 if bias is None else bias.data_ptr(),
+        rows=rows,
+        inner=inner,
+        columns=columns,
+        tile_rows=tile_rows,
+        terms=terms,
+        scratch=Offset(0),
+    )
+    section = Section(0, 1, 1, [(_multiply_tile, operands)])
     with execute([section], parts * -(-rows // tile_rows) * panels, 1, tile_rows * PANEL, 0):
         return out.sum(0) if parts > 1 else out[0]
 
 
 class Linear(torch.autograd.Function):
-    """The gradient of x is dense. It takes the dtype `dense`."""
+    """`x @ weight.T + bias`. The product for the gradient of x is dense, and runs in `dense`."""
 
     @staticmethod
     def forward(

@@ -4,6 +4,7 @@ A thread takes a few samples at a time through every section, in a workspace of 
 small enough to stay in cache. The shares depend on the thread count alone, so sums are repeatable.
 """
 
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,9 +16,10 @@ import torch
 from numba import types
 from torch import Tensor
 
-from .compilation import native, versioned
+from .compilation import TILE, Native, Tile, native, record_type
+from .disk_cache import compile_cached
 from .products import PANEL
-from .simd import INTEGERS, at, call, integers, local, swap_float_mode
+from .simd import INTEGERS, as_record, at, call, integers, local, swap_float_mode
 
 _FLOAT_BYTES = 4
 _CACHE_LINE_FLOATS = 16
@@ -32,12 +34,12 @@ class Offset(int):
         return Offset(self + floats)
 
 
-Command = tuple[Any, Sequence[int]]
+Command = tuple[Native, Sequence[int]]
 """A compiled function and its arguments."""
 
 
 class Section(NamedTuple):
-    """Commands that run in order for each window of the steps from `start` to `stop`."""
+    """Commands that run in order for each window of steps from `start` to a later `stop`."""
 
     start: int
     stop: int
@@ -46,6 +48,8 @@ class Section(NamedTuple):
 
 
 class Allocator:
+    """Hands out consecutive parts of the workspace."""
+
     def __init__(self, start: int = 0) -> None:
         self.end = start
 
@@ -56,21 +60,51 @@ class Allocator:
         return Offset(start)
 
 
+# A thread reads its plan from a table of integers: a share's header, and then each section's
+# header followed by its commands. A command is a header followed by its arguments.
+
+
+class _ShareHeader(NamedTuple):
+    first_sample: int
+    stop_sample: int
+    tile_samples: int
+    sections: int
+
+
+class _SectionHeader(NamedTuple):
+    commands: int
+    start: int
+    stop: int
+    window: int
+
+
+class _CommandHeader(NamedTuple):
+    function: int
+    arguments: int
+
+
+_SHARE, _SHARE_WORDS = record_type(_ShareHeader), len(_ShareHeader._fields)
+_SECTION, _SECTION_WORDS = record_type(_SectionHeader), len(_SectionHeader._fields)
+_COMMAND, _COMMAND_WORDS = record_type(_CommandHeader), len(_CommandHeader._fields)
+_TILE_WORDS = len(Tile._fields)
+
+
 @native(INTEGERS)
 def _run_share(table: Any) -> None:
     caller_mode = swap_float_mode(_FLUSH_DENORMALS)
-    tile = local(types.int64, 4)
-    for first in range(table[0], table[1], table[2]):
-        tile[0], tile[1] = first, min(table[2], table[1] - first)
-        section = at(table, 4)
-        for _ in range(table[3]):
-            for step in range(section[1], section[2], section[3]):
-                tile[2], tile[3] = step, min(section[3], section[2] - step)
-                position = 4
-                while position < section[0]:
-                    call(section[position + 1], (at(section, position + 2), tile))
-                    position += section[position]
-            section = at(section, section[0])
+    share, tile = as_record(table, _SHARE), as_record(local(types.int64, _TILE_WORDS), TILE)
+    for first in range(share.first_sample, share.stop_sample, share.tile_samples):
+        tile.first_sample, tile.samples = first, min(share.tile_samples, share.stop_sample - first)
+        position = at(table, _SHARE_WORDS)
+        for _ in range(share.sections):
+            section, commands = as_record(position, _SECTION), at(position, _SECTION_WORDS)
+            for step in range(section.start, section.stop, section.window):
+                tile.first_step, tile.steps = step, min(section.window, section.stop - step)
+                position = commands
+                for _ in range(section.commands):
+                    command, arguments = as_record(position, _COMMAND), at(position, _COMMAND_WORDS)
+                    call(command.function, (arguments, tile))
+                    position = at(arguments, command.arguments)
     swap_float_mode(caller_mode)
 
 
@@ -79,17 +113,17 @@ def _run_shares(function: int, tables: int, table_bytes: int, count: int) -> Non
         call(function, (integers(tables + np.int64(share) * table_bytes),))
 
 
-def _compile_launcher() -> Any:
+@functools.cache
+def _launcher() -> Any:
+    """Return `_run_shares`, compiled to run on Numba's threads."""
     threads = torch.get_num_threads()
     signature = types.void(*[types.int64] * 4)
-    launcher = numba.njit(signature, parallel=True, nogil=True, cache=True)(versioned(_run_shares))
+    decorator = functools.partial(numba.njit, signature, parallel=True, nogil=True)
+    launcher = compile_cached(decorator, _run_shares)
     numba.get_num_threads()
     # Numba and PyTorch share OpenMP's threads, and starting Numba's pool resets their number.
     torch.set_num_threads(threads)
     return launcher
-
-
-_launch = _compile_launcher()
 
 
 class _Workspace:
@@ -110,6 +144,7 @@ workspace = _Workspace()
 
 
 def share_count(batch: int) -> int:
+    """Return the number of threads among which to split `batch` samples."""
     return min(batch, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
@@ -117,16 +152,28 @@ def share_count(batch: int) -> int:
 def execute(
     sections: Sequence[Section], batch: int, tile: int, floats: int, zeroed: int
 ) -> Iterator[Tensor]:
-    """Run the sections, and yield the first `zeroed` floats of each thread's workspace."""
-    words = [0, 0, tile, len(sections)]
-    for section in sections:
-        body = [w for f, args in section.commands for w in (len(args) + 2, f.address, *args)]
-        words += [len(body) + 4, section.start, section.stop, section.window, *body]
-    relative = np.array([type(word) is Offset for word in words])
+    """Run the sections on `tile` samples at a time, with `floats` of workspace for each thread.
+
+    The first `zeroed` floats are accumulators that start at 0. Yields them, [threads, zeroed].
+    """
     shares = share_count(batch)
+    words = [0] * _SHARE_WORDS
+    for start, stop, window, commands in sections:
+        words += _SectionHeader(commands=len(commands), start=start, stop=stop, window=window)
+        for function, arguments in commands:
+            words += _CommandHeader(function=function.address, arguments=len(arguments))
+            words += arguments
+    relative = np.array([type(word) is Offset for word in words])
     tables = np.tile(np.array(words, dtype=np.int64), (shares, 1))
-    bounds = np.arange(shares + 1) * batch // shares
-    tables[:, 0], tables[:, 1] = bounds[:-1], bounds[1:]
+    tables[:, :_SHARE_WORDS] = [
+        _ShareHeader(
+            first_sample=share * batch // shares,
+            stop_sample=(share + 1) * batch // shares,
+            tile_samples=tile,
+            sections=len(sections),
+        )
+        for share in range(shares)
+    ]
     with workspace.lock:
         # Kernels load whole panels, also from the last row.
         memory = workspace.reserve(shares, floats + PANEL)
@@ -134,12 +181,14 @@ def execute(
         starts = memory.data_ptr() + np.arange(shares) * memory.stride(0) * _FLOAT_BYTES
         tables[:, relative] = tables[:, relative] * _FLOAT_BYTES + starts[:, None]
         if shares == 1:
-            _run_share.ctypes(tables.ctypes.data_as(_run_share.ctypes.argtypes[0]))
+            run = _run_share.compiled.ctypes
+            run(tables.ctypes.data_as(run.argtypes[0]))
         else:
+            launch = _launcher()
             caller_threads = numba.get_num_threads()
             numba.set_num_threads(shares)
             try:
-                _launch(_run_share.address, tables.ctypes.data, tables.strides[0], shares)
+                launch(_run_share.address, tables.ctypes.data, tables.strides[0], shares)
             finally:
                 numba.set_num_threads(caller_threads)
         yield memory[:, :zeroed]

@@ -1,11 +1,10 @@
 """Writes a program as the source of two Numba functions, `forward` and `backward`.
 
-Both take a *frame*, which holds addresses and sizes, and the tile of samples and steps to work on.
-Since sizes are in the frame, one compiled kernel serves layers of every width.
+Both take an array of arguments, and the tile of samples and steps to work on. Since the widths are
+among the arguments, one compiled kernel serves layers of every size.
 """
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,28 +21,18 @@ from neurobench_temporal.compiler import (
     Program,
 )
 
-_IMPORTS = {"compilation": "command", "simd": "*", "vector_math": "exp"}
+from ..kernel_arguments import FLOATS, Argument, Kind, Parameters
+
+_IMPORTS = {"compilation": "generated_command", "simd": "*", "vector_math": "exp"}
+_TILE_FIELDS = ("first_sample", "samples", "first_step", "steps")
 _STEPS_PREFETCHED = 3
 _INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
 _INFIX |= {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
-_ADDRESSES = {
-    "buffer",
-    "constants",
-    "vector",
-    "matrix",
-    "sum",
-    "outer",
-    "signal",
-    "signal_gradient",
-}
-
-Slot = tuple[str, Any]
-"""What a frame's entry holds: a kind, and which one of that kind."""
 
 
 class Rendered(NamedTuple):
     source: str
-    frame: list[Slot]
+    arguments: list[Argument]
 
 
 def render(program: Program) -> Rendered:
@@ -51,7 +40,7 @@ def render(program: Program) -> Rendered:
     lines = [f"from {__package__}.{module} import {names}" for module, names in _IMPORTS.items()]
     lines += renderer.function("forward", program.forward)
     lines += renderer.function("backward", program.backward)
-    return Rendered("\n".join(lines) + "\n", list(renderer.names))
+    return Rendered("\n".join(lines) + "\n", list(renderer.parameters))
 
 
 def _indented(lines: Iterator[str] | list[str]) -> list[str]:
@@ -61,7 +50,7 @@ def _indented(lines: Iterator[str] | list[str]) -> list[str]:
 class _Renderer:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.names: dict[Slot, str] = {}
+        self.parameters = Parameters()
         self.preamble: dict[str, None] = {}
         self.prefetched = 0
         """The step, counted from the present one, whose rows are fetched ahead; 0 for none."""
@@ -81,30 +70,28 @@ class _Renderer:
             *([f"for t in {steps}:", *_indented(inside)] if inside else []),
             *(line for step in loop.after for line in self.guarded(step, whole=True)),
         ]
-        unpack = "first_sample, samples, first_step, steps = tile[0], tile[1], tile[2], tile[3]"
-        head = ["", "", "@command", f"def {name}(frame, tile):"]
-        return head + _indented([unpack, *self.preamble, *body])
+        unpack = [f"{field} = tile.{field}" for field in _TILE_FIELDS]
+        head = ["", "", "@generated_command", f"def {name}(arguments, tile):"]
+        return head + _indented([*unpack, *self.preamble, *body])
 
-    def slot(self, kind: str, which: Any = None, label: str = "") -> str:
-        """The variable that holds a frame's entry."""
-        label = re.sub(r"[^0-9A-Za-z]", "_", label or kind)
-        name = self.names.setdefault((kind, which), f"{label}_{len(self.names)}")
-        entry = f"frame[{list(self.names).index((kind, which))}]"
-        if kind in _ADDRESSES:
-            entry = f"floats({entry})"
-        if kind == "buffer" and which.role == "input":
+    def argument(self, kind: Kind, key: Any = None) -> str:
+        """Return the variable for an argument, which the function's preamble then reads."""
+        name = self.parameters.name(kind, key)
+        value = f"arguments[{list(self.parameters.values()).index(name)}]"
+        if kind in FLOATS:
+            value = f"floats({value})"
+        if kind == Kind.BUFFER and key.role == "input":
             # In a stack this is the state of the layer below, which is one step ahead.
-            entry = f"at({entry}, samples * {self.slot('input_lead')})"
-        self.preamble[f"{name} = {entry}"] = None
+            value = f"at({value}, samples * {self.argument(Kind.INPUT_LEAD)})"
+        self.preamble[f"{name} = {value}"] = None
         return name
 
-    def size(self, kind: str, step: Pass, value: int) -> str:
-        return self.slot(kind, (self.pass_numbers[id(step)], kind, value))
+    def size(self, kind: Kind, label: str, step: Pass, width: int) -> str:
+        # Keyed by where it is used, so that the source is the same whether or not widths coincide.
+        return self.argument(kind, (self.pass_numbers[id(step)], label, width))
 
     def buffer(self, place: Place) -> str:
-        buffer = place.buffer
-        label = buffer.role if buffer.field is None else f"{buffer.role}_{buffer.field.name}"
-        return self.slot("buffer", buffer, label)
+        return self.argument(Kind.BUFFER, place.buffer)
 
     def guarded(self, step: Pass, *, whole: bool) -> list[str]:
         if not isinstance(step, Pointwise):
@@ -114,29 +101,37 @@ class _Renderer:
         else:
             lines = self.pointwise(step)
         if step.optional:
-            return [f"if {self.slot('wants_input_gradient')}:", *_indented(lines)]
+            return [f"if {self.argument(Kind.WANTS_INPUT_GRADIENT)}:", *_indented(lines)]
         return lines
 
     def product(self, step: Product | Outer, *, whole: bool) -> str:
         def rows(place: Place, label: str) -> str:
             if whole and not place.ahead:
                 return self.buffer(place)
-            row = self.size(f"{label}_row", step, place.buffer.width)
+            row = self.size(Kind.PADDED_WIDTH, label, step, place.buffer.width)
             return f"at({self.buffer(place)}, {'1' if whole else _time(place)} * samples * {row})"
 
         if isinstance(step, Product):
-            function, wide = self.slot("multiply"), step.out
-            args = [rows(wide, "out"), rows(step.left, "left"), self.slot("matrix", step.matrix)]
+            function, wide = self.argument(Kind.MULTIPLY), step.out
+            args = [
+                rows(wide, "out"),
+                rows(step.left, "left"),
+                self.argument(Kind.MATRIX, step.matrix),
+            ]
         else:
-            function, wide = self.slot("add_outer"), step.right
-            args = [self.slot("outer", step.total), rows(step.left, "left"), rows(wide, "right")]
+            function, wide = self.argument(Kind.ADD_OUTER), step.right
+            args = [
+                self.argument(Kind.OUTER, step.total),
+                rows(step.left, "left"),
+                rows(wide, "right"),
+            ]
         args.append("steps * samples" if whole else "samples")
-        args.append(self.size("inner", step, step.left.buffer.width))
-        args.append(self.size("columns", step, wide.buffer.width))
+        args.append(self.size(Kind.WIDTH, "inner", step, step.left.buffer.width))
+        args.append(self.size(Kind.WIDTH, "columns", step, wide.buffer.width))
         return f"call({function}, ({', '.join(args)}))"
 
     def pointwise(self, step: Pointwise) -> list[str]:
-        row = self.size("layer_row", step, step.width)
+        row = self.size(Kind.PADDED_WIDTH, "layer", step, step.width)
         offsets: dict[str, str] = {}
 
         def offset(expression: str) -> str:
@@ -145,10 +140,11 @@ class _Renderer:
         def address(place: Place) -> str:
             return f"{self.buffer(place)}, {offset(f'({_time(place)} * samples + b) * {row}')}"
 
-        def signal(kind: str, field: Field) -> str:
-            per_step, per_sample = self.slot("per_step", field), self.slot("per_sample", field)
+        def signal(kind: Kind, field: Field) -> str:
+            per_step = self.argument(Kind.STEP_STRIDE, field)
+            per_sample = self.argument(Kind.SAMPLE_STRIDE, field)
             start = f"(first_step + t) * {per_step} + (first_sample + b) * {per_sample}"
-            return f"{self.slot(kind, field, f'{kind}_{field.name}')}, {offset(start)}"
+            return f"{self.argument(kind, field)}, {offset(start)}"
 
         values: dict[Node, str] = {}
         body: list[str] = []
@@ -156,7 +152,7 @@ class _Renderer:
             if node in step.loads:
                 expression = f"load({address(step.loads[node])}, LANES)"
             elif node.op == Op.SIGNAL:
-                expression = f"load({signal('signal', node.key)}, LANES)"
+                expression = f"load({signal(Kind.SIGNAL, node.key)}, LANES)"
             else:
                 expression = self.expression(node, [values[arg] for arg in node.args])
             if expression.isidentifier():
@@ -167,9 +163,9 @@ class _Renderer:
         body += [f"store({address(place)}, {values[node]})" for node, place in step.stores]
         for node, target in step.sums:
             if isinstance(target, Field):
-                total = signal("signal_gradient", target)
+                total = signal(Kind.SIGNAL_GRADIENT, target)
             else:
-                total = f"{self.slot('sum', target)}, n"
+                total = f"{self.argument(Kind.SUM, target)}, n"
             body.append(f"store({total}, load({total}, LANES) + {values[node]})")
         if self.prefetched:
             used = [*step.loads.values(), *(place for _, place in step.stores)]
@@ -185,13 +181,13 @@ class _Renderer:
             number = node.key if math.isfinite(node.key) else f"float('{node.key}')"
             return f"splat({number}, LANES)"
         if node.op == Op.CONSTANT:
-            constants, name = self.slot("constants"), f"c{node.key}"
+            constants, name = self.argument(Kind.CONSTANTS), f"c{node.key}"
             self.preamble[f"{name} = splat({constants}[{node.key}], LANES)"] = None
             return name
         if node.op == Op.VECTOR:
-            return f"load({self.slot('vector', node.key)}, n, LANES)"
+            return f"load({self.argument(Kind.VECTOR, node.key)}, n, LANES)"
         if node.op == Op.TIME:
-            return f"splat({self.slot('start')} + first_step + t, LANES)"
+            return f"splat({self.argument(Kind.START)} + first_step + t, LANES)"
         if node.op in _INFIX:
             return f" {_INFIX[node.op]} ".join(args)
         return f"{node.op}({', '.join(args)})"

@@ -74,6 +74,16 @@ def at(_: Any, pointer: Any, offset: Any) -> Typed:
     )
 
 
+@intrinsic
+def as_record(_: Any, pointer: Any, record: Any) -> Typed:
+    """The memory at `pointer`, seen as a record of that type."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+    return record.instance_type(pointer, record), generate
+
+
 @intrinsic(prefer_literal=True)
 def local(_: Any, dtype: Any, count: Any) -> Typed:
     """A pointer to `count` uninitialised elements on the stack."""

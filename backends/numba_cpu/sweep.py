@@ -1,4 +1,4 @@
-"""Puts the layers of a stack into one plan: forward, and for training back again."""
+"""Builds one plan for the forward and backward passes of all layers of a stack."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +23,7 @@ class Sweep:
     def __init__(
         self, layers: Sequence[BoundLayer], x: Tensor, *, trains: bool, own_totals: int = 0
     ) -> None:
-        """The first `own_totals` floats of each workspace are the caller's to add to."""
+        """Lay out the workspace, whose first `own_totals` floats are the caller's accumulators."""
         self.x = x
         self.steps, self.batch = x.shape[:2]
         # Unless a gradient runs back through time, a window of steps is all that needs keeping.
@@ -41,7 +41,7 @@ class Sweep:
         self.total_floats = memory.end
         for n, frame in enumerate(self.frames):
             if n:
-                frame.stand_on(self.frames[n - 1])
+                frame.connect_to(self.frames[n - 1])
             frame.allocate(memory, self.window, self.samples, lasting=True)
         # One layer runs at a time, so all use the same memory for what no other kernel reads.
         self.floats = memory.end
@@ -51,7 +51,7 @@ class Sweep:
             self.floats = max(self.floats, scratch.end)
 
     def _tile_samples(self, layers: Sequence[BoundLayer]) -> int:
-        """As few samples as keep the matrix products efficient."""
+        """Return the samples in a tile: the fewest that keep the matrix products efficient."""
         looped = [
             step.left.buffer.width * step.out.buffer.width
             for layer in layers
@@ -74,55 +74,64 @@ class Sweep:
 
     def output(self, layer: int) -> Offset:
         frame = self.frames[layer]
-        return frame.place(frame.program.output.buffer)
+        return frame.buffers[frame.program.output.buffer]
 
     def output_gradient(self, layer: int) -> Offset:
         frame = self.frames[layer]
-        return frame.place(frame.program.output_gradient)
+        return frame.buffers[frame.program.output_gradient]
 
     def forward(self) -> list[Command]:
         first = self.frames[0]
-        rows = first.exchanges(first.program.inputs, {"x": self.x})
-        layers = [command for frame in self.frames for command in frame.forward(self.window)]
-        return [*((commands.read_sequence, row) for row in rows), *layers]
+        reads = first.transfers(commands.read_sequence, first.program.inputs, {"x": self.x})
+        return reads + [command for frame in self.frames for command in frame.forward(self.window)]
 
     def backward(
         self, sources: Mapping[int, Sequence[Command]], final_gradients: Mapping[str, Tensor | None]
     ) -> list[Command]:
-        """`sources` fill or add to the output gradient of the layer of that number."""
+        """Return the backward pass. The commands `sources[n]` give layer n its output gradient."""
         found: list[Command] = []
         for number, frame in reversed(list(enumerate(self.frames))):
             found += [*sources.get(number, ()), *frame.backward(self.steps, final_gradients)]
         if self.x_gradient is not None:
             first = self.frames[0]
-            rows = first.exchanges(first.program.input_gradients, {"x": self.x_gradient})
-            found += [(commands.write_sequence, [*row, 0]) for row in rows]
+            buffers = first.program.input_gradients
+            found += first.transfers(commands.write_sequence, buffers, {"x": self.x_gradient})
         return found
 
     def pooled(self, pool: ntb.Pool) -> Tensor:
         return self.x.new_zeros(self.batch, padded(self.frames[pool.layer].size))
 
     def pool(self, pool: ntb.Pool, pooled: Tensor) -> Command:
-        return commands.pool, [self.output(pool.layer), *_pooling(pool, pooled)]
+        return commands.pool, _pooling(self.output(pool.layer), pool, pooled, adds=True)
 
-    def spread(self, pool: ntb.Pool, gradient: Tensor, *, adds: bool) -> Command:
-        return commands.spread, [self.output_gradient(pool.layer), *_pooling(pool, gradient), adds]
+    def pool_gradient(self, pool: ntb.Pool, gradient: Tensor, *, adds: bool) -> Command:
+        return commands.pool_gradient, _pooling(
+            self.output_gradient(pool.layer), pool, gradient, adds=adds
+        )
 
     def count(self, lengths: Tensor | None) -> tuple[list[Command], Tensor]:
-        """Commands that tally the input and each layer's output, into [layers + 1, B, 3]."""
+        """Return commands that tally the input and each layer's output, into [layers + 1, B, 3]."""
         tallies = torch.zeros(len(self.frames) + 1, self.batch, 3, dtype=torch.int64)
         first = self.frames[0]
-        rows = [(first.place(buffer), buffer.width, 0) for buffer in first.program.inputs.values()]
-        rows += [(self.output(n), frame.size, 1) for n, frame in enumerate(self.frames)]
-        ends = 0 if lengths is None else lengths.data_ptr()
-        pairs = zip(rows, tallies, strict=True)
-        return [(commands.count, [*row, ends, tally.data_ptr()]) for row, tally in pairs], tallies
+        counted = [(first, buffer, 0) for buffer in first.program.inputs.values()]
+        counted += [(frame, *frame.program.output) for frame in self.frames]
+        arguments = [
+            commands.Counting(
+                buffer=frame.buffers[buffer],
+                width=buffer.width,
+                ahead=ahead,
+                lengths=0 if lengths is None else lengths.data_ptr(),
+                tallies=tally.data_ptr(),
+            )
+            for (frame, buffer, ahead), tally in zip(counted, tallies, strict=True)
+        ]
+        return [(commands.count_activity, counting) for counting in arguments], tallies
 
     def over_time(self, steps: Sequence[Command], start: int = 0) -> Section:
         return Section(start, self.steps, self.window, steps)
 
     def run(self, *sections: Section) -> list[Tensor | None]:
-        """Execute. After training, return the gradients of x and of each layer's inputs."""
+        """Run the sections. If training, return the gradients of x and of each layer's inputs."""
         with execute(sections, self.batch, self.samples, self.floats, self.total_floats) as shares:
             self.totals = totals = shares.sum(0)
         if not self.frames[0].trains:
@@ -130,5 +139,13 @@ class Sweep:
         return [self.x_gradient, *(g for frame in self.frames for g in frame.gradients(totals))]
 
 
-def _pooling(pool: ntb.Pool, rows: Tensor) -> list[int]:
-    return [rows.shape[1], rows.data_ptr(), pool.weights.data_ptr(), *pool.weights.stride()]
+def _pooling(buffer: Offset, pool: ntb.Pool, pooled: Tensor, *, adds: bool) -> commands.Pooling:
+    return commands.Pooling(
+        buffer=buffer,
+        padded_width=pooled.shape[1],
+        pooled=pooled.data_ptr(),
+        weights=pool.weights.data_ptr(),
+        step_stride=pool.weights.stride(0),
+        sample_stride=pool.weights.stride(1),
+        adds=adds,
+    )
