@@ -1,6 +1,6 @@
 // Runs a CUDA kernel on the CPU, one fiber for each thread.
 //
-// The schedule is hostile: a thread runs alone until it must wait, and a block until it needs
+// The schedule is the worst case: a thread runs alone until it must wait, and a block until it needs
 // another, so that a missing barrier lets one read what has not been written. Shared memory starts
 // as NaN, and has a guard behind it.
 #include <math.h>

@@ -22,7 +22,7 @@ HEADER = Path(__file__).with_suffix(".h")
 
 @functools.cache
 def compile_with_nvrtc(source, architecture="sm_90"):
-    """Down to machine code, with the compiler that CuPy uses."""
+    """Assert that NVRTC, the compiler that CuPy uses, compiles `source` to machine code."""
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs PyTorch's CUDA build")
     options = [o.encode() for o in (*COMPILER_OPTIONS, f"--gpu-architecture={architecture}")]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])

@@ -1,4 +1,4 @@
-"""The device functions that kernels start with.
+"""The CUDA helper functions that precede each generated kernel.
 
 `EACH(width) { ... }` runs for each of a thread's items in rows of that width. Item `e` is column
 `at.n` of sample `at.b`, and a thread has the same items in every pass.
@@ -7,14 +7,15 @@
 from .geometry import Geometry
 
 ARRIVALS_APART = 32
-"""Each team counts on a cache line of its own."""
+"""The distance between the teams' barrier counters, so that each has its own cache line."""
 
 _COMMON = """
 #define INLINED __attribute__((always_inline))
 struct Item { long long b; int n; bool exists; };
 
-// Without a branch between them, the instructions of several steps can overlap.
-template <int AHEAD, class Step> __device__ __forceinline__ void turn(long long left, Step step) {
+// Runs up to AHEAD time steps. With no branch between them, they can overlap.
+template <int AHEAD, class Step>
+__device__ __forceinline__ void unrolled(long long left, Step step) {
   if (left >= AHEAD) {
     #pragma unroll
     for (int d = 0; d < AHEAD; ++d) step(d);
@@ -49,7 +50,7 @@ template <int WIDTH> __device__ __forceinline__ Item item(int e, long long first
 }
 
 // Waits for the whole team, and makes its writes to global memory visible.
-__device__ __forceinline__ void meet(unsigned* arrivals, unsigned& expected) {
+__device__ __forceinline__ void team_barrier(unsigned* arrivals, unsigned& expected) {
   __syncthreads();
   expected += PARTS;
   if (threadIdx.x == 0) {
@@ -70,7 +71,7 @@ __device__ void keep_on_chip(float* chip, const float* matrix) {
   }
 }
 
-// The left operand of a product starts the chip, as [ROWS, SAMPLES].
+// A product's left operand lies at the start of shared memory (`chip`), as [ROWS, SAMPLES].
 __device__ __forceinline__ void stage(float* chip, Item at, long long first, float value) {
   chip[at.n * SAMPLES + int(at.b - first)] = value;
 }

@@ -1,4 +1,4 @@
-"""All that touches CuPy. It compiles and launches; memory and streams are PyTorch's."""
+"""Compiles and launches kernels with CuPy. Memory and streams belong to PyTorch."""
 
 import functools
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-# Unfused, the kernels round as PyTorch does, and a value recomputed going back is the same.
+# Without fused multiply-adds, kernels round as PyTorch does and recompute values exactly.
 COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 class Limits(NamedTuple):
     multiprocessors: int
     shared_bytes: int
-    """The most that one block may ask for."""
+    """The most shared memory that one block may use."""
 
 
 class Kernel(NamedTuple):
@@ -37,7 +37,7 @@ class Driver:
     def launch(
         self, kernel: Kernel, blocks: int, arguments: Sequence[int], device: torch.device
     ) -> None:
-        """Each argument is an address or a count, and 64 bits wide."""
+        """Launch on PyTorch's current stream. Each argument is a 64-bit address or integer."""
         import cupy
 
         with cupy.cuda.Device(device.index), _stream(torch.cuda.current_stream(device).cuda_stream):
@@ -57,7 +57,7 @@ def _stream(handle: int) -> Any:
 
 @functools.cache
 def _load(kernel: Kernel, device: torch.device) -> Any:
-    """Cached by device too, since the allowance of shared memory is set for the current one."""
+    """Compile a kernel. `device` is in the cache key, as the shared memory limit is per device."""
     import cupy
 
     loaded = cupy.RawKernel(

@@ -1,4 +1,4 @@
-"""A layer's stages, as PyTorch's autograd sees them. Nothing here waits for the device."""
+"""The autograd Function that runs a layer's stages. Nothing here synchronises with the GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -27,6 +27,7 @@ from .time_loop import CARRIED
 def run_layer(
     program: Program, compiled: Compiled, call: ntb.LayerCall, x: Tensor
 ) -> tuple[Tensor, ntb.State]:
+    """Run one layer over x [T, B, features]. Return its output and its final state."""
     bound = _Bound(program, compiled, call, x)
     inputs = [*bound.tensors.values(), *call.state.values(), *call.signals.values()]
     spikes, *final = _Layer.apply(bound, x, *inputs)
@@ -70,7 +71,7 @@ class _Memory:
         return rows[step % len(rows)]
 
     def gather(self, buffers: Mapping[Field, Buffer], step: int) -> dict[str, Tensor]:
-        """Copies of the state variables, or of their gradients."""
+        """Return copies of the state variables at `step`, or of their gradients."""
         rows = compiler.join_branches({f: self.row(b, step) for f, b in buffers.items()})
         return {name: row.clone() for name, row in rows.items()}
 

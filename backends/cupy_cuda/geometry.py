@@ -19,7 +19,7 @@ _WARP = 32
 _MOST_THREADS = 512
 _WEIGHTS_PER_THREAD = 16
 _SAMPLES = (8, 4, 2, 1)
-_MEETING_CYCLES, _CYCLES_PER_PART, _PRODUCT_CYCLES = 3000, 8, 400
+_BARRIER_CYCLES, _CYCLES_PER_PART, _PRODUCT_CYCLES = 3000, 8, 400
 
 Shapes = tuple[tuple[int, int], ...]
 """Rows and columns of each matrix."""
@@ -31,18 +31,20 @@ def ceil_div(count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Geometry:
+    """Teams of `parts` blocks for `samples` each. `on_chip` keeps matrices in shared memory."""
+
     shapes: Shapes
     parts: int
     samples: int
     on_chip: bool
 
     def share(self, width: int) -> int:
-        """The columns that one block has of a row."""
+        """Return how many of a row's columns one block handles."""
         return ceil_div(width, self.parts)
 
     @property
     def matrix_floats(self) -> list[int]:
-        """One block's part of each matrix."""
+        """The size of one block's part of each matrix."""
         return [rows * self.share(columns) for rows, columns in self.shapes]
 
     @property
@@ -52,12 +54,12 @@ class Geometry:
 
     @property
     def staged_floats(self) -> int:
-        """A tile's left operand."""
+        """The size of a tile's left operand in shared memory."""
         return self.samples * max(rows for rows, _ in self.shapes)
 
     @property
     def scratch_floats(self) -> int:
-        """That operand, and the threads' partial sums."""
+        """The size of the left operand plus the threads' partial sums."""
         partial_sums = max(self.threads, *(self.share(columns) for _, columns in self.shapes))
         return self.staged_floats + self.samples * partial_sums
 
@@ -72,11 +74,11 @@ class Geometry:
         return teams * self.parts
 
     def cycles(self, batch: int, limits: Limits) -> float:
-        """Roughly what a step takes. Reading shared memory bounds a product, a warp at a time."""
+        """Estimate the clock cycles of a time step. Reads of shared memory limit a product."""
         teams_at_once = limits.multiprocessors // self.parts
         rounds = ceil_div(ceil_div(batch, self.samples), teams_at_once)
         reads = sum(self.matrix_floats) / _WARP * (1 + max(1, self.samples / 2))
-        staging = self.staged_floats / 8 + _MEETING_CYCLES + _CYCLES_PER_PART * self.parts
+        staging = self.staged_floats / 8 + _BARRIER_CYCLES + _CYCLES_PER_PART * self.parts
         return rounds * (reads + _PRODUCT_CYCLES * len(self.shapes) + staging * (self.parts > 1))
 
 

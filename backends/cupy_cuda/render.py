@@ -27,7 +27,7 @@ class Rendered(NamedTuple):
 
 
 class Renderer:
-    """Writes one kernel."""
+    """Writes the source of one kernel."""
 
     def __init__(
         self,
@@ -43,6 +43,7 @@ class Renderer:
         )
 
     def per_neuron(self, name: str) -> Rendered:
+        """Render pointwise passes, with one thread for each neuron of each sample."""
         body = ["const long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;"]
         for step in self.passes:
             assert isinstance(step, Pointwise)
@@ -58,19 +59,20 @@ class Renderer:
         return Rendered(Kernel(name, source, POINTWISE_THREADS), list(self.signature))
 
     def in_teams(self, name: str, geometry: Geometry) -> Rendered:
+        """Render passes that include matrix products, with a team of blocks for each tile."""
         body = ["extern __shared__ __align__(16) float chip[];", "unsigned expected = 0;"]
         loop = self.loop([step for step in self.passes if isinstance(step, Pointwise)])
         inside: list[str] = []
         chip_end = geometry.scratch_floats
-        staged, has_met = None, False
+        staged, synchronized = None, False
         for step in self.passes:
             if isinstance(step, Pointwise):
                 inside += loop.pointwise(step)
-                has_met = False
+                synchronized = False
                 continue
             if step.left != staged:
-                inside += self.stage(loop, step.left, geometry, has_met)
-                staged, has_met = step.left, True
+                inside += self.stage(loop, step.left, geometry, synchronized)
+                staged, synchronized = step.left, True
             rows, columns = step.left.buffer.width, step.out.buffer.width
             weights = self.signature.name(Kind.MATRIX, step.matrix)
             if geometry.on_chip:
@@ -81,7 +83,7 @@ class Renderer:
             inside += block(
                 f"EACH({columns})", loop.write(step.out, f"product<{columns}>(chip, e)")
             )
-            has_met = has_met and step.out not in self.lefts
+            synchronized = synchronized and step.out not in self.lefts
         body += block(
             "for (long long first = blockIdx.x / PARTS * SAMPLES; first < batch; "
             "first += gridDim.x / PARTS * SAMPLES)",
@@ -91,8 +93,10 @@ class Renderer:
         kernel = Kernel(name, source, geometry.threads, geometry.shared_bytes, geometry.parts > 1)
         return Rendered(kernel, list(self.signature))
 
-    def stage(self, loop: TimeLoop, left: Place, geometry: Geometry, has_met: bool) -> list[str]:
-        """Statements that bring a product's left operand on chip."""
+    def stage(
+        self, loop: TimeLoop, left: Place, geometry: Geometry, synchronized: bool
+    ) -> list[str]:
+        """Return the statements that copy a product's left operand into shared memory."""
         width, signature = left.buffer.width, self.signature
         if geometry.parts == 1:
             return block(f"EACH({width})", [f"stage(chip, at, first, {loop.read(left)});"])
@@ -100,6 +104,6 @@ class Renderer:
         arrivals = f"{signature.name(Kind.ARRIVALS)} + blockIdx.x / PARTS * {ARRIVALS_APART}"
         rows = signature.element(left, sample="first", n="0")
         return [
-            *([] if has_met else [f"meet({arrivals}, expected);"]),
+            *([] if synchronized else [f"team_barrier({arrivals}, expected);"]),
             f"stage_rows<{width}>(chip, &{rows}, batch - first);",
         ]

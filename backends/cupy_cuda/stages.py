@@ -34,7 +34,7 @@ class Launch:
         self._rendered: dict[Geometry | None, Rendered] = {}
 
     def plan(self, batch: int) -> tuple[Rendered, int]:
-        """The kernel, and its number of blocks."""
+        """Return the kernel for this batch size, and its number of blocks."""
         geometry = choose_geometry(self.shapes, batch, self.limits) if self.shapes else None
         if geometry not in self._rendered:
             renderer = self.renderer()
@@ -52,7 +52,7 @@ Stage = Launch | Product | Outer
 
 
 class Compiled:
-    """A program's stages on one device."""
+    """A program as the forward and backward stages for one device, with their CUDA `source`."""
 
     def __init__(self, program: Program, driver: Driver, device: torch.device) -> None:
         self.driver, self.limits, self.widest = driver, driver.limits(device), program.widest

@@ -1,7 +1,7 @@
-"""The loop over steps, as one thread runs it.
+"""Writes the CUDA loop over time steps that each thread runs.
 
-A step would spend its time waiting for memory. So what the loop computes stays in registers, and
-what it only reads is fetched some steps early.
+Memory latency would dominate a step. So values that the loop computes stay in registers, and those
+that it only reads are prefetched several steps ahead.
 """
 
 import math
@@ -39,7 +39,7 @@ class _PerItem(defaultdict[int, list[str]]):
 
 
 class TimeLoop:
-    """Gives the statements of a step piece by piece, and then the loop around them."""
+    """Renders the statements of one time step, pass by pass, and then the loop around them."""
 
     def __init__(
         self, passes: Sequence[Pointwise], signature: Signature, widest: int, backward: bool
@@ -54,11 +54,11 @@ class TimeLoop:
         self.before, self.fetches, self.between, self.after = (_PerItem() for _ in range(4))
 
     def around(self, step: Sequence[str], ahead: int) -> list[str]:
-        """Each turn asks for the rows of the next turn's steps, and then takes its own."""
+        """Return the loop. An iteration prefetches the next `ahead` steps, and runs its own."""
 
-        def turn(done: str, lines: Sequence[str]) -> list[str]:
+        def unrolled(done: str, lines: Sequence[str]) -> list[str]:
             t = f"const long long t = {'steps - 1 - ' * self.backward}({done} + d);"
-            *head, _ = block(f"turn<AHEAD>(steps - ({done}), [&](int d) INLINED", [t, *lines])
+            *head, _ = block(f"unrolled<AHEAD>(steps - ({done}), [&](int d) INLINED", [t, *lines])
             return [*head, "});"]
 
         return [
@@ -70,9 +70,9 @@ class TimeLoop:
                 "for (long long done = -AHEAD; done < steps; done += AHEAD)",
                 [
                     "const Fetched now = coming;",
-                    *turn("done + AHEAD", self.fetches.lines()),
+                    *unrolled("done + AHEAD", self.fetches.lines()),
                     "if (done < 0) continue;",
-                    *turn("done", [*step, *self.between.lines()]),
+                    *unrolled("done", [*step, *self.between.lines()]),
                 ],
             ),
             *self.after.lines(),
@@ -101,7 +101,7 @@ class TimeLoop:
         width, later = place.buffer.width, Place(place.buffer, 1 - place.ahead)
         if place.ahead != self.backward or later not in self.used:
             return self.fetched(place, width, self.signature.element(place))
-        # This row is the one that the step before had as its later one.
+        # The previous step wrote or read this row as `later`, so it is handed on in a register.
         own = self.register(place, width, self.signature.element(place, self.first))
         handed = self.register(later, width) if later in self.written else self.read(later)
         self.between[width].append(f"{own} = {handed};")

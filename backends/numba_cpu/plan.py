@@ -127,7 +127,7 @@ def _launcher() -> Any:
 
 
 class _Workspace:
-    """Memory that is kept between calls, since paging it in costs as much as the work."""
+    """The threads' scratch memory. It is reused, since paging it in costs as much as the work."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

@@ -1,9 +1,9 @@
-"""Matrix products that skip zeros, so that a spike costs one row of weights and silence nothing.
+"""Matrix products that skip zeros: each spike costs one row of weights, and a zero costs nothing.
 
 Both products are cut into blocks of DEPTH rows by PANEL columns of the right operand, which stay
 in the first-level cache. One 64-bit mask says which of those rows an output needs. Outputs that
-need much the same rows take them together. Both ways add in the same order, so the choice never
-changes a result.
+need mostly the same rows are computed together. Both methods add in the same order, so the choice
+never changes a result.
 """
 
 from typing import Any
@@ -37,7 +37,7 @@ _WIDE = _HALF_PANEL if LANES == 16 else ROW_ALIGNMENT  # Half of the registers h
 
 
 def padded(width: int) -> int:
-    """The floats that a row of `width` values takes."""
+    """Return the number of floats that a row of `width` values occupies."""
     return (width + ROW_ALIGNMENT - 1) // ROW_ALIGNMENT * ROW_ALIGNMENT
 
 
@@ -50,6 +50,8 @@ def low_bits(count: int) -> int:
 
 
 def _sparse_kernel(lanes: int) -> Any:
+    """Return a kernel for one output row, which reads only the block rows in its mask."""
+
     @helper
     def kernel(out: Any, left: Any, step: int, block: Any, mask: int, fresh: bool) -> None:
         total = splat(0.0, lanes) if fresh else load(out, 0, lanes)
@@ -68,7 +70,7 @@ _sparse_quarter = _sparse_kernel(ROW_ALIGNMENT)
 
 
 def _shared_kernel(lanes: int) -> Any:
-    """Four rows at once, which read the rows of the block that any of them needs."""
+    """Return a kernel for four output rows, which reads each block row that any of them needs."""
 
     @helper
     def kernel(

@@ -53,14 +53,14 @@ class _Renderer:
         self.parameters = Parameters()
         self.preamble: dict[str, None] = {}
         self.prefetched = 0
-        """The step, counted from the present one, whose rows are fetched ahead; 0 for none."""
+        """How many time steps ahead rows are prefetched: negative going backward, 0 for never."""
         self.pass_numbers = {
             id(step): n for n, step in enumerate(program.forward.passes + program.backward.passes)
         }
 
     def function(self, name: str, loop: Loop) -> list[str]:
         self.preamble = {}
-        # The processor loses track of the rows while it works on a product between two steps.
+        # A product between two steps makes the hardware prefetcher lose track of the rows.
         is_recurrent = any(isinstance(step, Product) for step in loop.inside)
         self.prefetched = is_recurrent * _STEPS_PREFETCHED * (1 if name == "forward" else -1)
         steps = "range(steps)" if name == "forward" else "range(steps - 1, -1, -1)"

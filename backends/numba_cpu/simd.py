@@ -1,6 +1,6 @@
 """Float32 vectors and raw pointers for Numba.
 
-Kernels name their vectors instead of hoping for auto-vectorisation, which gives up on loops with
+Kernels use explicit vectors instead of auto-vectorisation, which gives up on loops with
 many arrays and never keeps an accumulator in registers. LLVM splits a vector that is wider than
 the machine's over several registers.
 """
@@ -121,7 +121,7 @@ def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
 
 @intrinsic(prefer_literal=True)
 def load_first(_: Any, pointer: Any, offset: Any, count: Any, lanes: Any) -> Typed:
-    """`count` values and then zeros. It touches no memory beyond those values."""
+    """Load `count` values and fill the other lanes with 0, reading no further memory."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = context.get_value_type(signature.return_type)

@@ -61,11 +61,11 @@ class Sweep:
         wanted = max(1, DEPTH // self.window)
         passes = (step for layer in layers for step in layer.program.forward.passes)
         if not any(isinstance(step, Product) for step in passes):
-            # Copying is then the cost, and neighbouring samples lie together in memory.
+            # Copying then dominates, and neighbouring samples lie together in memory.
             widest = max(layer.program.widest for layer in layers)
             wanted = max(wanted, _COPIED_AT_ONCE // (self.window * padded(widest)))
         if looped:
-            # More samples share the cost of weights that do not stay in cache, and of short calls.
+            # Larger tiles amortise short calls, and weights that do not stay in cache.
             groups = (
                 4 if sum(looped) > 2 * _CACHED_WEIGHTS else 2 if len(looped) > len(layers) else 1
             )

@@ -1,4 +1,4 @@
-"""Functions of vectors that are worth more than a call to the C library for each lane."""
+"""Vectorised functions, for those that are too common to call the C library for each lane."""
 
 import math
 from typing import Any

@@ -22,7 +22,7 @@ _OPERATORS: dict[Op, Callable[..., Tensor]] = {
 
 
 class Core:
-    """`core(*inputs, *states, *statics)` gives `(spikes, *states)`."""
+    """A program as a FlexSN core: `core(*inputs, *states, *statics)` is `(spikes, *states)`."""
 
     def __init__(self, program: Program) -> None:
         self.constants = program.constants
@@ -55,7 +55,7 @@ class Core:
                 known[node] = function(*map(value, node.args)).to(zeros.dtype)
             return known[node]
 
-        # The sum makes each result a whole row, and a tensor of its own.
+        # Adding zeros broadcasts each result to a full row, and copies it.
         return [zeros + (0 if root is None else value(root)) for root in roots]
 
 
@@ -65,7 +65,7 @@ def _passes(program: Program) -> list[Pointwise]:
 
 
 def _results(loop: Loop) -> dict[Leaf, Node]:
-    """What the loop computes for each operand: its next value, or its gradient."""
+    """Return the node that the loop computes for each operand: its next value or its gradient."""
     found: dict[Leaf, Node] = {}
     for step in loop.passes:
         assert isinstance(step, Pointwise)

@@ -1,4 +1,4 @@
-"""From a layer's step to a program that a backend renders as kernels.
+"""Compiles a layer's step to a program that a backend renders as kernels.
 
 `trace` records the step and PyTorch's derivative of it. `lowering` turns that into the nodes of
 `ir`, and leaves to PyTorch what depends on parameters alone. `schedule` orders the nodes into the

@@ -16,6 +16,8 @@ _LINEAR = {
 
 
 class Pair:
+    """A complex value as its real and imaginary parts."""
+
     def __init__(self, real: Any, imag: Any) -> None:
         self.real, self.imag = real, imag
 
@@ -90,7 +92,7 @@ def _is_complex(operation: fx.Node) -> bool:
 
 
 class RealGraph(NamedTuple):
-    """Called, it runs `module` with pairs for the complex values that depend on a sample."""
+    """A callable that runs `module`, with pairs for the complex values that have a batch axis."""
 
     module: fx.GraphModule
     rewritten: set[fx.Node]
@@ -113,7 +115,7 @@ class RealGraph(NamedTuple):
 
 
 def real_graph(module: fx.GraphModule, parameter_count: int) -> RealGraph | None:
-    """The rewritten graph, or None if it needs none. The first inputs have no batch axis."""
+    """Return the rewritten graph, or None if none is needed. Parameters are its first inputs."""
     batched = set(module.graph.find_nodes(op="placeholder")[parameter_count:])
     rewritten = set()
     for operation in module.graph.nodes:

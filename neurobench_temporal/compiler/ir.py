@@ -49,18 +49,22 @@ class Op(StrEnum):
 
 
 class Field(NamedTuple):
-    """One row of a named tensor: all of [B, N], or one branch of [B, N, K]."""
+    """A part of a named tensor that kernels handle as one row of `width` values per sample.
+
+    It is all of a tensor [B, N] if `branch` is None, and else one branch of a tensor [B, N, K].
+    """
 
     name: str
     branch: int | None
     width: int
 
     def of(self, tensor: Tensor) -> Tensor:
+        """Return this part of `tensor` as a view [..., N]."""
         return tensor if self.branch is None else tensor[..., self.branch]
 
 
 def join_branches(rows: Mapping[Field, Tensor]) -> dict[str, Tensor]:
-    """The named tensors that these are the rows of."""
+    """Undo `Field.of`: return each name's tensor, with its branches stacked on the last axis."""
     groups: dict[str, dict[int | None, Tensor]] = {}
     for field, row in rows.items():
         groups.setdefault(field.name, {})[field.branch] = row
@@ -72,7 +76,11 @@ def join_branches(rows: Mapping[Field, Tensor]) -> dict[str, Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """Make nodes with `node`: equal ones are then one object, and are computed once."""
+    """A row of `width` floats: the result of `op` on `args`. `Op` says what `key` means.
+
+    Create nodes with `node`, or with arithmetic on other nodes. Equal nodes are then the same
+    object, so a common subexpression is computed once.
+    """
 
     op: Op
     args: tuple[Node, ...]
@@ -83,6 +91,7 @@ class Node:
         return node(op, (self, *map(self.like, others)), self.width)
 
     def like(self, value: Operand) -> Node:
+        """Return `value` as a node; a number becomes a literal of this node's width."""
         return value if isinstance(value, Node) else leaf(Op.LITERAL, self.width, float(value))
 
     @property
@@ -146,7 +155,7 @@ def leaf(op: Op, width: int, key: Any = None) -> Node:
 
 
 def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """The roots and what they need, arguments first, not looking behind `known` nodes."""
+    """Return the roots and all that they need, arguments first. `known` nodes count as leaves."""
     ordered: dict[Node, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:

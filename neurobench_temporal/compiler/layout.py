@@ -1,4 +1,4 @@
-"""Where each element of a traced tensor lives.
+"""Tracks which node, sample and column each element of a traced tensor holds.
 
 A tensor with a batch axis is followed as a tensor of integer codes of the same shape. A code names
 a node, a sample and a column. PyTorch's own views, slices and concatenations rearrange the codes,
@@ -29,7 +29,7 @@ class Layout:
         return torch.arange(self.batch)[:, None] * _COLUMNS + torch.arange(width)
 
     def codes(self, node: Node) -> Tensor:
-        """The codes [B, width] of a node. No code is 0."""
+        """Return the codes [B, width] of a node. No code is 0."""
         if node not in self._numbers:
             self._nodes.append(node)
             self._numbers[node] = len(self._nodes)
@@ -39,7 +39,7 @@ class Layout:
         return self._nodes[int(code) // _POSITIONS - 1]
 
     def segments(self, codes: Tensor) -> list[tuple[Node, slice]]:
-        """The nodes that stand side by side in codes [B, columns], each with its columns."""
+        """Return the nodes that are concatenated in codes [B, columns], each with its columns."""
         found, start = [], 0
         while start < codes.shape[1]:
             node = self.node(codes[0, start])
@@ -51,14 +51,14 @@ class Layout:
         return found
 
     def whole(self, codes: Tensor) -> Node:
-        """The one node of codes [B, width]."""
+        """Return the single node that codes [B, width] hold."""
         (node, _), *others = self.segments(codes)
         if others:
             raise Unsupported("it joins rows of neurons into a longer one")
         return node
 
     def aligned(self, operands: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Node]]]:
-        """Split flat operands into rows: the elements [B, width] of each, and its nodes."""
+        """Split flat operands into rows. Yield each row's indices [B, width] and operand nodes."""
         codes = torch.stack(list(operands)).numpy()
         numbers, positions = np.divmod(codes, _POSITIONS)
         if (positions != positions[0]).any():
@@ -68,7 +68,7 @@ class Layout:
         for members in np.split(order, changes.nonzero()[0] + 1):
             nodes = [self.node(operand[members[0]]) for operand in operands]
             grid = self._grid(nodes[0].width).numpy()
-            # A row that was broadcast over branches stands there once for each branch.
+            # A row that was broadcast over branches occurs once for each branch.
             copies, extra = divmod(len(members), grid.size)
             if extra or (positions[0, members] != grid.repeat(copies)).any():
                 raise Unsupported("it works on part of a layer")

@@ -38,9 +38,11 @@ class Block(NamedTuple):
 
 @dataclass
 class Lowered:
+    """The result of lowering: the step's nodes, and the traced operations left to PyTorch."""
+
     constants: list[float] = field(default_factory=list)
     vectors: list[tuple[fx.Node, Tensor]] = field(default_factory=list)
-    """Each vector's hoisted source, and its flat indices there."""
+    """For each vector, the hoisted value that it is taken from and its flat indices there."""
     matrices: list[Block] = field(default_factory=list)
     sums: dict[Node, int] = field(default_factory=dict)
     """The nodes to sum over samples and steps, numbered."""
@@ -49,7 +51,7 @@ class Lowered:
     outers: list[tuple[Node, Node, Block]] = field(default_factory=list)
     hoisted: dict[fx.Node, Any] = field(default_factory=dict)
     finishing: dict[fx.Node, None] = field(default_factory=dict)
-    """Totals, and all that follows from them."""
+    """The totals, and the operations that turn them into the parameters' gradients."""
     next_state: dict[Field, Node] = field(default_factory=dict)
     state_gradients: dict[Field, Node] = field(default_factory=dict)
     signals: list[Field] = field(default_factory=list)
@@ -85,6 +87,8 @@ def _is_linear(operation: fx.Node, variables: Container[fx.Node]) -> bool:
 
 
 class Lowering:
+    """Lowers the trace of a layer with `size` neurons. `Layout` explains the codes."""
+
     def __init__(self, trace: Trace, size: int) -> None:
         self.trace, self.size = trace, size
         self.result = Lowered()
@@ -112,7 +116,7 @@ class Lowering:
 
     def _bind_inputs(self) -> None:
         state, influential = self.trace.next_state, ["s"]
-        for name in influential:  # The list grows by the variables that these read.
+        for name in influential:  # Grows to all variables that reach the output after any delay.
             read = ancestors([state[name]])
             influential += {n for n in state if self.trace.inputs["state", n] in read} - {
                 *influential
@@ -180,7 +184,7 @@ class Lowering:
             raise Unsupported("it sums over the batch")
 
     def _lower_batched(self, operation: fx.Node) -> Any:
-        """The operation's codes, or None if it is a total."""
+        """Return the codes of the operation's result, or None if it sums over the batch."""
         name = name_of(operation)
         for source in operation.all_input_nodes:
             if not _has_fixed_shape(source.meta.get("val")):
@@ -237,7 +241,7 @@ class Lowering:
         return leaf(Op.VECTOR, index.shape[1], self._vector_numbers[key])
 
     def _labels(self, source: fx.Node) -> Tensor:
-        """Number a hoisted value's elements: alike only if they are equal for all parameters."""
+        """Label a hoisted value's elements. Equal labels mean equal values for any parameters."""
         value, operands = self.result.hoisted[source], source.all_input_nodes
         if not any(found.op == "placeholder" for found in ancestors([source])):
             return value.cpu().unique(return_inverse=True)[1]
@@ -266,7 +270,7 @@ class Lowering:
                 if isinstance(argument, fx.Node):
                     return rows[sources.index(argument)]
                 if isinstance(argument, float) and name_of(operation) != "pow":
-                    # Floats come from options. As arguments, they leave the code as it is.
+                    # Passed as arguments, so that changing an option needs no new kernel.
                     self.result.constants.append(argument)
                     return leaf(Op.CONSTANT, rows[0].width, len(self.result.constants) - 1)
                 return rows[0].like(argument) if isinstance(argument, int | float) else argument
@@ -287,7 +291,7 @@ class Lowering:
         return evaluate(operation, {source: self._as_codes(source, like) for source in sources})
 
     def _scatter(self, operation: fx.Node) -> Tensor:
-        """The gradient of a slice: its elements, amid zeros that need a sample and a column too."""
+        """Lower the gradient of a slice. The zeros around its elements need codes as well."""
         (source,) = operation.all_input_nodes
         if self.codes[source].numel() == 0:
             raise Unsupported("its slice is empty")
@@ -334,7 +338,7 @@ class Lowering:
         self, operation: fx.Node, codes: Tensor, matrix: fx.Node, *, transposed: bool
     ) -> Tensor:
         total = self.result.hoisted[matrix].shape[0 if transposed else 1]
-        # Several gates from one product stand side by side, each as wide as the layer.
+        # One product may compute several concatenated gates, each as wide as the layer.
         is_gates = total % self.size == 0 and operation not in self._input_gradient_terms()
         width = self.size if is_gates else total
         outputs = []

@@ -13,7 +13,12 @@ from .trace import Trace
 
 
 class Program(Schedule):
-    """All that a renderer needs. Its code depends on neither option values nor the batch."""
+    """A layer's step, compiled for a backend to render as kernels. Get one from `compile_layer`.
+
+    `forward` and `backward` are its two `Loop`s, over `buffers`. Neither depends on the batch
+    size or on the values of float options, which are in `constants`. The backward loop fills
+    `sum_count` accumulators of `widest` columns, and one for each of `outer_shapes`.
+    """
 
     def __init__(self, trace: Trace, size: int, device: torch.device) -> None:
         self._lowered = lowered = Lowering(trace, size).lower()
@@ -49,19 +54,19 @@ class Program(Schedule):
         lowered.hoisted.clear()
 
     def _needed(self, roots: Iterable[fx.Node]) -> list[fx.Node]:
-        """The operations that PyTorch must run to get `roots`, in order."""
+        """Return the operations that PyTorch must run to get `roots`, in order."""
         lowered = self._lowered
         totals = {*lowered.sum_totals, *(block.source for *_, block in lowered.outers)}
         needed = ancestors(roots, ends={*totals, *self._tensors.values()})
         return [n for n in (*lowered.hoisted, *lowered.finishing) if n in needed]
 
     def bind(self, tensors: Mapping[str, Tensor]) -> "Binding":
-        """Compute the kernels' arguments from a layer's parameters and buffers."""
+        """Compute the kernels' vectors and matrices from `layer_tensors(layer)`."""
         return Binding(self, tensors)
 
 
 class Binding:
-    """A program with the values of one call."""
+    """The vectors and matrices that a program's kernels read in one call. See `Program.bind`."""
 
     def __init__(self, program: Program, tensors: Mapping[str, Tensor]) -> None:
         self.program = program
@@ -82,7 +87,11 @@ class Binding:
         """Each [in, out], with any strides."""
 
     def gradients(self, sums: Tensor, outers: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The gradient of each parameter that has one, from the totals of the backward kernel."""
+        """Return the parameters' gradients by name, from the backward kernel's accumulators.
+
+        `sums` is [program.sum_count, program.widest], and `outers` have `program.outer_shapes`.
+        Both must be summed over all steps and samples. Unused parameters are left out.
+        """
         program, values = self.program, dict(self._values)
         for total, (numbers, columns) in program._sum_terms.items():
             values[total] = sums[numbers, columns].sum(1).view(total.meta["val"].shape)

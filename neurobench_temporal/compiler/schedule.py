@@ -20,7 +20,11 @@ _IMMEDIATE = (Op.LITERAL, Op.CONSTANT, Op.VECTOR, Op.SIGNAL, Op.TIME)
 
 @dataclass(eq=False)
 class Buffer:
-    """Rows [step, sample, width], with one step more than the sequence has."""
+    """Memory [step, sample, width] that passes read or write. A state has one extra step.
+
+    `role` is "input", "state", "input_gradient", "state_gradient" or "output_gradient", or
+    "product" or "row" for an intermediate value.
+    """
 
     role: str
     width: int
@@ -32,26 +36,30 @@ class Buffer:
 
 
 class Place(NamedTuple):
+    """The row of a buffer that a pass reads or writes at time step t: row `t + ahead`."""
+
     buffer: Buffer
     ahead: int = 0
-    """1 for the row of the next step."""
 
 
 @dataclass
 class Pointwise:
+    """A pass that evaluates nodes for each sample and each of `width` columns."""
+
     width: int
     nodes: list[Node]
     """In the order of evaluation. Those in `loads` are read, not computed."""
     loads: dict[Node, Place]
     stores: list[tuple[Node, Place]]
     sums: list[tuple[Node, int | Field]]
-    """Nodes to add to the sum of that number, or to the gradient of that signal."""
+    """Each node is added to the accumulator with that number, or to that signal's gradient."""
     optional: bool = False
-    """True if only the input's gradient needs this pass."""
 
 
 @dataclass
 class Product:
+    """A pass that computes `out = left @ Binding.matrices[matrix]`."""
+
     out: Place
     left: Place
     matrix: int
@@ -60,7 +68,7 @@ class Product:
 
 @dataclass
 class Outer:
-    """Adds leftᵀ · right, over all steps and samples, to the total of that number."""
+    """A pass that adds `left.T @ right`, over all steps and samples, to accumulator `total`."""
 
     total: int
     left: Place
@@ -69,11 +77,16 @@ class Outer:
 
 
 Pass = Pointwise | Product | Outer
+"""One unit of work in a `Loop`. It is `optional` if only the input's gradient needs it."""
 
 
 @dataclass
 class Loop:
-    """`before` and `after` run pass by pass over all steps; `inside` runs step by step."""
+    """The passes of the forward or the backward direction, in order.
+
+    Each pass of `before` and `after` covers all time steps at once. Those `inside` run together,
+    one time step after another.
+    """
 
     before: list[Pass] = field(default_factory=list)
     inside: list[Pass] = field(default_factory=list)
@@ -150,7 +163,7 @@ Stage = tuple[int, int]
 
 
 class _LoopBuilder:
-    """Schedules one direction. It adds the values that it stores to `homes`."""
+    """Schedules one direction. `homes` maps each stored value to its place, and is extended."""
 
     def __init__(
         self,
@@ -205,7 +218,7 @@ class _LoopBuilder:
         return loop
 
     def _earliest(self) -> dict[Node, Stage]:
-        """The first stage at which each node's arguments are there."""
+        """Return the first stage at which each node's arguments are available."""
         ready: dict[Node, Stage] = {}
         for value in self.nodes:
             if value in self.known or not value.args:
@@ -219,7 +232,7 @@ class _LoopBuilder:
         return ready
 
     def _latest(self, ready: Mapping[Node, Stage]) -> dict[Node, Stage]:
-        """The stage of each pointwise node: that of its first reader, so that few are stored."""
+        """Return each pointwise node's stage: that of its first reader, so that few are stored."""
         deadlines: dict[Node, list[Stage]] = defaultdict(list)
         for value in (*(value for value, _ in (*self.stores, *self.sums)), *self.factors):
             deadlines[value].append(max(ready[value], (_INSIDE, 0)))

@@ -1,13 +1,21 @@
-"""Keeps the gradient of an unused result at zero.
+"""Keeps the gradient of an unused state variable at zero.
 
 Autograd skips a result that no loss reads. A kernel runs its backward step with a gradient of zero
 instead, which gives NaN where the derivative is not finite, as that of `sqrt` is at 0.
+
+What the output's gradient reaches is not guarded: a loss nearly always reads the output, and the
+guard would slow down every smooth surrogate.
 """
+
+from collections.abc import Iterable
 
 from .ir import Node, Op
 
-_GRADIENTS = (Op.STATE_GRADIENT, Op.OUTPUT_GRADIENT)
 _FINITE_IF_ARGUMENTS_ARE = {Op.ADD, Op.SUB, Op.MUL, Op.WHERE, Op.ABSOLUTE, Op.PRODUCT}
+
+
+def _includes_output(sources: Iterable[Node]) -> bool:
+    return any(source.op == Op.OUTPUT_GRADIENT for source in sources)
 
 
 class ZeroGradients:
@@ -20,9 +28,10 @@ class ZeroGradients:
 
     def guarded(self, value: Node) -> Node:
         """Return `value`, with 0 for NaN wherever all gradients that it derives from are 0."""
-        sizes = [source.apply(Op.ABSOLUTE) for source in self._gradient_sources(value)]
-        if self._is_finite(value) or not sizes:
+        sources = self._gradient_sources(value)
+        if self._is_finite(value) or not sources or _includes_output(sources):
             return value
+        sizes = [source.apply(Op.ABSOLUTE) for source in sources]
         value = sum(sizes[1:], sizes[0]).where(value, value.apply(Op.NE, value).where(0, value))
         self.finite[value] = True
         return value
@@ -40,6 +49,7 @@ class ZeroGradients:
         """The incoming gradients, and matrix products of them, that `value` is computed from."""
         if value not in self._sources:
             found = {s: None for arg in value.args for s in self._gradient_sources(arg)}
-            is_source = value.op in _GRADIENTS or (value.op == Op.PRODUCT and found)
-            self._sources[value] = {value: None} if is_source else found
+            is_leaf = value.op in (Op.STATE_GRADIENT, Op.OUTPUT_GRADIENT)
+            is_product = value.op == Op.PRODUCT and found and not _includes_output(found)
+            self._sources[value] = {value: None} if is_leaf or is_product else found
         return self._sources[value]

@@ -40,14 +40,14 @@ def on_cupy(request, monkeypatch):
         for c in dict.fromkeys([*EACH_METHOD, *ALL_PAIRS])
     ],
 )
-def test_every_method(methods, on_cupy):
+def test_each_method_matches_the_plain_loop(methods, on_cupy):
     layer, _ = build(*methods)
     assert assert_layer_twins(layer, 16, 3, **on_cupy)["grad.input.weight"].any()
 
 
 @pytest.mark.parametrize(("recurrent", "in_features"), [(False, None), (True, 5)])
 @pytest.mark.parametrize("neuron", STRANGERS)
-def test_a_strangers_neuron(neuron, recurrent, in_features, on_cupy):
+def test_a_third_party_neuron_matches_the_plain_loop(neuron, recurrent, in_features, on_cupy):
     layer = ntb.spiking_layer(neuron, 37, recurrent=recurrent, in_features=in_features)
     assert assert_layer_twins(layer, 6, 5, **on_cupy)["spikes"].any()
 
@@ -68,12 +68,12 @@ class Mixing(ntb.Neuron):
 
 
 @pytest.mark.parametrize("size", [9, 200])
-def test_a_product_that_is_carried_as_it_is(size, on_cupy):
+def test_a_state_that_is_a_bare_matrix_product_matches_the_plain_loop(size, on_cupy):
     layer = ntb.spiking_layer(Mixing, size, in_features=3, recurrent=True)
     assert assert_layer_twins(layer, 3, 3, **on_cupy)["grad.v"].any()
 
 
-def test_every_operator(on_cupy):
+def test_combined_operators_match_the_plain_loop(on_cupy):
     def everything(x, v):
         bounded = x.clamp(-torch.inf, torch.inf)
         return sum(function(bounded, v) for function in OPERATORS.values()) / len(OPERATORS)
@@ -91,7 +91,7 @@ def test_every_operator(on_cupy):
         ("ltc", 17, SMALL_GPU, True, True),
     ],
 )
-def test_each_way_to_share_out_a_layer(
+def test_each_block_layout_matches_the_plain_loop(
     neuron, size, limits, cooperative, on_chip, reverse, monkeypatch
 ):
     driver = emulate(monkeypatch, limits, reverse)
@@ -102,7 +102,7 @@ def test_each_way_to_share_out_a_layer(
 
 
 @pytest.mark.parametrize("size", [256, 1100])
-def test_the_widths_of_the_paper(size, on_cupy):
+def test_layers_as_wide_as_the_papers_match_the_plain_loop(size, on_cupy):
     layer = ntb.spiking_layer("lif", size, in_features=3, recurrent=True)
     assert assert_layer_twins(layer, 3, 5, **on_cupy)["grad.recurrent.weight"].any()
 
@@ -112,18 +112,18 @@ def test_the_widths_of_the_paper(size, on_cupy):
 @pytest.mark.parametrize(
     ("neuron", "size"), [("lif", 128), ("adlif", 256), ("lif", 1100), ("ltc", 150), ("lif", 3000)]
 )
-def test_the_layout_of_each_batch_size(neuron, size, batch):
+def test_the_layout_for_each_batch_size_matches_the_plain_loop(neuron, size, batch):
     layer = ntb.spiking_layer(neuron, size, in_features=3, recurrent=True, backend="cupy")
     assert ntb.disagreement(layer, "cupy", "cuda", steps=4, batch=batch) is None
 
 
 @pytest.mark.parametrize("steps", [1, 7, 8, 16, 17, 35])
-def test_steps_that_do_not_fill_a_turn(steps, on_cupy):
+def test_lengths_around_the_unroll_factor_match_the_plain_loop(steps, on_cupy):
     assert_layer_twins(ntb.spiking_layer("lif", 9), steps, 2, **on_cupy)
 
 
 @pytest.mark.parametrize("width", [1, 128, 400, 1100, 4096, 30_000])
-def test_every_width_fits_the_chip(width):
+def test_every_width_fits_in_shared_memory(width):
     geometry = choose_geometry(((width, width),), 20, H100)
     assert geometry.shared_bytes <= H100.shared_bytes
     assert geometry.on_chip == (width <= 1100)

@@ -15,7 +15,7 @@ NEURONS = ["lif", "alif", "tclif", "lmh"]
 
 @pytest.mark.parametrize(("recurrent", "in_features"), [(False, None), (True, 5), (False, 74)])
 @pytest.mark.parametrize("neuron", STRANGERS)
-def test_a_neuron_that_the_compiler_has_never_seen(neuron, recurrent, in_features):
+def test_a_third_party_neuron_matches_the_plain_loop(neuron, recurrent, in_features):
     layer = ntb.spiking_layer(neuron, 37, recurrent=recurrent, in_features=in_features)
     outcome = assert_layer_twins(layer, steps=11)
     assert outcome["spikes"].any()
@@ -23,7 +23,7 @@ def test_a_neuron_that_the_compiler_has_never_seen(neuron, recurrent, in_feature
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_shapes(seed):
+def test_layers_of_random_shapes_match_the_plain_loop(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     layer = ntb.spiking_layer(

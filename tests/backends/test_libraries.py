@@ -1,4 +1,4 @@
-"""What the conformance suite leaves open: that the libraries really run, and what they take."""
+"""The library backends really run the libraries' own nodes, and refuse what they cannot run."""
 
 import importlib.metadata
 import json
@@ -86,7 +86,7 @@ def test_other_neurons_run_on_flexsn(monkeypatch):
         ntb.spiking_layer("ltc", 4, backend="spikingjelly")(x)
 
 
-def test_a_surrogate_that_spikingjelly_fuses_is_its_own():
+def test_spikingjelly_uses_its_own_class_for_a_surrogate_that_it_fuses():
     library("spikingjelly")
     layer = ntb.spiking_layer("lif", 4, surrogate="sigmoid", backend="spikingjelly")
     with layer.surrogate.register_forward_hook(lambda *_: pytest.fail("it ran the plugin's")):
@@ -112,7 +112,7 @@ def test_snntorch_keeps_no_node_alive():
     assert len(instances) == count
 
 
-def test_a_subclass_that_changes_a_method_loses_the_mapping():
+def test_a_subclass_that_overrides_a_method_has_no_library_node():
     class Warmer(LIF):
         name = "warmer"
         threshold = 0.25

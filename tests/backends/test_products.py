@@ -85,7 +85,7 @@ def test_synapses_work_under_function_transforms():
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="PyTorch's product runs here")
-def test_idle_threads_take_the_synapses_of_a_small_batch(monkeypatch):
+def test_a_small_batch_runs_its_input_synapses_on_all_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     layer = ntb.spiking_layer("lif", 301, in_features=257, recurrent=True)
     assert NumbaCpu().prefers_current(layer, (41, 3))
@@ -130,7 +130,7 @@ class WholeLogits(ntb.LearningRule):
 
 
 @pytest.mark.parametrize("most_logits", [1, 100, 10_000])
-def test_the_loss_in_pieces_equals_that_of_all_logits(monkeypatch, most_logits):
+def test_the_chunked_loss_equals_the_loss_of_all_logits(monkeypatch, most_logits):
     monkeypatch.setattr(step_loss, "MOST_LOGITS", most_logits)
     monkeypatch.setattr(step_loss, "_CACHED_LOGITS", 35)
     settings = {"hidden": [7, 6], "backend": "torch", "rate_penalty": 0.3, "label_smoothing": 0.1}
@@ -154,7 +154,7 @@ def test_bf16_rounds_the_loss_and_gradient_a_little(architecture):
 @needs_bf16
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("dilation", [1, 2, 7, 64])
-def test_a_dilated_or_strided_convolution_in_bf16(dilation, stride):
+def test_a_dilated_or_strided_convolution_in_bf16_is_close_to_float32(dilation, stride):
     sources = {"x": torch.randn(2, 100, 32, 30), "weight": torch.randn(30, 30, 3)}
     outcomes = []
     for enabled in (True, False):

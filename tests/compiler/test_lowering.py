@@ -44,17 +44,17 @@ class Watched(ntb.Neuron):
         )
 
 
-class RootOutput(ntb.Neuron):
-    """Its output, and at the last step its state `w`, have an infinite derivative at zero."""
+class Rooted(ntb.Neuron):
+    """The next step reads `w`, whose derivative is not finite where the current is zero."""
 
-    name = "root-output"
+    name = "rooted"
 
     def initial_state(self, batch):
         return {"v": 0.0, "w": 0.0}
 
     def step(self, current, state):
-        root = (current * current).sqrt()
-        return root, ntb.State(v=0.5 * state.v + current + state.w, w=(current**2) ** 0.25)
+        v = 0.5 * state.v + current + state.w
+        return v, ntb.State(v=v, w=(current**2) ** 0.25)
 
 
 def input_gradient(layer, backend, x, loss):
@@ -72,16 +72,16 @@ def test_unread_variables_leave_the_gradient_finite(backend):
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("reads_output", [False, True])
-def test_a_gradient_is_nan_only_where_the_loss_reads_a_singular_value(reads_output):
-    layer, x = ntb.spiking_layer(RootOutput, 9), torch.rand(4, 3, 9) + 0.5
+@pytest.mark.parametrize("reads_w", [False, True])
+def test_the_last_step_gives_nan_only_if_the_loss_reads_the_singular_variable(reads_w):
+    layer, x = ntb.spiking_layer(Rooted, 9), torch.rand(4, 3, 9) + 0.5
     x[-1] = 0
 
     def loss(output, state):
-        return output.sum() if reads_output else state.v.sum()
+        return state.w.sum() if reads_w else output.sum()
 
     found, expected = (input_gradient(layer, name, x, loss) for name in ("numba", "torch"))
-    assert expected.isnan().any() == reads_output
+    assert expected.isnan().any() == reads_w
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 

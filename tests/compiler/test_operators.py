@@ -33,7 +33,7 @@ def test_operators_agree_with_pytorch(name):
     assert_layer_twins(ntb.spiking_layer(neuron_with(OPERATORS[name]), 21), steps=4)
 
 
-def test_exp_over_its_whole_range():
+def test_exp_is_accurate_over_its_whole_range():
     x = torch.cat([torch.linspace(-86, 88.7, 5000), torch.tensor([-1e30, 89, 1e30, torch.nan])])
     layer = ntb.spiking_layer(neuron_with(lambda x, v: x.exp()), len(x), backend="numba")
     found, _ = layer(x[None, None])
