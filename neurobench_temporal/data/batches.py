@@ -1,4 +1,4 @@
-"""What a task hands to the training loop."""
+"""The data that a task gives the training loop: batches, splits and their description."""
 
 import hashlib
 import math
@@ -12,72 +12,85 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
+    """B sequences of T steps, with time as the first axis."""
+
     inputs: Tensor
     """Features [T, B, F], or tokens [T, B]."""
     targets: Tensor
     """[B], or [T, B] on a per-step task."""
     lengths: Tensor | None = None
-    """[B]. Later steps of a sample are padding."""
+    """The steps of each sample [B], after which it is padding. None if all have T steps."""
 
     def to(self, device: torch.device) -> "Batch":
-        lengths = None if self.lengths is None else _sent(self.lengths, device)
-        return Batch(_sent(self.inputs, device), _sent(self.targets, device), lengths)
+        """Return this batch on a device."""
+        lengths = None if self.lengths is None else _to_device(self.lengths, device)
+        return Batch(_to_device(self.inputs, device), _to_device(self.targets, device), lengths)
 
     def pieces(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
-        """Cut the inputs and lengths along time. Yields each piece's steps, and the piece."""
+        """Yield chunks of `size` steps, each with its slice of time. Targets are left whole."""
         for start in range(0, len(self.inputs), size):
             lengths = None if self.lengths is None else (self.lengths - start).clamp(min=0)
             steps = slice(start, start + size)
             yield steps, Batch(self.inputs[steps], self.targets, lengths)
 
 
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and torch.device(device).type == "cuda":
-        # From pinned memory, a copy need not wait.
+        # A copy from pinned memory does not block the CPU.
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def padding_mask(lengths: Tensor | None, steps: int) -> Tensor | None:
-    """[T, B], False on padding; None if there is none."""
+    """Return a mask [steps, B] that is False on padding, or None if `lengths` [B] is None."""
     if lengths is None:
         return None
     return torch.arange(steps, device=lengths.device)[:, None] < lengths
 
 
 class Split(ABC):
-    """The training, validation or test part of a data set."""
+    """The training, validation or test part of a data set.
+
+    Subclass it for data that `TensorSplit` cannot hold.
+    """
 
     @abstractmethod
     def __len__(self) -> int:
-        """The number of samples."""
+        """Return the number of samples."""
 
     @abstractmethod
     def batches(self, size: int, shuffle: torch.Generator | None = None) -> Iterator[Batch]:
-        """One pass, in an order drawn from `shuffle` if it is given."""
+        """Yield all samples in batches of `size`, in an order drawn from `shuffle` if given."""
 
     def batch_count(self, size: int) -> int:
+        """Return how many batches `batches(size)` yields."""
         return math.ceil(len(self) / size)
 
     def to(self, device: torch.device, room: float) -> "Split":
-        """A split whose batches are made on the device, if that takes at most `room` bytes."""
+        """Return this split held on the device if it fits in `room` bytes, or else as it is."""
         return self
 
     @abstractmethod
     def digest(self) -> str:
-        """A hash of the content. It is part of a run's identity."""
+        """Return a hash of the samples and targets, which is part of a run's identity."""
 
 
 @dataclass(frozen=True, eq=False)
 class TensorSplit(Split):
-    """Samples held in memory in any dtype, and turned into floats a batch at a time."""
+    """A split held in memory in any dtype, and turned into floats a batch at a time.
+
+    Example:
+        ntb.TensorSplit(torch.rand(1000, 50, 3), torch.randint(4, (1000,)))
+    """
 
     inputs: Tensor
     """[samples, T, F]"""
     targets: Tensor
     """[samples] or [samples, T]"""
     lengths: Tensor | None = None
+    """[samples], if some end in padding."""
     divisor: float = 1.0
+    """Divides the inputs of each batch, such as 255 for pixels."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -107,6 +120,8 @@ class TensorSplit(Split):
 
 @dataclass(frozen=True)
 class Data:
+    """What `Task.load` returns: the three splits, and the sizes that a network is built for."""
+
     train: Split
     valid: Split
     test: Split
@@ -125,11 +140,15 @@ class Data:
     """What was subtracted from each feature of a user's files, and what it was then divided by."""
 
     def to(self, device: torch.device, room: float) -> "Data":
-        """With each split that fits in `room` bytes on the device."""
+        """Return these data with each split that fits in `room` bytes moved to the device."""
         train, valid, test = (s.to(device, room) for s in (self.train, self.valid, self.test))
         return replace(self, train=train, valid=valid, test=test)
 
     def describe(self) -> dict[str, Any]:
+        """Return the `data` entry of `result.json`, all of which is part of a run's identity.
+
+        `hash` covers the network's inputs and targets alone: equal hashes make scores comparable.
+        """
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
         digests = "".join(split.digest() for split in splits.values())
         return {

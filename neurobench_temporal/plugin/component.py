@@ -18,7 +18,10 @@ from .options import Options
 
 @dataclass(frozen=True)
 class Between:
-    """The numbers from `low` to `high`; whole ones if the option is an `int`."""
+    """A range for `ntb tune` to search, from `low` to `high`, on a log scale if `log` is true.
+
+    An `int` option gets whole numbers. Raises `UserError` if the range is empty.
+    """
 
     low: float
     high: float
@@ -68,7 +71,11 @@ def option(
 
 
 class Component:
-    """Base of all components. An instance has the value of each option as an attribute."""
+    """The base class of neurons, rules, tasks and every other kind of plugin.
+
+    A subclass sets `name`, and declares its options with `option`. An instance has each option's
+    value as an attribute. Creating one raises `UserError` for an unknown or invalid option.
+    """
 
     kind: ClassVar[str]
     name: ClassVar[str]
@@ -107,12 +114,12 @@ class Component:
 
     @classmethod
     def summary(cls) -> str:
-        """The first line of the class's own docstring."""
+        """Return the first line of the class's own docstring."""
         return (cls.__doc__ or "").strip().partition("\n")[0]
 
     @classmethod
     def search_space(cls) -> dict[str, Space]:
-        """What `ntb tune` tries by default, by option."""
+        """Return the range or values that `ntb tune` tries for each option that declares them."""
         return {
             name: entry.space
             for name, declared in cls.options.model_fields.items()
@@ -131,7 +138,10 @@ class Component:
         }
 
     def start_epoch(self, epoch: int, epochs: int) -> None:
-        """Follow a schedule. `epoch` counts from 0; a resumed run skips the earlier calls."""
+        """Called before each training epoch: override it to follow a schedule.
+
+        `epoch` counts from 0. A resumed run does not repeat the calls for earlier epochs.
+        """
 
 
 def describes(method: type, shortcut: str, original: str) -> bool:

@@ -29,7 +29,7 @@ PluginRef = str | os.PathLike[str] | type[Component]
 
 @dataclass(frozen=True)
 class Claim:
-    """A task with the path that it is to read. It stands in for the task's class."""
+    """A task with the path that it is to read. Other attributes are those of the task's class."""
 
     task: Any
     path: Path
@@ -51,7 +51,7 @@ class Registry:
         self._manager.add_hookspecs(hookspecs)
 
     def add_entry_points(self, entry_points: Iterable[importlib.metadata.EntryPoint]) -> None:
-        """Load each one apart from the others, ours first so that no package takes our names."""
+        """Load plugins, built-ins first so that they keep their names. Skip any that fails."""
         packages = functools.cache(lambda dist: dist.name if dist else "an unknown package")
         found = [(packages(entry.dist), entry) for entry in entry_points]
         found.sort(key=lambda pair: (pair[0] != DISTRIBUTION, pair[0], pair[1].name))
@@ -93,7 +93,7 @@ class Registry:
         return {name: found for name, found in self.components.items() if found.kind in kinds}
 
     def find(self, name: str, *kinds: str) -> Any:
-        """The component of that name, which must be of one of these kinds.
+        """Return the component of that name, which must be of one of these kinds.
 
         A task may also be named by the path of its data.
         """
@@ -109,7 +109,7 @@ class Registry:
         return found
 
     def claim(self, path: Path) -> Claim:
-        """The task that reads this file or folder."""
+        """Return the task that reads this file or folder. Third parties go before built-ins."""
         path = existing_path(path)
         readers = [task for task in self.of_kind("task").values() if task.takes_path]
         claimants = [task for task in readers if task.claims(path)]
@@ -125,7 +125,13 @@ class Registry:
         return Claim(claimants[0], path)
 
     def resolve(self, reference: PluginRef, *kinds: str) -> list[Any]:
-        """The components that a name, a class or a file stands for."""
+        """Return the components that a name, a class, a file or `FILE.py:NAME` stands for."""
+        if isinstance(reference, str) and ".py:" in reference:
+            stem, _, name = reference.partition(".py:")
+            in_file = {found.name: found for found in self.resolve(f"{stem}.py", *kinds)}
+            if name not in in_file:
+                raise unknown(f"component of {stem}.py", name, in_file)
+            return [in_file[name]]
         is_python = str(reference).endswith(".py")
         if isinstance(reference, os.PathLike) and "task" in kinds and not is_python:
             return [self.claim(Path(reference))]
@@ -152,7 +158,7 @@ class Registry:
 
 
 def existing_path(given: str | Path) -> Path:
-    """As an absolute path. A link keeps its own name, which may say more than its target's."""
+    """Return a readable path as an absolute one. A link keeps its name, which names the data."""
     path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (`~name` may be a file)
     path = path.resolve() if path.name == ".." else path.parent.resolve() / path.name
     if not os.access(path, os.R_OK):
@@ -161,6 +167,7 @@ def existing_path(given: str | Path) -> Path:
 
 
 def check_component(component: Any, *kinds: str) -> None:
+    """Raise `UserError` unless this is a named, concrete component class of one of the kinds."""
     if not (isinstance(component, type) and issubclass(component, Component)):
         raise UserError(f"Expected a component class, found {component!r}.")
     name = vars(component).get("name")
@@ -208,7 +215,7 @@ def _load_file(path: Path) -> list[type[Component]]:
 
 @functools.cache
 def installed() -> Registry:
-    """The components of all installed packages."""
+    """Return the registry of all installed packages."""
     registry = Registry()
     registry.add_entry_points(importlib.metadata.entry_points(group=hookspecs.PROJECT))
     return registry

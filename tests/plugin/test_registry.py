@@ -21,7 +21,7 @@ NEURON = """
 """
 
 
-def test_each_package_is_isolated_from_the_others(tmp_path, monkeypatch):
+def test_a_broken_plugin_package_is_reported_and_others_still_load(tmp_path, monkeypatch):
     packages = {
         "a_crashes": "import no_such_module",
         "b_misspells": NEURON.format(name="b", hook="register_neuron"),
@@ -96,7 +96,7 @@ def test_a_package_claims_a_path_before_the_built_in_task(tmp_path):
         registry.resolve(tmp_path / "a.edf.csv", "task")
 
 
-def test_a_tasks_name_goes_before_a_folder_of_that_name(tmp_path, monkeypatch):
+def test_task_name_takes_precedence_over_a_folder_of_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("ptb", "lif"):
         (tmp_path / name).mkdir()

@@ -46,6 +46,7 @@ def read_config(path: Path) -> ConfigFile:
 
 
 def several(where: str, values: Any) -> Several:
+    """Check that `values` is a non-empty list, and mark it as an axis of the grid."""
     if not isinstance(values, list | tuple | range) or not values:
         raise UserError(f"{where} takes a list of one or more values, not {values!r}.")
     return Several(values)

@@ -26,9 +26,11 @@ MOST_CELLS = 10_000
 
 @dataclass
 class Grid:
+    """The runs that a request expands to."""
+
     cells: list[Settings] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    """Why each combination without a meaning was left out."""
+    """The reason for each incompatible combination that was left out."""
     used: dict[Any, None] = field(default_factory=dict)
     """The components whose options the request may set."""
 
@@ -67,7 +69,7 @@ def cross(
     match_params: bool = False,
     data_dir: PathLike | None = None,
 ) -> Grid:
-    """Every distinct cell of these tasks, methods and values."""
+    """Return the grid of all distinct combinations of these tasks, methods and values."""
     by_kind = [[m for m in found if m.kind == kind] or [None] for kind in METHOD_KINDS]
     axes = _axes(listed)
     if seeds < 1 or (seeds > 1 and "seed" in axes):
@@ -76,7 +78,8 @@ def cross(
 
     grid, cells = Grid(used=dict.fromkeys(found_tasks)), dict[str, Settings]()
     points = [
-        _at(listed, dict(zip(axes, p, strict=True))) for p in itertools.product(*axes.values())
+        _at_point(listed, dict(zip(axes, p, strict=True)))
+        for p in itertools.product(*axes.values())
     ]
     for task, chosen, sources in itertools.product(
         found_tasks, itertools.product(*by_kind), points
@@ -85,7 +88,7 @@ def cross(
             methods = _with_defaults(task, dict(zip(METHOD_KINDS, chosen, strict=True)))
             grid.used |= dict.fromkeys(methods.values())
             first = resolve(task, methods, sources)
-            _check(first)
+            _check_compatible(first)
             own_sources = (
                 [*sources, _matching(first, sources, data_dir)] if match_params else sources
             )
@@ -102,7 +105,7 @@ def cross(
 
 
 def run_key(settings: Settings) -> str:
-    """Equal for the cells of one request that are the same run."""
+    """Return a key that is equal for cells of one request that have the same settings."""
     return repr(settings.config())
 
 
@@ -122,22 +125,16 @@ def as_list(references: Sequence[PluginRef] | PluginRef) -> Sequence[PluginRef]:
 
 
 def components_of(reference: PluginRef, kinds: tuple[str, ...]) -> list[Any]:
-    """As the registry resolves it, and also `all-neurons` and the like, and `FILE.py:NAME`."""
+    """Resolve a reference as the registry does, or a whole kind such as `all-neurons`."""
     if not isinstance(reference, str) or reference in installed().components:
         return installed().resolve(reference, *kinds)
-    wholes = {HOOK_OF_KIND[kind].replace("register_", "all-"): kind for kind in kinds}
-    if reference.lower() in wholes:
-        whole = installed().of_kind(wholes[reference.lower()]).values()
+    whole_kinds = {HOOK_OF_KIND[kind].replace("register_", "all-"): kind for kind in kinds}
+    if reference.lower() in whole_kinds:
+        whole = installed().of_kind(whole_kinds[reference.lower()]).values()
         return [component for component in whole if not issubclass(component, PathTask)]
     if reference.startswith("all-") and not Path(reference.partition(":")[0]).exists():
-        raise unknown("kind", reference, wholes)
-    stem, is_picked, name = reference.partition(".py:")
-    if not is_picked:
-        return installed().resolve(reference, *kinds)
-    in_file = {found.name: found for found in installed().resolve(f"{stem}.py", *kinds)}
-    if name not in in_file:
-        raise unknown(f"component of {stem}.py", name, in_file)
-    return [in_file[name]]
+        raise unknown("kind", reference, whole_kinds)
+    return installed().resolve(reference, *kinds)
 
 
 def _axes(sources: Sequence[Source]) -> dict[str, Several]:
@@ -145,23 +142,23 @@ def _axes(sources: Sequence[Source]) -> dict[str, Several]:
     return {key: value for key, value in strongest.items() if isinstance(value, Several)}
 
 
-def _at(sources: Sequence[Source], point: Mapping[str, Any]) -> list[Source]:
-    """The sources, with one value in place of several."""
+def _at_point(sources: Sequence[Source], point: Mapping[str, Any]) -> list[Source]:
+    """Return the sources with each grid axis replaced by its value at `point`."""
     return [
         Source(origin, {key: point.get(key, value) for key, value in values.items()})
         for origin, values in sources
     ]
 
 
-def _check(settings: Settings) -> None:
-    """Refuse what has no meaning."""
+def _check_compatible(settings: Settings) -> None:
+    """Raise `Incompatible` for methods and keys that cannot be combined."""
     task, keys = settings.task.component, settings.keys
     methods = {kind: choice.component for kind, choice in settings.methods.items()}
     if task.per_step and keys.readout != RunKeys.model_fields["readout"].default:
         raise Incompatible(f"{task.name} has a target at every step, so readout does not apply.")
     if keys.optimizer != "sgd" and settings.origins.get("momentum") == "argument" and keys.momentum:
         raise Incompatible(f"momentum is for sgd, and the optimizer is {keys.optimizer}.")
-    file_imports([task, *methods.values()])
+    file_imports([task, *methods.values()])  # Refuses two modules of one name.
     methods["architecture"].check(methods.get("neuron"), keys.recurrent)
     if "neuron" not in methods or "rule" not in methods:
         return
@@ -190,7 +187,7 @@ def _check(settings: Settings) -> None:
 
 
 def _matching(settings: Settings, sources: Sequence[Source], data_dir: PathLike | None) -> Source:
-    """The widths that give as many parameters as the default methods have."""
+    """Return the widths that give as many parameters as the default methods have."""
     defaults = _with_defaults(settings.task.component, dict.fromkeys(METHOD_KINDS))
     baseline = resolve(settings.task.component, defaults, sources)
     settings.pin_imports()
@@ -201,7 +198,7 @@ def _matching(settings: Settings, sources: Sequence[Source], data_dir: PathLike 
 def _choose(
     asked: Sequence[PluginRef], in_file: Sequence[str], kinds: tuple[str, ...]
 ) -> list[Any]:
-    """What was asked for directly, and from the file the kinds that were not."""
+    """Return the components in `asked`, and the config file's for the kinds that it lacks."""
     chosen = [found for reference in asked for found in components_of(reference, kinds)]
     names, taken_kinds = {c.name for c in chosen}, {c.kind for c in chosen}
     classes: set[Any] = {c for c in chosen if isinstance(c, type)}  # Paths may share a task.

@@ -15,7 +15,7 @@ from .settings import Settings
 def matched_widths(
     settings: Settings, baseline: Settings, task: Task, data: Data
 ) -> tuple[int, ...]:
-    """The baseline's widths, scaled together until the counts are as close as they can be."""
+    """Scale the baseline's widths by one factor, to come closest to its parameter count."""
 
     def count(of: Settings, hidden: tuple[int, ...]) -> int:
         keys = of.keys.model_copy(update={"hidden": hidden, "device": "cpu"})

@@ -16,11 +16,12 @@ from ...plugin.ownership import default_methods, owners, qualify
 from ...plugin.registry import Claim, existing_path, file_imports, installed
 from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
 
-LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
+_FREE_KEYS = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
+"""Keys that a run may change and still count as the published cell."""
 
 
 class Source(NamedTuple):
-    """Values, and where they came from."""
+    """Values of keys, with the origin that `--dry-run` shows for them."""
 
     origin: str
     values: Mapping[str, Any]
@@ -28,9 +29,11 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """Everything that configures one run: its task, its methods and its keys."""
+
     task: Choice[Task]
     methods: Mapping[str, Choice[Any]]
-    """By kind."""
+    """The architecture, neuron and other methods, by kind."""
     keys: RunKeys
     origins: Mapping[str, str]
     published: Cell | None
@@ -46,7 +49,7 @@ class Settings:
         return self.task.options.get("dataset") or self.task.component.name
 
     def flat(self) -> dict[str, Any]:
-        """Every value, with options as `component.option`."""
+        """Return every value, with options as `component.option`."""
         return dict(self.keys) | {
             f"{choice.component.name}.{name}": value
             for choice in self.choices
@@ -74,6 +77,7 @@ class Settings:
         pin(file_imports(choice.component for choice in self.choices))
 
     def label(self) -> str:
+        """Return a short name such as "binary-adding tclif recurrent seed 0"."""
         defaults = default_methods(Task, self.methods["architecture"].component)
         names = [
             choice.component.name
@@ -87,7 +91,7 @@ class Settings:
 def resolve(
     task: type[Task] | Claim, methods: Mapping[str, Any], given: Sequence[Source]
 ) -> Settings:
-    """`given` are the user's sources, weakest first. Keys of other components are passed over."""
+    """Merge the defaults with the user's sources, weakest first. Skip other components' keys."""
     if isinstance(task, Claim):
         task, given = task.task, [*given, Source("--task", {f"{task.name}.path": str(task.path)})]
     from_data = []
@@ -100,7 +104,9 @@ def resolve(
     TrainingKeys.parse(task.training, f"{task.name}.training")
     recipes, lead = _recipes(task, methods, keys)
     body = methods["architecture"]
-    widths = [Source(body.name, body.training_keys)] if body.name in _chosen(task, methods) else []
+    widths = (
+        [Source(body.name, body.training_keys)] if body.name in _non_default(task, methods) else []
+    )
     defaults = [Source(f"task {task.name}", task.training), *from_data, *widths, *recipes]
     defaults.append(Source(f"architecture {body.name}", body.default_options))
     if "neuron" in methods and "surrogate" in methods:
@@ -134,16 +140,16 @@ def resolve(
     as_published = merge(
         [*defaults, Source("", {**early, **lead.settings, **lead.quirks})], None
     ).flat()
-    differs = any(
-        v != as_published[k] for k, v in wanted.flat().items() if k not in LEAVE_RECIPE_INTACT
-    )
+    differs = any(v != as_published[k] for k, v in wanted.flat().items() if k not in _FREE_KEYS)
     return (
-        wanted if differs or len(_chosen(task, methods)) > 1 else merge([*defaults, *given], lead)
+        wanted
+        if differs or len(_non_default(task, methods)) > 1
+        else merge([*defaults, *given], lead)
     )
 
 
 def _read_path(task: Any, given: Sequence[Source]) -> tuple[list[Source], Source]:
-    """`given` with an absolute path and a name for the data, and the keys that they suggest."""
+    """Add the data's absolute path and name to `given`. Also return the keys that fit the data."""
     options: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for source in given:
@@ -173,8 +179,8 @@ def _same_path(first: str, second: str) -> bool:
     return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
-def _chosen(task: type[Task], methods: Mapping[str, Any]) -> list[str]:
-    """The methods that are not their kind's default."""
+def _non_default(task: type[Task], methods: Mapping[str, Any]) -> list[str]:
+    """Return the names of the methods that are not their kind's default."""
     defaults = default_methods(task, methods["architecture"])
     return [m.name for kind, m in methods.items() if m.name != defaults.get(kind)]
 
@@ -182,7 +188,10 @@ def _chosen(task: type[Task], methods: Mapping[str, Any]) -> list[str]:
 def _recipes(
     task: type[Task], methods: Mapping[str, Any], keys: RunKeys
 ) -> tuple[list[Source], Cell | None]:
-    """Each method's options from its own cell, then the rest from the leading method's cell."""
+    """Return the study's sources for these methods, and the leading method's cell.
+
+    Each method takes its options from its own cell, and all else comes from the leading one.
+    """
     studies = installed().of_kind("study")
     is_common = keys.recipe == COMMON_RECIPE
     study = RunKeys.model_fields["recipe"].default if is_common else keys.recipe
@@ -197,7 +206,7 @@ def _recipes(
         status = "inferred" if cell.inferred else "published"
         return Source(f"recipe {study}: table {cell.table}, {cell.method} ({status})", values)
 
-    names, chosen = [method.name for method in methods.values()], _chosen(task, methods)
+    names, chosen = [method.name for method in methods.values()], _non_default(task, methods)
     sources = [
         source(cell, {k: v for k, v in cell.settings.items() if k.rpartition(".")[0] == name})
         for name in names

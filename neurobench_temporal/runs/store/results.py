@@ -25,7 +25,11 @@ logger = logging.getLogger(__name__)
 
 
 class Result(dict[str, Any]):
-    """The content of `result.json`. Entries also read as attributes; `folder` is where it lies."""
+    """A finished run: the content of its `result.json`, as a dictionary.
+
+    Entries also read as attributes, as in `result.test` and `result.energy["nj_per_sample"]`.
+    `result.folder` is the run's folder. docs/run-format.md lists the entries.
+    """
 
     def __init__(self, content: dict[str, Any], folder: Path) -> None:
         super().__init__(content)
@@ -62,7 +66,7 @@ def read_result(folder: Path) -> Result:
 
 
 def finished_runs(roots: Iterable[Path], problems: list[str]) -> Iterator[Result]:
-    """Each run at or under `roots`, once. `problems` gains a line for each that gives no result."""
+    """Yield each finished run under `roots` once. Add a line to `problems` for each other run."""
 
     def unreadable(error: OSError) -> None:
         problems.append(f"Cannot read {error.filename}: {error.strerror}.")
@@ -101,9 +105,14 @@ def write_beside_runs(path: Path, content: bytes) -> None:
 
 
 def load_results(folder: str | os.PathLike[str] = "runs") -> pandas.DataFrame:
-    """One row for each finished run under `folder`, with its settings and scores as columns.
+    """Return a table with one row for each finished run under `folder`.
 
-    A damaged or unfinished run is left out, with a warning.
+    The columns are the task, the methods, the scores, the energy, each key, and each option as
+    `component.option`. A damaged or unfinished run is left out, with a warning. Raises `UserError`
+    if there is no such folder.
+
+    Example:
+        ntb.load_results("runs").groupby("neuron")["test"].mean()
     """
     import pandas  # Slow to import, and training does not need it.
 

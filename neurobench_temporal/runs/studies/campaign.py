@@ -1,4 +1,4 @@
-"""Runs the cells of a grid: here, in local processes or on a cluster."""
+"""Runs the cells of a grid: in this process, in local workers or on a cluster."""
 
 import collections
 import functools
@@ -43,7 +43,15 @@ def run_grid(
     """Train every cell of a grid, as `ntb run` does, and return the results in the grid's order.
 
     `grid` gives keys several values, as in `{"lr": [1e-3, 1e-2], "recurrent": [False, True]}`.
-    If a cell fails, the others still run, and a `RunError` is raised at the end.
+    `tasks` and `plugins` of one kind are crossed, and each cell is trained with `seeds` seeds.
+    `jobs` is the number of worker processes, where 0 trains in this one, and `ray` is the address
+    of a cluster. The other arguments are those of `run`.
+
+    Raises `UserError` for a mistake in any cell, before training starts. If a cell fails, the
+    others still run, and `RunError` is raised at the end.
+
+    Example:
+        results = ntb.run_grid("binary-adding", ["lif", "tclif"], seeds=3, jobs=2)
     """
     values = {**(settings or {}), **keys}
     for key, listed in (grid or {}).items():
@@ -77,30 +85,30 @@ def run_cells(
     screen: Screen,
     on_result: Callable[[str, Result], None] | None = None,
 ) -> list[Outcome]:
-    """Each cell's result or error, in order. A lone cell's error is raised instead.
+    """Train the cells, and return each one's result or error. A single cell's error is raised.
 
     `on_result(label, result)` is called as each cell ends, and may print.
     """
-    names, is_alone = labels(cells), len(cells) == 1
+    names, is_single = labels(cells), len(cells) == 1
 
     def run_one(number: int, call: Call) -> Result:
-        line = ProgressLine(screen, "" if is_alone else names[number])
+        line = ProgressLine(screen, "" if is_single else names[number])
         with closing(line), closing(FileAccess()) as files:
             return call(functools.partial(_execute, cells[number], out, data_dir), line, files)
 
     outcomes: dict[int, Outcome] = {}
-    tally = ProgressLine(screen)
+    total = ProgressLine(screen)
     ended = run_in_pool(
         run_one, len(cells), slots, lambda n, text: screen.say(f"{names[n]}: {text}")
     )
-    with screen, closing(tally), closing(ended):
+    with screen, closing(total), closing(ended):
         for number, outcome in ended:
-            if is_alone and isinstance(outcome, Exception):
+            if is_single and isinstance(outcome, Exception):
                 raise outcome
-            if not is_alone:
+            if not is_single:
                 count = len(outcomes) + 1
-                tally.say(f"[{count}/{len(cells)}] {_news(names[number], outcome)}")
-                tally.show(count, len(cells), f"{count} of {len(cells)} runs")
+                total.say(f"[{count}/{len(cells)}] {_status_line(names[number], outcome)}")
+                total.show(count, len(cells), f"{count} of {len(cells)} runs")
             if isinstance(outcome, Exception):
                 traceback.clear_frames(outcome.__traceback__)  # They hold the network and data.
                 outcome.__context__ = outcome.__cause__ = None
@@ -112,6 +120,7 @@ def run_cells(
 
 
 def raise_failures(cells: Sequence[Settings], outcomes: Sequence[Outcome]) -> None:
+    """Raise one `RunError` that lists the cells that failed, if any did."""
     failed = [
         f"\n  {label}: {str(outcome).strip().rpartition(chr(10))[2]}"
         for label, outcome in zip(labels(cells), outcomes, strict=True)
@@ -122,7 +131,7 @@ def raise_failures(cells: Sequence[Settings], outcomes: Sequence[Outcome]) -> No
 
 
 def labels(cells: Sequence[Settings]) -> list[str]:
-    """Each cell's label, with the values that tell it from cells of the same label."""
+    """Return each cell's label, with the values that set it apart from cells of the same label."""
     seen: dict[str, dict[str, set[str]]] = collections.defaultdict(dict)
     typed = [{key: as_typed(value) for key, value in cell.flat().items()} for cell in cells]
     for cell, values in zip(cells, typed, strict=True):
@@ -141,7 +150,7 @@ def _execute(
     return execute(settings, out, data_dir, Progress(line), files)
 
 
-def _news(label: str, outcome: Outcome) -> str:
+def _status_line(label: str, outcome: Outcome) -> str:
     if isinstance(outcome, Result):
         return f"{label}: test {outcome.metric} {outcome.test:.2f}"
     if isinstance(outcome, Incompatible):

@@ -1,4 +1,4 @@
-"""A search with Optuna. Its ended trials are in one file, from which it resumes."""
+"""A hyperparameter search with Optuna, which resumes from its file of ended trials."""
 
 import dataclasses
 import functools
@@ -41,13 +41,15 @@ _SHARE_OF_EPOCHS_BEFORE_PRUNING = 0.25
 class Trial:
     number: int
     values: dict[str, Any]
-    """As Optuna has them: numbers, and listed values as `--set` takes them."""
+    """The searched values: numbers for ranges, and for lists the text that `--set` takes."""
     state: str = ""
     valid: list[float] = dataclasses.field(default_factory=list)
     """The best validation score so far, after each epoch."""
 
 
 class Search:
+    """A search over `space` around the settings `start`, stored in a folder under `out`."""
+
     def __init__(
         self, start: Settings, space: Mapping[str, Space], out: Path, data_dir: PathLike | None
     ) -> None:
@@ -70,7 +72,7 @@ class Search:
         )
 
     def run(self, budget: int, slots: Sequence[Slot], screen: Screen) -> dict[str, Any]:
-        """Go on until `budget` trials have ended. Write the best as a config, and describe it."""
+        """Run until `budget` trials have ended. Write the best as a config; return its summary."""
         self.files.lock(self.folder)
         with closing(self.files), screen:
             self._restore()
@@ -78,7 +80,7 @@ class Search:
                 screen.say(f"resuming after {len(self.trials)} trials")
             numbers = [number for number in range(1, budget + 1) if number not in self.trials]
             ended = run_in_pool(
-                lambda n, call: self._try(numbers[n], call, screen),
+                lambda n, call: self._run_trial(numbers[n], call, screen),
                 len(numbers),
                 slots[: len(numbers)],
                 lambda n, text: screen.say(f"trial {numbers[n]}: {text}"),
@@ -90,30 +92,32 @@ class Search:
                         raise trial
                     self._record(trial)
                     screen.say(f"trial {trial.number}/{budget}: {_describe(trial)}")
-            return self._conclude(budget)
+            return self._write_best(budget)
 
-    def _try(self, number: int, call: Call, screen: Screen) -> Trial:
+    def _run_trial(self, number: int, call: Call, screen: Screen) -> Trial:
         with self.lock:
-            # Seeded by the trial's number, so that a resumed search draws as an unbroken one.
+            # Seeded by the trial's number, so that resuming does not change what is drawn.
             (seed,) = np.random.SeedSequence([self.start.keys.seed, number]).generate_state(1)
             self.study.sampler = optuna.samplers.TPESampler(seed=int(seed))
             if number == 1:
                 self.study.enqueue_trial(self._starting_values())
-            asked = self.study.ask(self.space)
-        trial, state = Trial(number, asked.params), TrialState.FAIL
+            optuna_trial = self.study.ask(self.space)
+        trial, state = Trial(number, optuna_trial.params), TrialState.FAIL
         try:
             work = functools.partial(
                 run_trial, with_values(self.start, trial.values), self.data_dir
             )
             with closing(ProgressLine(screen, f"trial {number}")) as line:
-                trial.state = call(work, line, _Referee(asked, trial))
+                trial.state = call(work, line, _OptunaPruner(optuna_trial, trial))
             state = _state(trial)
         finally:
-            self.study.tell(asked, trial.valid[-1] if state == TrialState.COMPLETE else None, state)
+            self.study.tell(
+                optuna_trial, trial.valid[-1] if state == TrialState.COMPLETE else None, state
+            )
         return trial
 
     def _starting_values(self) -> dict[str, Any]:
-        """Those that lie in the space."""
+        """Return the values of `start` that lie in the search space."""
         found: dict[str, Any] = {}
         for key, within in self.space.items():
             value = self.start.flat()[key]
@@ -149,7 +153,7 @@ class Search:
         content = {"format": FORMAT, "trials": list(map(dataclasses.asdict, self.trials.values()))}
         self.files.write(self.folder / "trials.json", json.dumps(content, indent=1).encode())
 
-    def _conclude(self, budget: int) -> dict[str, Any]:
+    def _write_best(self, budget: int) -> dict[str, Any]:
         # An earlier command may have had a larger budget, which must not count in a comparison.
         trials = [self.trials[number] for number in range(1, budget + 1)]
         complete = [trial for trial in trials if trial.state == COMPLETE]
@@ -172,18 +176,20 @@ class Search:
         }
 
 
-class _Referee:
-    def __init__(self, asked: optuna.Trial, trial: Trial) -> None:
-        self.asked, self.trial = asked, trial
+class _OptunaPruner:
+    """Records a trial's scores, and asks Optuna whether to prune it."""
 
-    def goes_on(self, epoch: int, best_valid: float) -> bool:
+    def __init__(self, optuna_trial: optuna.Trial, trial: Trial) -> None:
+        self.optuna_trial, self.trial = optuna_trial, trial
+
+    def should_continue(self, epoch: int, best_valid: float) -> bool:
         self.trial.valid.append(best_valid)
-        self.asked.report(best_valid, epoch)
-        return not self.asked.should_prune()
+        self.optuna_trial.report(best_valid, epoch)
+        return not self.optuna_trial.should_prune()
 
 
 def _state(trial: Trial) -> TrialState:
-    # The sampler learns from a pruned trial, so it then avoids what diverged too.
+    # A diverged trial counts as pruned, because the sampler ignores failed ones.
     return TrialState.COMPLETE if trial.state == COMPLETE else TrialState.PRUNED
 
 

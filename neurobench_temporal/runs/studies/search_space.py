@@ -1,4 +1,4 @@
-"""Which keys a search varies, and over what."""
+"""Builds a search space: the keys that a search varies, and their ranges or values."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -17,7 +17,7 @@ _RANGE = re.compile(r"(?P<log>log:)?\s*(?P<low>[^:]+?)\.\.(?P<high>.+)", re.IGNO
 
 
 def read_space(key: str, texts: Sequence[str]) -> Space:
-    """One `LOW..HIGH` or `log:LOW..HIGH`, or several values."""
+    """Parse the `--search` values of a key: one `LOW..HIGH` or `log:LOW..HIGH`, or a list."""
     if len(texts) > 1:
         return texts
     try:
@@ -34,7 +34,7 @@ def read_space(key: str, texts: Sequence[str]) -> Space:
 def space_of(
     start: Settings, fixed: Collection[str], asked: Mapping[str, Space]
 ) -> dict[str, Space]:
-    """The learning rate and what the components declare, less `fixed` and with `asked` on top."""
+    """Return the default space (lr and declared options), less `fixed`, updated with `asked`."""
     task = start.task.component
     components = [choice.component for choice in start.choices]
 
@@ -66,6 +66,7 @@ def space_of(
 
 
 def with_values(start: Settings, values: Mapping[str, Any]) -> Settings:
+    """Return `start` with some values replaced, checked as any run's are."""
     methods = [choice.component for choice in start.methods.values()]
     grid = cross([start.task.component], methods, [Source("search", {**start.flat(), **values})], 1)
     if grid.skipped:
@@ -74,7 +75,7 @@ def with_values(start: Settings, values: Mapping[str, Any]) -> Settings:
 
 
 def _checked(start: Settings, key: str, space: Space) -> Space:
-    """The space in the key's own type, or the error for a value that the key does not take."""
+    """Convert a space to the key's type. Raise `UserError` for a value that the key refuses."""
     given = (space.low, space.high) if isinstance(space, Between) else space
     values = [with_values(start, {key: value}).flat()[key] for value in given]
     if not isinstance(space, Between):

@@ -1,4 +1,4 @@
-"""The time and memory that a run's steps take."""
+"""Measures the time and peak memory of a run's training and inference steps."""
 
 import functools
 import itertools
@@ -24,14 +24,14 @@ _FEWEST_ROUNDS = 3
 
 
 def training_steps(trainer: Trainer) -> Iterator[float]:
-    """Each `next` is one step of `ntb run`: batch, forward, backward, checks and update."""
+    """Yield after each training step of `ntb run`: batch, forward, backward, checks, update."""
     order = torch.Generator().manual_seed(0)
     while True:
         yield from trainer.train_steps(order)
 
 
 def inference_steps(trainer: Trainer) -> Iterator[None]:
-    """Each `next` predicts a batch of the size that training has, and waits for the result."""
+    """Yield after predicting each training batch, once the device has finished it."""
     network, state = trainer.network.eval(), None
     while True:
         for batch in trainer.data.train.batches(trainer.keys.batch_size):
@@ -43,7 +43,7 @@ def inference_steps(trainer: Trainer) -> Iterator[None]:
 
 
 def advance(steps: Iterator[Any], count: int) -> float:
-    """Take some steps, and return the seconds that each took."""
+    """Take `count` steps, and return the mean seconds per step."""
     started = time.perf_counter()
     for _ in itertools.islice(steps, count):
         pass
@@ -53,7 +53,7 @@ def advance(steps: Iterator[Any], count: int) -> float:
 def measure_apart(
     settings: Settings, data_dir: PathLike | None, seconds: float, updates: int
 ) -> dict[str, Any] | Exception:
-    """In a new process, whose peak memory is then the run's."""
+    """Time a run in a new process, so that the peak memory is that run's alone."""
     work = functools.partial(_measure, settings, data_dir, seconds, updates)
     with open_slots([settings.keys.device], jobs=1) as slots:
         ((_, found),) = run_in_pool(lambda _, call: call(work), 1, slots, lambda *_: None)
@@ -66,11 +66,11 @@ def _measure(
     started = time.perf_counter()
     trainer = prepare(settings, data_dir)
     check_fit(trainer.network, trainer.data, settings.keys.batch_size)
-    training, together = training_steps(trainer), trainer.steps_ahead
-    advance(training, together)
+    training, per_round = training_steps(trainer), trainer.steps_ahead
+    advance(training, per_round)
     first = time.perf_counter() - started
-    advance(training, -(-updates // together) * together)
-    train = _median(training, together, seconds)
+    advance(training, -(-updates // per_round) * per_round)
+    train = _median_seconds(training, per_round, seconds)
     advance(inference := inference_steps(trainer), 1)
     layers = trainer.network.spiking_layers()
     return {
@@ -80,19 +80,20 @@ def _measure(
         "threads": torch.get_num_threads(),
         "first_step_seconds": first,
         "train_ms": 1000 * train,
-        "inference_ms": 1000 * _median(inference, 1, seconds / 2),
+        "inference_ms": 1000 * _median_seconds(inference, 1, seconds / 2),
         "peak_mb": peak_bytes(trainer.device) / 1e6,
     }
 
 
-def _median(steps: Iterator[Any], together: int, seconds: float) -> float:
+def _median_seconds(steps: Iterator[Any], per_round: int, seconds: float) -> float:
     times: list[float] = []
-    while len(times) < _FEWEST_ROUNDS or sum(times) * together < seconds:
-        times.append(advance(steps, together))
+    while len(times) < _FEWEST_ROUNDS or sum(times) * per_round < seconds:
+        times.append(advance(steps, per_round))
     return statistics.median(times)
 
 
 def peak_bytes(device: torch.device) -> int:
+    """Return this process's peak memory on a device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

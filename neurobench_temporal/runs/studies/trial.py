@@ -1,4 +1,4 @@
-"""One trial of a search: training that has no test split."""
+"""Trains one trial of a search, without the test split."""
 
 import dataclasses
 from typing import Protocol
@@ -15,15 +15,17 @@ from ..train.runner import prepare
 COMPLETE, PRUNED, DIVERGED = "complete", "pruned", "diverged"
 
 
-class Referee(Protocol):
-    def goes_on(self, epoch: int, best_valid: float) -> bool: ...
+class Pruner(Protocol):
+    """Receives each epoch's score, and stops trials that lag behind."""
+
+    def should_continue(self, epoch: int, best_valid: float) -> bool: ...
 
 
 @torch.enable_grad()
 def run_trial(
-    settings: Settings, data_dir: PathLike | None, line: ProgressLine, referee: Referee
+    settings: Settings, data_dir: PathLike | None, line: ProgressLine, pruner: Pruner
 ) -> str:
-    """Train for as long as the referee allows, and say how it ended."""
+    """Train until the last epoch or until pruned, and return how the trial ended."""
     with torch.random.fork_rng(devices=[]):
         trainer, keys, progress = prepare(settings, data_dir), settings.keys, Progress(line)
         # The trainer scores a test split after each epoch. It must not have the real one.
@@ -35,6 +37,6 @@ def run_trial(
                     trainer.run_epoch(progress)
                 except RunError:
                     return DIVERGED
-                if not referee.goes_on(epoch, trainer.best["valid"]) and epoch < keys.epochs:
+                if not pruner.should_continue(epoch, trainer.best["valid"]) and epoch < keys.epochs:
                     return PRUNED
     return COMPLETE

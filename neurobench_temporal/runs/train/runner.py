@@ -39,7 +39,15 @@ def run(
     """Train and evaluate one network, as `ntb run` does, or return the run if it has finished.
 
     `keys` are what `--set` takes, such as `epochs=5`, `recurrent=True` or `threshold=0.3`.
-    `settings` takes the same as a dictionary, for names like `"tclif.threshold"`.
+    `settings` takes the same as a dictionary, for names like `"tclif.threshold"`, and `config` as
+    a TOML file. `task` is a name, a class or the path of your data, and each of `plugins` is a
+    name, a class or a Python file. The run's folder is made under `out`.
+
+    Raises `UserError` for a mistake in the arguments, and `RunError` if training fails.
+
+    Example:
+        result = ntb.run("binary-adding", ["tclif"], epochs=1, lr=0.002)
+        print(result.test, result.folder)
     """
     listed = as_list(plugins)
     values = {**(settings or {}), **keys}

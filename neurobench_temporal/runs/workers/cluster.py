@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.2
 
 @contextlib.contextmanager
 def cluster_slots(address: str, jobs: int | None) -> Iterator[list[Any]]:
-    """`jobs` slots on each machine. By default, one for each GPU, or one if it has none."""
+    """Yield `jobs` slots on each machine: by default one for each GPU, or one if it has none."""
     if jobs == 0:
         raise UserError("--jobs 0 trains in this process, and --ray on a cluster. Choose one.")
     with contextlib.nullcontext() if ray.is_initialized() else _connected(address):
@@ -44,9 +44,14 @@ def cluster_slots(address: str, jobs: int | None) -> Iterator[list[Any]]:
 def _connected(address: str) -> Iterator[None]:
     try:
         if address != "auto":
-            _knock(address)
+            _check_reachable(address)
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except ray.exceptions.AuthenticationError:
+        raise UserError(
+            f"The Ray cluster at {address!r} needs its token. Set RAY_AUTH_MODE=token, and copy "
+            "~/.ray/auth_token from the machine that started the cluster."
+        ) from None
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(
             f"Cannot join a Ray cluster at {address!r}: {error}. Give the HOST:PORT that "
@@ -58,8 +63,8 @@ def _connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray tries a dead address for minutes, and takes some words as a wish for a new cluster."""
+def _check_reachable(address: str) -> None:
+    """Fail early: Ray retries a dead address for minutes, and starts a cluster for "local"."""
     parts = urlsplit(f"//{address}")
     if not (parts.hostname and parts.port):
         raise ValueError("it has no host or no port")
@@ -67,7 +72,7 @@ def _knock(address: str) -> None:
 
 
 class _Actor:
-    """A `WorkerProcess` on one machine, with Ray between it and the command."""
+    """A `WorkerProcess` on one machine of the cluster, reached through a Ray actor."""
 
     def __init__(self, node: Mapping[str, Any], count: int) -> None:
         cpus, gpus = (_share(node["Resources"].get(kind, 0), count) for kind in ("CPU", "GPU"))
@@ -81,7 +86,7 @@ class _Actor:
         self.stopped = False
 
     def wait_until_ready(self) -> None:
-        """No cell is taken until others have left this share of the machine free."""
+        """Wait until Ray has placed the actor, which needs this share of the machine free."""
         self._wait_for(self.actor.__ray_ready__.remote())
 
     def exchange(self, message: bytes) -> bytes:
@@ -92,7 +97,7 @@ class _Actor:
         ray.kill(self.actor)
 
     def _wait_for(self, answer: Any) -> Any:
-        # A machine that has just died answers nothing, not even to being killed.
+        # Poll, because `ray.kill` does not end a wait on a machine that has just died.
         while not ray.wait([answer], timeout=_POLL_SECONDS)[0]:
             if self.stopped:
                 raise WorkerLost(f"Its worker was stopped on {self.machine}")
@@ -107,7 +112,7 @@ class _Actor:
 
 
 def _share(total: float, count: int) -> float:
-    """Ray takes whole numbers, or fractions of one core or GPU in steps of 0.0001."""
+    """Divide cores or GPUs. Ray takes whole numbers, or multiples of 0.0001 below 1."""
     if total >= count or not total:
         return total // count
     return 10_000 // math.ceil(count / total) / 10_000

@@ -1,4 +1,4 @@
-"""Spreads work over worker processes, and goes on when one of them dies."""
+"""A pool that runs jobs on worker processes, and retries the job of a worker that dies."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ from ...base.sources import Source
 from ...plugin.component import Component
 from ...plugin.registry import installed
 from ..store.files import FolderLocked
-from .worker import ASKS, RAISES, RETURNS, WorkerLost, WorkerProcess, thread_limits
+from .worker import CALL, RAISE, RETURN, WorkerLost, WorkerProcess, thread_limits, value_of
 
 MOST_JOBS = 256
 _ATTEMPTS = 3
@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 class Worker(Protocol):
+    """A `WorkerProcess`, on this machine or behind a Ray actor."""
+
     def wait_until_ready(self) -> None: ...
     def exchange(self, message: bytes) -> bytes: ...
     def stop(self) -> None: ...
@@ -36,14 +38,14 @@ class Worker(Protocol):
 Slot = Callable[[], Worker]
 """A share of a machine. Calling it starts a worker there, and does not wait for it."""
 Call = Callable[..., Any]
-"""`call(work, *hosts)` gives `work(*hosts)`. `work` runs in a worker, and the hosts stay here."""
+"""`call(work, *targets)` returns `work(*targets)`, run in a worker with proxies of the targets."""
 
 
 @contextlib.contextmanager
 def open_slots(
     devices: Sequence[str], jobs: int | None = None, ray: str | None = None
 ) -> Iterator[list[Slot]]:
-    """Where to do pieces of work that ask for these devices. No slots means in this process."""
+    """Yield the slots for jobs on these devices. No slots means in this process."""
     if jobs is not None and not 0 <= jobs <= MOST_JOBS:
         raise UserError(f"jobs = {jobs}: expected 0 to {MOST_JOBS}.")
     if ray is not None:
@@ -52,7 +54,7 @@ def open_slots(
         with cluster_slots(ray, jobs) as slots:
             yield slots
         return
-    # Even one at a time, a run that crashes must not take the others with it.
+    # A grid gets a worker even without `jobs`, so that a crash in one cell spares the others.
     count = int(len(devices) > 1) if jobs is None else min(jobs, len(devices))
     gpus = [] if count < 2 or any(":" in device for device in devices) else _visible_gpus()
     yield [
@@ -74,18 +76,21 @@ def _visible_gpus() -> list[str]:
 def run_in_pool(
     function: Callable[[int, Call], T], count: int, slots: Sequence[Slot], say: Callable[..., None]
 ) -> Generator[tuple[int, T | Exception], None, None]:
-    """Yield each number below `count` with `function(number, call)` or its error, as they end.
+    """Run `function(number, call)` for each number below `count`, one on each slot at a time.
 
-    `say(number, message)` tells of a delay. Closing the generator stops the workers.
+    Yields each number with its result or exception, in the order in which they end.
+    `say(number, message)` reports a retry. Closing the generator stops the workers.
     """
     pool = _Pool(function, count, say)
     try:
-        yield from pool.on_workers(slots) if slots else pool.here()
+        yield from pool.run_on_workers(slots) if slots else pool.run_in_process()
     finally:
         pool.stop()
 
 
 class _Pool:
+    """A queue of job numbers, and one thread for each slot that takes jobs from it."""
+
     def __init__(
         self, function: Callable[[int, Call], Any], count: int, say: Callable[..., None]
     ) -> None:
@@ -93,21 +98,21 @@ class _Pool:
         self.waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self.ended: queue.SimpleQueue[tuple[int | None, Any]] = queue.SimpleQueue()
         self.losses: collections.Counter[int] = collections.Counter()
-        self.busy: dict[int, FolderLocked] = {}
+        self.locked: dict[int, FolderLocked] = {}
         self.stopping = threading.Event()
         self.threads: list[threading.Thread] = []
         self.workers: dict[threading.Thread, Worker] = {}
         for number in range(count):
             self.waiting.put(number)
 
-    def here(self) -> Iterator[tuple[int, Any]]:
+    def run_in_process(self) -> Iterator[tuple[int, Any]]:
         while not self.waiting.empty():
-            with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints is no result.
-                self._attempt_next(lambda work, *hosts: work(*hosts))
+            with contextlib.redirect_stdout(sys.stderr):  # Keep stdout for results.
+                self._attempt_next(lambda work, *targets: work(*targets))
             if not self.ended.empty():
                 yield self.ended.get()  # type: ignore[misc]
 
-    def on_workers(self, slots: Sequence[Slot]) -> Iterator[tuple[int, Any]]:
+    def run_on_workers(self, slots: Sequence[Slot]) -> Iterator[tuple[int, Any]]:
         for slot in slots:
             thread = threading.Thread(target=self._serve, args=[slot], daemon=True)
             thread.start()
@@ -127,19 +132,19 @@ class _Pool:
             self.waiting.put(None)
         for worker in list(self.workers.values()):
             worker.stop()
-        # A thread may be writing a file, or be in a call of Ray, which crashes if it is shut down.
+        # A thread may be writing a file, or waiting in Ray, which would crash at its shutdown.
         for thread in self.threads:
             thread.join()
 
     def _serve(self, slot: Slot) -> None:
         try:
             while not self.stopping.is_set():
-                self._use(slot())
+                self._feed(slot())
         except Exception as error:
             self.ended.put((None, error))
 
-    def _use(self, worker: Worker) -> None:
-        """Give the worker work until it is lost. One that never gets ready ends its slot."""
+    def _feed(self, worker: Worker) -> None:
+        """Give a worker jobs until it is lost. One that never gets ready closes its slot."""
         self.workers[threading.current_thread()] = worker
         try:
             if not self.stopping.is_set():
@@ -155,17 +160,17 @@ class _Pool:
         number = self.waiting.get()
         if number is None:
             return
-        while number in self.busy and self.busy[number].is_still_locked():
+        while number in self.locked and self.locked[number].is_still_locked():
             if self.stopping.wait(1):
                 return
         try:
             self.ended.put((number, self.function(number, call)))
-        except FolderLocked as busy:
+        except FolderLocked as locked:
             if self.count == 1:
-                self.ended.put((number, busy))
+                self.ended.put((number, locked))
                 return
-            self.say(number, f"{busy} Coming back to it later.")
-            self.busy[number] = busy
+            self.say(number, f"{locked} Coming back to it later.")
+            self.locked[number] = locked
             self.waiting.put(number)
         except WorkerLost as lost:
             self.losses[number] += 1
@@ -179,28 +184,27 @@ class _Pool:
             self.ended.put((number, error))
 
 
-def _call(worker: Worker, work: Callable[..., Any], *hosts: Any) -> Any:
+def _call(worker: Worker, work: Callable[..., Any], *targets: Any) -> Any:
+    """Run `work` in a worker, and serve the calls of its proxies until it ends."""
     packed = io.BytesIO()
-    packer = _Packer(packed)
-    packer.dump((work, len(hosts)))
-    message = pickle.dumps((packer.imported_sources, packed.getvalue()))
+    pickler = _PluginPickler(packed)
+    pickler.dump((work, len(targets)))
+    message = pickle.dumps((pickler.imported_sources, packed.getvalue()))
     kind, content = pickle.loads(worker.exchange(message))
-    while kind == ASKS:
-        host, method, arguments = content
+    while kind == CALL:
+        target, method, arguments = content
         try:
-            answer = RETURNS, getattr(hosts[host], method)(*arguments)
+            answer = RETURN, getattr(targets[target], method)(*arguments)
         except (UserError, RunError) as error:
-            answer = RAISES, error
+            answer = RAISE, error
         except Exception as error:  # The worker waits for an answer, whatever has happened.
-            answer = RAISES, RunError(f"{type(error).__name__}: {error}")
+            answer = RAISE, RunError(f"{type(error).__name__}: {error}")
         kind, content = pickle.loads(worker.exchange(pickle.dumps(answer)))
-    if kind == RAISES:
-        raise content
-    return content
+    return value_of(kind, content)
 
 
-class _Packer(cloudpickle.Pickler):
-    """Sends the code of a component from a lone file, as it was when it was loaded."""
+class _PluginPickler(cloudpickle.Pickler):
+    """Pickles the components of uninstalled files by value, and collects their local imports."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)

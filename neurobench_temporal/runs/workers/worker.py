@@ -1,7 +1,8 @@
-"""A process that does work for a command, and asks the command for files and for the screen.
+"""A worker process, which runs functions for a command and calls back to it through proxies.
 
-Only the command touches `--out`. So a worker may be killed at any moment, or be on another machine.
-This module imports no PyTorch, since Ray's actors load it only to pass messages on.
+Only the command touches `--out`, so a worker may be killed at any moment, or be on another machine.
+Messages are pickles on the worker's stdin and stdout: it opens no socket, and exits when its stdin
+closes. This module imports no PyTorch, because Ray's actors load it only to relay messages.
 """
 
 import contextlib
@@ -20,20 +21,29 @@ from typing import Any
 from ...base.errors import RunError, UserError
 from ...base.sources import pin
 
-ASKS, RETURNS, RAISES = "asks", "returns", "raises"
+CALL, RETURN, RAISE = "call", "return", "raise"
+"""The kinds of message: a call of a proxy's method, a return value, and an exception."""
+
+
+def value_of(kind: str, content: Any) -> Any:
+    """Return the value in a reply, or raise its exception."""
+    if kind == RAISE:
+        raise content
+    return content
 
 
 def thread_limits(threads: int) -> dict[str, str]:
+    """Return the environment variables that limit the numerical libraries' threads."""
     libraries = ("OMP", "MKL", "OPENBLAS", "NUMBA")
     return {f"{library}_NUM_THREADS": str(max(1, threads)) for library in libraries}
 
 
 class WorkerLost(RunError):
-    """The process or its machine has gone."""
+    """A worker process or its machine has died."""
 
 
 class WorkerProcess:
-    """The command's end of the pipes."""
+    """Starts a worker process, and exchanges messages with it."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.process = subprocess.Popen(
@@ -45,7 +55,7 @@ class WorkerProcess:
         )
 
     def wait_until_ready(self) -> None:
-        """Its pipe takes a message at once."""
+        """Return at once: the pipe holds a message until the worker reads it."""
 
     def exchange(self, message: bytes) -> bytes:
         """Send a message, and wait for the worker's next."""
@@ -62,16 +72,16 @@ class WorkerProcess:
 
     def stop(self) -> None:
         self.process.kill()
-        # Leaving the process closes its pipes, and waits for it.
+        # The context manager closes the pipes, and waits for the process to end.
         with contextlib.suppress(BrokenPipeError), self.process:
             pass
 
 
-class _Command:
-    """The worker's end of the pipes."""
+class _Connection:
+    """A worker's connection to the command that started it."""
 
     def __init__(self) -> None:
-        # What a plugin prints or reads must not get among the messages.
+        # Move the pipes off stdin and stdout, where a plugin's prints would corrupt the messages.
         self.incoming, self.outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
@@ -93,37 +103,34 @@ class _Command:
         except BrokenPipeError:
             os._exit(0)
 
-    def ask(self, host: int, method: str, *arguments: Any) -> Any:
-        self.send(ASKS, (host, method, arguments))
-        kind, content = pickle.loads(self.received.get())
-        if kind == RAISES:
-            raise content
-        return content
+    def call(self, target: int, method: str, *arguments: Any) -> Any:
+        self.send(CALL, (target, method, arguments))
+        return value_of(*pickle.loads(self.received.get()))
 
-    def do_next(self) -> None:
+    def run_next(self) -> None:
         try:
             sources, packed = pickle.loads(self.received.get())
             pin(sources)
-            work, hosts = pickle.loads(packed)
-            self.send(RETURNS, work(*(_StandIn(self, host) for host in range(hosts))))
+            work, targets = pickle.loads(packed)
+            self.send(RETURN, work(*(_Proxy(self, n) for n in range(targets))))
         except (UserError, RunError) as error:
-            self.send(RAISES, error)
+            self.send(RAISE, error)
         except Exception:
-            self.send(RAISES, RunError(traceback.format_exc().rstrip()))
+            self.send(RAISE, RunError(traceback.format_exc().rstrip()))
 
 
-class _StandIn:
-    """Passes the calls of its methods to an object of the command."""
+class _Proxy:
+    """Forwards method calls to an object in the command, given by its position."""
 
-    def __init__(self, command: _Command, host: int) -> None:
-        self._ask = functools.partial(command.ask, host)
+    def __init__(self, connection: _Connection, target: int) -> None:
+        self._call = functools.partial(connection.call, target)
 
     def __getattr__(self, method: str) -> Any:
-        return functools.partial(self._ask, method)
+        return functools.partial(self._call, method)
 
 
 if __name__ == "__main__":
-    command = _Command()
+    connection = _Connection()
     while True:
-        command.do_next()
+        connection.run_next()
         gc.collect()  # A network has cycles, which would keep its tensors into the next run.

@@ -10,7 +10,7 @@ def settings(*plugins, config=None, **values):
     return cell
 
 
-def test_the_main_job_is_the_papers_cell():
+def test_tclif_on_binary_adding_gets_the_papers_settings():
     cell = settings("tclif")
     flat = cell.flat()
     assert (flat["lr"], flat["epochs"], flat["batch_size"]) == (0.001, 50, 250)
@@ -31,7 +31,7 @@ def test_the_common_recipe_gives_the_tasks_training_keys():
     assert (cell.keys.lr, cell.flat()["alif.threshold"]) == (5e-4, 0.3)
 
 
-def test_a_stranger_keeps_its_defaults():
+def test_a_method_without_a_recipe_keeps_its_defaults():
     cell = settings(Quadratic)
     assert (cell.keys.lr, cell.flat()["quadratic.rest"]) == (5e-4, -0.25)
 
@@ -61,7 +61,7 @@ def test_a_config_file_loads_no_code(tmp_path):
         settings(config=config)
 
 
-def test_plugins_of_one_kind_cross_and_an_option_goes_where_it_belongs():
+def test_plugins_of_one_kind_cross_and_an_option_applies_to_its_owner():
     grid = expand(
         ["binary-adding"], ["lif", "tclif", "sigmoid"], {"decay": 0.1, "seed": 5}, seeds=2
     )

@@ -19,7 +19,7 @@ def run(out, plugins=("tclif",), **settings):
     return ntb.run("binary-adding", plugins, out=out, progress=False, **TINY | settings)
 
 
-def test_it_learns(tmp_path):
+def test_lmh_learns_binary_adding(tmp_path):
     result = run(tmp_path, ["lmh"], epochs=6, train_size=4000, test_size=500, lr=0.005)
     assert result.test > 40
 
@@ -52,13 +52,13 @@ def test_the_config_repeats_the_run_and_nothing_is_overwritten(tmp_path):
     assert set(table["neuron"]) == {"lmh"}
 
 
-def test_a_run_leaves_the_callers_random_numbers_alone(tmp_path):
+def test_a_run_restores_the_callers_random_state(tmp_path):
     before = torch.get_rng_state()
     run(tmp_path, epochs=1)
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):
+def test_killed_run_resumes_and_matches_an_uninterrupted_one(tmp_path):
     command = [sys.executable, "-m", "neurobench_temporal", "run", "--plugin", "lmh", "--recurrent"]
     command += [*TINY_FLAGS.split(), "--epochs", "60", "--out", str(tmp_path / "broken")]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -77,7 +77,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_a_second_process_is_kept_out(tmp_path):
+def test_a_locked_folder_is_refused(tmp_path):
     folder = run(tmp_path, epochs=1).folder
     (folder / "result.json").unlink()
     with filelock.FileLock(folder / ".lock"), pytest.raises(ntb.RunError, match="Another process"):
@@ -119,7 +119,7 @@ def test_a_diverged_run_says_where_and_keeps_the_last_good_epoch(tmp_path):
     assert all(value.isfinite().all() for value in checkpoint(folder)["last_model"].values())
 
 
-def test_schedules():
+def test_step_and_cosine_schedules_give_the_expected_rates():
     keys = tiny_trainer([], lr=1, epochs=40).keys
     assert [learning_rate(keys, done) for done in (9, 10, 25)] == pytest.approx([1, 0.8, 0.64])
     assert learning_rate(keys.model_copy(update={"schedule": "cosine"}), 20) == pytest.approx(0.5)

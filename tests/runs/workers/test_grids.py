@@ -4,6 +4,8 @@ import json
 import os
 import shlex
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,18 +78,18 @@ def test_flags_and_a_file_give_the_same_grid(cli):
         (f"[grid]\nseed = {list(range(101))}\nepochs = {list(range(1, 101))}", "10,100 cells"),
     ],
 )
-def test_a_mistake_in_a_grid_file_is_named(tmp_path, text, message):
+def test_invalid_grid_file_gives_a_specific_error(tmp_path, text, message):
     (tmp_path / "grid.toml").write_text(text)
     with pytest.raises(ntb.UserError, match=message):
         expand(["binary-adding"], [], {}, tmp_path / "grid.toml")
 
 
-def test_labels_say_what_differs():
+def test_labels_include_the_values_that_differ_between_cells():
     cells = [expand(["binary-adding"], [], {"lr": lr}).cells[0] for lr in (0.1, 0.2)]
     assert labels(cells) == ["binary-adding lif seed 0 lr=0.1", "binary-adding lif seed 0 lr=0.2"]
 
 
-def test_each_command_is_one_cell_from_any_folder(cli, monkeypatch, tmp_path):
+def test_printed_commands_reproduce_each_cell_from_any_folder(cli, monkeypatch, tmp_path):
     Path("my rules.py").write_text(TWO_RULES)
     line = "run --task binary-adding --plugin lmh --plugin sigmoid --recurrent --feedforward "
     line += "--seeds 2 --set hidden=8 --set hidden=9,7 --set lr=1e-5 --recipe common --plugin"
@@ -101,7 +103,7 @@ def test_each_command_is_one_cell_from_any_folder(cli, monkeypatch, tmp_path):
     assert {words[-1] for words in commands} == {str(tmp_path / "a;b")}
 
 
-def test_cores_and_gpus_are_shared_out(monkeypatch):
+def test_workers_divide_the_cores_and_gpus(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
@@ -156,14 +158,14 @@ def test_a_killed_worker_is_replaced_and_its_cell_resumes(tmp_path, capfd):
 
 
 @pytest.mark.slow
-def test_a_cell_that_always_dies_is_given_up(tmp_path):
+def test_a_cell_that_kills_every_worker_fails_while_others_finish(tmp_path):
     write_rule(tmp_path, ["if self.fate == 'dies': os._exit(3)"])
     with pytest.raises(ntb.RunError, match=r"1 of 2 runs failed.\s.*exited with 3"):
         run_grid(tmp_path, plugins=tmp_path / "rule.py", grid={"fate": ["dies", "lives"]}, jobs=1)
     assert len(numbers(tmp_path)) == 1
 
 
-def test_a_grid_that_is_killed_and_interrupted_ends_as_an_unbroken_one(cli, tmp_path):
+def test_killed_and_interrupted_grid_matches_an_uninterrupted_one(cli, tmp_path):
     # The last cell stalls, so that the grid is never over before a signal comes.
     stall = "if self.fate == 'stalls' and epoch == 5 and not marker.exists()"
     marker = write_rule(tmp_path, [f"{stall}: pathlib.Path('stalled').touch(); time.sleep(600)"])
@@ -192,6 +194,17 @@ def test_a_grid_that_is_killed_and_interrupted_ends_as_an_unbroken_one(cli, tmp_
     assert numbers(Path("runs")) == numbers(Path("unbroken"))
 
 
+def test_an_unguarded_script_gets_a_worker_that_prints_to_stderr_and_opens_no_socket(tmp_path):
+    sockets = "import psutil; print('sockets:', psutil.Process().net_connections('all'))"
+    write_rule(tmp_path, [sockets, r"os.write(1, b'from C\n')"])
+    call = f"ntb.run_grid('binary-adding', 'rule.py', jobs=1, epochs=1, **{SMALL})"
+    script = tmp_path / "script.py"
+    script.write_text(f"import neurobench_temporal as ntb\nprint(len({call}))")
+    ended = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert ended.stdout == "1\n", ended.stderr
+    assert "sockets: []\nfrom C\n" in ended.stderr
+
+
 def test_a_full_disk_loses_no_finished_run(tmp_path, monkeypatch):
     run_grid(tmp_path / "whole", seeds=3)
     fsync = os.fsync
@@ -213,20 +226,20 @@ def test_a_full_disk_loses_no_finished_run(tmp_path, monkeypatch):
         assert numbers(out) == numbers(tmp_path / "whole")
 
 
-def test_a_cell_that_another_command_has_is_waited_for(tmp_path, monkeypatch):
+def test_grid_waits_for_a_cell_locked_by_another_command(tmp_path, monkeypatch):
     (first,) = run_grid(tmp_path)
     finished = (first.folder / "result.json").rename(tmp_path / "held back")
     other_command = filelock.FileLock(first.folder / ".lock", thread_local=False)
     other_command.acquire()
-    lasts, waited = FolderLocked.is_still_locked, []
+    is_still_locked, waited = FolderLocked.is_still_locked, []
 
-    def finish_once_waited_for(busy):
-        answer = lasts(busy)
+    def finish_once_waited_for(error):
+        answer = is_still_locked(error)
         if answer:
             assert len(numbers(tmp_path)) == 1  # The free cell came first.
             finished.rename(first.folder / "result.json")
             other_command.release()
-            waited.append(busy)
+            waited.append(error)
         return answer
 
     monkeypatch.setattr(FolderLocked, "is_still_locked", finish_once_waited_for)
