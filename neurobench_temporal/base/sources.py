@@ -224,7 +224,7 @@ def _read(
     if is_imported and bytecode.is_file() and bytecode.stat().st_mtime < path.stat().st_mtime:
         # The file was edited after its import, or so soon before it that Python ran old bytecode.
         text += f"\n# Ran as {hashlib.sha256(bytecode.read_bytes()).hexdigest()}\n".encode()
-    return Source(str(path), text, spec.parent, folders)
+    return Source(str(path), text, spec.parent or "", folders)
 
 
 def _is_library(spec: ModuleSpec) -> bool:

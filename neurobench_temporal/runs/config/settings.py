@@ -16,7 +16,7 @@ from ...plugin.ownership import default_methods, owners, qualify
 from ...plugin.registry import Claim, existing_path, file_imports, installed
 from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
 
-_FREE_KEYS = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
+LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
 """Keys that a run may change and still count as the published cell."""
 
 
@@ -140,7 +140,9 @@ def resolve(
     as_published = merge(
         [*defaults, Source("", {**early, **lead.settings, **lead.quirks})], None
     ).flat()
-    differs = any(v != as_published[k] for k, v in wanted.flat().items() if k not in _FREE_KEYS)
+    differs = any(
+        v != as_published[k] for k, v in wanted.flat().items() if k not in LEAVE_RECIPE_INTACT
+    )
     return (
         wanted
         if differs or len(_non_default(task, methods)) > 1

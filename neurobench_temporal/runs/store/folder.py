@@ -137,7 +137,7 @@ class RunFolder:
         """Return this run's checkpoint, if it has one, and take over its record of sources."""
         if checkpoint := self._checkpoint_of(self.path):
             epochs = {"first_epoch": 1, "last_epoch": len(checkpoint["history"])}
-            unrecorded = {"source": None, "plugin_sources": {}, **epochs}
+            unrecorded: dict[str, Any] = {"source": None, "plugin_sources": {}, **epochs}
             self.sources = checkpoint.get("sources", [unrecorded])
         return checkpoint
 
