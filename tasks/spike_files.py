@@ -1,4 +1,4 @@
-"""HDF5 spike files laid out as the Spiking Heidelberg Digits are, and their frames."""
+"""Reads HDF5 spike files in the layout of the Spiking Heidelberg Digits, and bins them."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,16 +12,18 @@ _ENTRIES = ("spikes/times", "spikes/units", "labels")
 
 
 class Extent(NamedTuple):
+    """The window that frames cover."""
+
     units: int
-    """One more than the highest unit that fires."""
+    """The number of units, which count from 0."""
     duration: float
-    """The time of the latest spike."""
+    """The end of the last bin. A spike at exactly this time is counted."""
 
 
 class SpikeFile:
-    """`spikes/times` and `spikes/units` hold one array a sample, and `labels` one number or word.
+    """An HDF5 file of spikes, which are read from disk one sample at a time.
 
-    Spikes stay on disk until they are asked for.
+    For each sample, `spikes/times` and `spikes/units` hold an array, and `labels` a number or word.
     """
 
     def __init__(self, path: Path) -> None:
@@ -55,7 +57,7 @@ class SpikeFile:
         return len(self.labels)
 
     def spikes(self, index: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        """The times and units of one sample."""
+        """Return the spike times and units of one sample."""
         where = f"{self.path}, sample {index}"
         try:
             # SHD's times are 16-bit floats, too coarse to do arithmetic in.
@@ -73,17 +75,8 @@ class SpikeFile:
             raise ntb.UserError(f"{where} has the unit {bad[0]:g}; expected 0, 1, 2 and so on.")
         return times, units.astype(np.int64)
 
-    def extent(self) -> Extent:
-        """The smallest window that holds every spike. This reads, and so checks, the whole file."""
-        highest, latest = -1, 0.0
-        for times, units in map(self.spikes, range(len(self))):
-            highest, latest = units.max(initial=highest), times.max(initial=latest)
-        if highest < 0:
-            raise ntb.UserError(f"{self.path} holds no spike.")
-        return Extent(int(highest) + 1, float(latest))
-
     def frames(self, index: int, steps: int, window: Extent) -> NDArray[np.int64]:
-        """Spike counts [steps, units] in equal bins from 0 to the window's end, both included."""
+        """Return spike counts [steps, units] in equal bins from 0 to the window's end."""
         times, units = self.spikes(index)
         if units.max(initial=0) >= window.units:
             raise ntb.UserError(
