@@ -11,7 +11,7 @@ RATE = 16_000
 
 
 def read_speech(path: Path, span: tuple[int, int] | None = None) -> Tensor:
-    """The samples, from −1 to 1, of a WAV or NIST SPHERE file."""
+    """Return the samples, from −1 to 1, of a WAV or NIST SPHERE file."""
     start, stop = span or (0, None)
     soundfile = ntb.import_extra("soundfile", "audio")
     samples, rate = soundfile.read(path, start=start, stop=stop, dtype="float32", always_2d=True)

@@ -42,7 +42,7 @@ class BinaryAdding(ntb.Task):
             f"{sum(sizes):,} samples of {self.steps:,} steps",
             "Lower steps or train_size.",
         )
-        # A stream for each split, so that a smaller training set is tested on the same samples.
+        # Each split has its own generator, so that `train_size` does not change the test samples.
         streams = np.random.default_rng(self.data_seed).spawn(len(sizes))
         train, valid, test = map(self._generate, sizes, streams)
         return ntb.Data(train, valid, test, features=2, classes=CLASSES, steps=self.steps)
@@ -53,7 +53,7 @@ class BinaryAdding(ntb.Task):
         inputs[..., 0] &= 1
         inputs[..., 1] = 0
         samples = np.arange(count)
-        # The marks are drawn in random order, so the first `label` are a uniform choice of them.
+        # The first `label` marks get a one. Their positions are random, so the ones' are too.
         for mark in range(MARKS):
             position = random.integers(self.steps, size=count)
             taken = samples[inputs[samples, position, 1] == 1]

@@ -17,7 +17,7 @@ _URL = "https://www.cs.toronto.edu/~kriz"
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """CIFAR comes as pickles. They may build NumPy arrays, and call nothing else."""
+    """Reads CIFAR's pickles, allowing them to build NumPy arrays and to call nothing else."""
 
     _ALLOWED = frozenset(
         {("numpy", "ndarray"), ("numpy", "dtype"), ("numpy._core.multiarray", "_reconstruct")}
@@ -56,7 +56,7 @@ class Cifar(ntb.DatasetTask):
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
         if self.augment:
-            _augmentation()  # A missing extra shows before the download.
+            _augmentation()  # Report a missing extra before the download starts.
         folder = self.files[0].fetch(data_dir)
         train, test = (
             [item for path in files_in(folder, pattern) for item in self._read(path)]

@@ -51,7 +51,7 @@ class Cifar10Dvs(Dvs128Task):
         io = ntb.import_extra("tonic.io", "events")
         train, test = [], []
         for label, file in enumerate(self.files):
-            # One file a name: a converted copy beside its original could land in the other split.
+            # One file for each name, or a file and its converted copy could be in two splits.
             paths = {path.stem: path for path in files_in(file.fetch(data_dir), "*.aedat*")}
             by_number = sorted(paths, key=lambda stem: (len(stem), stem))
             recordings = [Recording(paths[stem], label) for stem in by_number]

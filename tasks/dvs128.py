@@ -1,4 +1,4 @@
-"""What the two tasks recorded with a DVS128 camera share."""
+"""The file reader and base class of the two tasks recorded with a DVS128 camera."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ _EVENT_BYTES = 8
 
 
 def read_aedat(io: Any, path: Path) -> NDArray[Any]:
-    """The events of an AEDAT 2.0, 3.1 or 4 file. `io` is `tonic.io`.
+    """Return the events of an AEDAT 2.0, 3.1 or 4 file. `io` is `tonic.io`.
 
     Its `read_dvs_128` and `read_dvs_ibm` fail in release 1.7, so addresses are decoded here.
     """

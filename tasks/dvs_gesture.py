@@ -65,7 +65,7 @@ class DvsGesture(Dvs128Task):
         return self._original(io, folders[0]) if len(folders) == 1 else self._pre_cut(io, folders)
 
     def _original(self, io: Any, folder: Path) -> ntb.Datasets:
-        # A recording holds a dozen gestures, which are asked for in turn.
+        # A recording holds a dozen gestures, which are read consecutively, so keep the last one.
         events_of = functools.lru_cache(1)(functools.partial(read_aedat, io))
 
         def read(gesture: Recording) -> tuple[Any, int]:
@@ -100,7 +100,7 @@ def _labels_file(recording: Path) -> Path:
 
 
 def _listed_gestures(listing: Path) -> list[Recording]:
-    """The gestures of those listed recordings that are there."""
+    """Return the gestures of the recordings named in `listing`, skipping files that are absent."""
     import pandas  # Slow to import.
 
     with reading(listing):

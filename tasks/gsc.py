@@ -85,7 +85,7 @@ class SpeechCommands(ntb.DatasetTask):
             else:
                 clip = Recording(path, _CLASS_OF.get(word, UNKNOWN))
                 part_of.get(f"{word}/{path.name}", train).append(clip)
-        # From each noise in turn, and few enough not to swamp a part of the data set.
+        # Take silence from each noise file in turn, and no more than one class's average share.
         seconds = filter(None, itertools.chain(*itertools.zip_longest(*noise)))
         train += itertools.islice(seconds, max(1, len(train) // self.classes))
         return ntb.Datasets(

@@ -41,7 +41,7 @@ class Digits:
 
 
 def read_mnist(files: Sequence[ntb.DataFile], data_dir: Path) -> list[Digits]:
-    """The training set and the test set."""
+    """Return MNIST's training set and test set."""
     contents = [gzip.decompress(file.fetch(data_dir).read_bytes()) for file in files]
     return [
         Digits(

@@ -26,11 +26,11 @@ class TokenStream(ntb.Split):
     tokens: Tensor
     steps: int
     columns: int | None
-    """None takes the batch size. Evaluation fixes it, since the score depends on it."""
+    """None means the batch size. Evaluation uses a fixed number, since the score depends on it."""
     most_samples: int | None
 
     def _shape(self, batch_size: int) -> tuple[int, int]:
-        """Columns, and whole windows in each."""
+        """Return the number of columns, and the number of whole windows in each."""
         columns = self.columns or batch_size
         columns = max(
             1, min(columns, self.most_samples or columns, len(self.tokens) // (self.steps + 1))

@@ -1,4 +1,4 @@
-"""What the tasks that read many files share."""
+"""Listing and lazily reading the files of a data set that has many."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ import neurobench_temporal as ntb
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever a library raises when it cannot parse it."""
+    """Turn any error from parsing `path` into a `UserError` that names the file."""
     try:
         yield
     except Exception as error:
@@ -19,7 +19,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def files_in(folder: Path, pattern: str) -> list[Path]:
-    """Sorted, and without the hidden files that macOS leaves beside copies."""
+    """Return the sorted matches, without the hidden files that macOS leaves beside copies."""
     found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
     if not found:
         raise ntb.UserError(f"{folder} holds no {pattern}. Move it away to fetch the data anew.")
@@ -41,7 +41,7 @@ class Recording(NamedTuple):
 
 @dataclass(frozen=True)
 class Recordings:
-    """A data set whose items `read` makes from files, when they are asked for."""
+    """A data set that makes each item on access, by calling `read` on its recording."""
 
     recordings: Sequence[Recording]
     read: Callable[[Recording], tuple[Any, Any]]

@@ -27,7 +27,7 @@ _TINY = 1e-16
 
 
 def cepstral_features(signal: Tensor) -> Tensor:
-    """[frames, 39]: 12 cepstral coefficients and the log energy, and two derivatives of each."""
+    """Return [frames, 39]: 12 cepstral coefficients, the log energy, and their two derivatives."""
     functional = ntb.import_extra("torchaudio.functional", "audio")
     if len(signal) < WINDOW + HOP:
         raise ValueError(f"it has only {len(signal)} samples")
@@ -35,7 +35,7 @@ def cepstral_features(signal: Tensor) -> Tensor:
     filters = functional.melscale_fbanks(FFT // 2 + 1, 0, RATE / 2, FILTERS, RATE)
     cosines = functional.create_dct(COEFFICIENTS, FILTERS, "ortho")
     cepstra = (power @ filters).clamp(_TINY).log() @ cosines
-    # A lifter only scales each coefficient, which this undoes.
+    # No lifter is applied: it would only scale each coefficient, and standardising undoes that.
     cepstra = (cepstra - cepstra.mean(0)) / (0.5 * cepstra.std(0, correction=0).clamp(1e-6))
     static = torch.cat([cepstra, power.sum(1, keepdim=True).clamp(_TINY).log()], 1)
     (first,) = torch.gradient(static, dim=0)
@@ -44,7 +44,7 @@ def cepstral_features(signal: Tensor) -> Tensor:
 
 
 def frame_labels(transcript: str, frames: int) -> NDArray[np.int64]:
-    """The class of the phone at 16 + 10 i ms. No phone is skipped, however short."""
+    """Return the phone class of each frame i, at 16 + 10 i ms. Short phones still get a frame."""
     ends, classes = [], []
     for number, line in enumerate(transcript.lower().splitlines(), start=1):
         match line.split():
@@ -106,13 +106,13 @@ class Timit(ntb.DatasetTask):
                 return features, frame_labels(utterance.label.read_text("utf-8-sig"), len(features))
 
         def utterances(part: list[Path]) -> Recordings:
-            return Recordings([Recording(_sound(path), path) for path in part], read)
+            return Recordings([Recording(_audio_file(path), path) for path in part], read)
 
         return ntb.Datasets(
             utterances(train),
             utterances(test),
             valid=utterances(valid),
-            sources=[*paths, *map(_sound, paths)],
+            sources=[*paths, *map(_audio_file, paths)],
             caveat=size_caveat(len(paths), UTTERANCES),
         )
 
@@ -140,7 +140,7 @@ class Timit(ntb.DatasetTask):
         )
 
     def _pieces(self, utterances: ntb.Split, overlap: bool) -> list[tuple[Tensor, Tensor]]:
-        """With `overlap` the last piece reaches back to be whole; without, frames count once."""
+        """Cut utterances into pieces. With `overlap`, the last starts early to have full length."""
         pieces = []
         for features, labels, _ in utterances.batches(1):
             for start in range(0, len(features), self.steps):
@@ -150,7 +150,7 @@ class Timit(ntb.DatasetTask):
         return pieces
 
 
-def _sound(transcript: Path) -> Path:
+def _audio_file(transcript: Path) -> Path:
     return transcript.with_suffix(".WAV" if transcript.suffix.isupper() else ".wav")
 
 

@@ -1,4 +1,4 @@
-"""One pass over samples: what they hold, and a copy on disk that later runs stream from."""
+"""Scans a data set's samples once, and keeps a copy on disk that later runs stream from."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     shape: list[int]
     dtype: str
     nonzero: int | None
-    """If not None, that many positions come first, and only their values follow."""
+    """The number of non-zero values if they are stored sparsely, after their positions."""
     start: int
     stop: int
 
@@ -36,7 +36,7 @@ class Survey(NamedTuple):
 
 
 def survey(samples: Samples, write: Callable[[bytes], object] = len) -> Survey:
-    """Read each sample once, and pass its stored form to `write`."""
+    """Read each sample once, pass its packed bytes to `write`, and return entries and a digest."""
     entries, digest, start = [], hashlib.sha256(), 0
     console = Console(stderr=True)
     quiet = not console.is_terminal
@@ -53,7 +53,7 @@ def survey(samples: Samples, write: Callable[[bytes], object] = len) -> Survey:
 
 
 def _pack(values: NDArray[np.float32]) -> tuple[bytes, str, int | None]:
-    """The shortest exact form: spikes take 5 bytes each, where a dense frame takes 4 a cell."""
+    """Return the smaller exact encoding, sparse or dense, as (bytes, dtype, `Entry.nonzero`)."""
     positions = np.flatnonzero(values != 0)
     present = values[positions]
     dtype = "u1" if (present.clip(0, 255).round() == present).all() else "f4"
@@ -64,7 +64,7 @@ def _pack(values: NDArray[np.float32]) -> tuple[bytes, str, int | None]:
 
 
 class CachedSamples:
-    """The copy of `samples` that is named by `key`. The first run to want it writes it."""
+    """A copy of `samples` in the cache folder, under `key`. The first run to need it writes it."""
 
     def __init__(self, samples: Samples, key: str) -> None:
         self.path = cache_directory() / "frames" / f"{key}.bin"

@@ -1,4 +1,4 @@
-"""From the events of a sensor to frames."""
+"""Bins the events of a sensor into frames."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +17,13 @@ def bin_events(
     duration: float | None = None,
     by_count: bool = False,
 ) -> NDArray[np.float32]:
-    """Event counts [steps, polarities, height, width].
+    """Count events in `steps` frames, and return float32 [steps, polarities, height, width].
 
     `events` (fields t, x, and maybe y and p) and `sensor_size` (width, height, polarities) are as
     in tonic. Frames divide the time from the first event to the last equally, or that from 0 up to
     `duration`. With `by_count` they hold equally many events, and the last also holds the rest.
-    Unlike tonic's `ToFrame`, this drops no event inside the window.
+    Unlike tonic's `ToFrame`, this drops no event inside the window. Raises `UserError` for an
+    event outside the sensor.
     """
     width, height, polarities = sensor_size
     fields = events.dtype.names or ()

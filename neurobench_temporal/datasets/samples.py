@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Samples:
-    """Some items of a data set, each read anew when it is asked for."""
+    """The items of a data set at `indices`. Each is read and validated on every access."""
 
     dataset: Any
     indices: Sequence[int]

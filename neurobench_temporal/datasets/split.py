@@ -18,7 +18,7 @@ from .samples import PICTURE_AXES, Samples
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Fix, for the block alone, the three global generators that data transforms draw from."""
+    """Seed the global generators of PyTorch, NumPy and Python, and restore them afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -38,7 +38,7 @@ class StreamedSplit(Split):
     class_of: Mapping[Any, int]
     transform: Callable[[Tensor], Tensor]
     steps: int
-    """How often a picture is shown."""
+    """The number of steps for which a still picture is repeated."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -49,7 +49,7 @@ class StreamedSplit(Split):
     def batches(self, size: int, shuffle: torch.Generator | None = None) -> Iterator[Batch]:
         count = len(self)
         order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
-        # Drawn with the order, so that every method sees the same augmentations.
+        # Drawn from the shuffling generator, so that every method sees the same augmentations.
         seed = 0 if shuffle is None else int(torch.randint(2**31, (), generator=shuffle))
         for number, positions in enumerate(order.split(size)):
             with seeded(seed + number):

@@ -22,12 +22,16 @@ from .samples import PICTURE_AXES, Samples
 from .split import StreamedSplit, seeded
 
 _HELD_OUT = {"test": (0.2, math.inf), "valid": (0.1, 5_000)}
-"""The share of the training set that a missing split takes, and the most samples."""
+"""For a missing split: the share of the training set that it takes, and its largest size."""
 
 
 @dataclass(frozen=True)
 class Datasets:
-    """Each has a length, and items (inputs, label). A missing one is held out of `train`."""
+    """The data sets that `DatasetTask.datasets` returns.
+
+    Each has a length and items `(inputs, label)`. A missing `test` or `valid` is held out of
+    `train`: a fifth for testing, and a tenth of the rest, at most 5,000, for validation.
+    """
 
     train: Any
     test: Any = None
@@ -40,7 +44,11 @@ class Datasets:
 
 
 class DatasetTask(Task):
-    """A task that defines `datasets`. Inputs may be sequences, pictures or tonic's events."""
+    """Base of tasks made from PyTorch-style data sets. A subclass defines `datasets`.
+
+    An item's inputs are a sequence [T], [T, F] or [T, C, H, W], a picture (PIL or [C, H, W]), or
+    tonic's events. Its label is a whole number or a word. A bad item raises `UserError`.
+    """
 
     classes: ClassVar[int | None] = None
     """If given, labels count from 0 and stay below it. If not, each distinct label is a class."""
@@ -53,7 +61,7 @@ class DatasetTask(Task):
 
     @abstractmethod
     def datasets(self, data_dir: Path) -> Datasets:
-        """The data sets. They must depend on the options alone."""
+        """Return `ntb.Datasets(train, test)`, which must depend on the task's options alone."""
 
     def transform(self, inputs: Tensor, training: bool) -> Tensor:
         """Scale or augment one sample, keeping its shape. Runs at each use, after the cache."""
@@ -64,13 +72,13 @@ class DatasetTask(Task):
             sets = self.datasets(data_dir)
             if not isinstance(sets, Datasets):
                 raise UserError(f"{self.name}: datasets must return ntb.Datasets(train, test).")
-            chosen, is_whole = _choose(self, sets)
-            stores, surveys = _read(self, chosen, sets.sources)
+            chosen, is_whole = _draw_splits(self, sets)
+            stores, surveys = _survey_splits(self, chosen, sets.sources)
         first = surveys["train"].entries[0]
         for name, samples in chosen.items():
-            _check(self, samples, surveys[name].entries, first)
+            _check_entries(self, samples, surveys[name].entries, first)
         entries = [entry for found in surveys.values() for entry in found.entries]
-        class_of = _classes(self, entries)
+        class_of = _number_classes(self, entries)
         train, valid, test = (
             StreamedSplit(
                 stores[name],
@@ -96,8 +104,8 @@ class DatasetTask(Task):
         )
 
 
-def _choose(task: DatasetTask, sets: Datasets) -> tuple[dict[str, Samples], bool]:
-    """Each split's samples, and whether every sample is in one."""
+def _draw_splits(task: DatasetTask, sets: Datasets) -> tuple[dict[str, Samples], bool]:
+    """Return each split's samples, and whether the splits use every sample."""
     given = {n: s for n in ("train", "valid", "test") if (s := getattr(sets, n)) is not None}
     left = {}
     for name, dataset in given.items():
@@ -127,20 +135,20 @@ def _choose(task: DatasetTask, sets: Datasets) -> tuple[dict[str, Samples], bool
     return chosen, not any(map(len, left.values()))
 
 
-def _read(
+def _survey_splits(
     task: DatasetTask, chosen: Mapping[str, Samples], sources: Collection[Path]
 ) -> tuple[Mapping[str, Samples | CachedSamples], dict[str, Survey]]:
     if not sources:
         return chosen, {name: survey(samples) for name, samples in chosen.items()}
-    recipe, cached = _frames_digest(task, sources), {}
+    digest, cached = _frames_digest(task, sources), {}
     for name, samples in chosen.items():
-        key = hashlib.sha256(repr((recipe, name, samples.indices)).encode()).hexdigest()
+        key = hashlib.sha256(repr((digest, name, samples.indices)).encode()).hexdigest()
         cached[name] = CachedSamples(samples, key[:32])
     return cached, {name: store.survey for name, store in cached.items()}
 
 
 def _frames_digest(task: DatasetTask, sources: Collection[Path]) -> str:
-    """Of all that decides an item: the files, the options and the code."""
+    """Return a digest of what determines the items: the source files, options and code."""
     files = []
     for path in sorted({Path(source).absolute() for source in sources}):
         if not path.is_file():
@@ -154,7 +162,7 @@ def _frames_digest(task: DatasetTask, sources: Collection[Path]) -> str:
     return hashlib.sha256(repr((task.name, files, options, code)).encode()).hexdigest()
 
 
-def _check(task: DatasetTask, samples: Samples, entries: list[Entry], first: Entry) -> None:
+def _check_entries(task: DatasetTask, samples: Samples, entries: list[Entry], first: Entry) -> None:
     for n, entry in enumerate(entries):
         if len(entry.shape) != len(first.shape) or _step_shape(entry) != _step_shape(first):
             raise UserError(
@@ -169,7 +177,7 @@ def _check(task: DatasetTask, samples: Samples, entries: list[Entry], first: Ent
                 )
 
 
-def _classes(task: DatasetTask, entries: list[Entry]) -> dict[Any, int]:
+def _number_classes(task: DatasetTask, entries: list[Entry]) -> dict[Any, int]:
     found = {label for entry in entries for label in _labels(task, entry)}
     if not task.classes and len(found) < 2:
         raise UserError(f"Every sample of {task.name} has the label {found.pop()!r}.")

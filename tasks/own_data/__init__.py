@@ -70,7 +70,7 @@ class OwnData(ntb.PathTask):
 
     @classmethod
     def name_of(cls, path: Path) -> str:
-        """With its folder, since many files are called data.csv, and its format."""
+        """Name the data `folder/file.suffix`, since many files are called data.csv."""
         file = find_parts(path)[TRAIN]
         base, part = split_name(file.stem)
         folder = file.parent.name
@@ -82,7 +82,7 @@ class OwnData(ntb.PathTask):
         wanted = min(max(count // BATCHES_PER_EPOCH, SMALLEST_BATCH), LARGEST_BATCH)
         batches = math.ceil(count / wanted)
         return {
-            # Even batches: a last one of a sample or two would upset a batch norm.
+            # Batches of equal size: a last batch of one or two samples would upset a batch norm.
             "batch_size": math.ceil(count / batches),
             "epochs": min(max(math.ceil(UPDATES / batches), FEWEST_EPOCHS), MOST_EPOCHS),
         }

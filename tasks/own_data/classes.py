@@ -1,4 +1,4 @@
-"""From labels as people write them to class numbers, and to stratified splits."""
+"""Turns written labels into class numbers, and draws stratified samples."""
 
 import unicodedata
 from collections import Counter
@@ -15,7 +15,7 @@ _WORDS_THAT_NAME_CLASSES = {"none", "null", "na"}
 
 
 def class_key(label: str) -> int | float | str:
-    """What spellings of one class share: 1 and 1.0, Walk and walk, but not the letters a and A."""
+    """Normalise a label: 1 equals 1.0 and Walk equals walk, but the letters a and A differ."""
     text = " ".join(unicodedata.normalize("NFKC", label).split())
     if text.isdecimal() and len(text) < 100:
         return int(text)
@@ -26,7 +26,7 @@ def class_key(label: str) -> int | float | str:
 
 
 def number_classes(labels: Sequence[str], places: Sequence[str]) -> tuple[Indices, tuple[str, ...]]:
-    """Each sample's class, and the names of the classes: numbers by size, then words."""
+    """Return each sample's class, and the class names in order: numbers by size, then words."""
     keys = [class_key(label) for label in labels]
     counts = Counter(keys)
     for key, place in zip(keys, places, strict=True):
@@ -54,7 +54,7 @@ def number_classes(labels: Sequence[str], places: Sequence[str]) -> tuple[Indice
 def draw(
     pool: Indices, targets: Indices, count: int, random: np.random.Generator, *, spare: bool = False
 ) -> tuple[Indices, Indices]:
-    """Up to `count` of the pool with its classes' shares, and the rest.
+    """Split `pool` into a stratified sample of up to `count` indices, and the rest.
 
     `spare` leaves at least one sample of each class in the rest.
     """

@@ -1,4 +1,4 @@
-"""What each column of a table is for."""
+"""Decides the role of each column of a table: label, values, sample, time or split."""
 
 import re
 from collections import defaultdict
@@ -46,15 +46,16 @@ def find_columns(table: Table, label_column: str) -> Columns:
     values = [n for n in free if n != label and not (names and n in words)]
     if label is None or not values:
         raise ntb.UserError(f"{table.place(table.rows[0])}: expected a label and numbers.")
-    # Beside `id` for the rows there may be a `sample` for the sequences.
+    # If both `id` (of rows) and `sample` exist, the one with fewer values names the sequences.
     sample = min(samples, key=lambda n: len({row.cells[n] for row in table.rows}), default=None)
     return Columns(label, values, sample, next(iter(times), None), next(iter(parts), None))
 
 
 def steps_by_channel(table: Table, columns: Sequence[int]) -> dict[str, list[int]]:
-    """Where a row is a sample: one channel, unless the header reads x_0, x_1, …, y_0, y_1, ….
+    """Return each channel's columns in order of time, for a table with one row for each sample.
 
-    If most names end in a step's number, the columns with other names are no steps.
+    There is one channel, unless the header reads x_0, x_1, …, y_0, y_1, …. If most names end in a
+    step's number, the other columns are left out.
     """
     channels: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for n in columns:
@@ -70,16 +71,18 @@ def steps_by_channel(table: Table, columns: Sequence[int]) -> dict[str, list[int
             f"{' or '.join(map(str, sorted(set(lengths))))} steps. Give all channels the same "
             "steps, named as in x_0, x_1, …, y_0, y_1, …, or write a row for each step."
         )
-    return {name: [n for _, n in sorted(channels[name])] for name in sorted(channels, key=natural)}
+    return {
+        name: [n for _, n in sorted(channels[name])] for name in sorted(channels, key=natural_order)
+    }
 
 
-def natural(name: str) -> str:
-    """Sorts ch2 before ch10."""
+def natural_order(name: str) -> str:
+    """Return a sort key that puts ch2 before ch10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name.casefold())
 
 
 def _has_row_numbers(table: Table) -> bool:
-    """As pandas and R write them. Labels under an empty name would repeat."""
+    """Return whether the first column holds row numbers, as pandas and R write, and not labels."""
     if not (table.header and _ROW_NUMBER.fullmatch(table.header[0].casefold())):
         return False
     has_label = any(name.casefold() in LABEL_NAMES for name in table.header)
@@ -107,7 +110,7 @@ def _named_label(table: Table, asked: str) -> int:
 
 
 def _guess_label(table: Table, free: list[int], names: list[str], words: list[int]) -> int:
-    """By its name, else the column of words, else that end of the rows which looks like labels."""
+    """Find the label by its name, or as the column of words, or as the first or last column."""
     found = [n for n in free if names and names[n] in LABEL_NAMES]
     found = found or [n for n in words if _looks_like_classes(table, n)]
     if not found and "x" not in names:

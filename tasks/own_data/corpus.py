@@ -31,19 +31,19 @@ class Inputs(NamedTuple):
 class Corpus(ABC):
     def __init__(self, parts: list[str], labels: Sequence[str], places: Sequence[str]) -> None:
         self.parts = parts
-        """The part that each sample's file gives it."""
+        """For each sample, the split that the files assign it to."""
         self.targets, self.class_names = number_classes(labels, places)
-        taught = set(self.targets[np.array(parts) == TRAIN].tolist())
+        known = set(self.targets[np.array(parts) == TRAIN].tolist())
         for target, place in zip(self.targets, places, strict=True):
-            if target not in taught:
+            if target not in known:
                 raise ntb.UserError(
                     f"{place}: no training sample has the label {self.class_names[target]!r}. "
-                    f"Theirs are {', '.join(self.class_names[n] for n in sorted(taught)[:20])}."
+                    f"Theirs are {', '.join(self.class_names[n] for n in sorted(known)[:20])}."
                 )
 
     @abstractmethod
     def inputs(self, train: Indices) -> Inputs:
-        """Whatever is fitted is fitted to the samples `train` alone."""
+        """Return the network's inputs. Scaling and time bins are fitted to `train` alone."""
 
 
 class SeriesCorpus(Corpus):
@@ -116,7 +116,7 @@ def _read(path: Path, label_column: str, axes: str) -> dict[str, Samples]:
         raise ntb.UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-@functools.lru_cache(maxsize=3)  # Each cell of a grid asks for the size of the same files.
+@functools.lru_cache(maxsize=3)  # Every run of a grid reads the same files.
 def _read_version(path: Path, _: object, label_column: str, axes: str) -> dict[str, Samples]:
     if path.suffix.lower() == ".npz":
         return read_npz(path, axes)
@@ -140,7 +140,7 @@ def _check_channels(first: Samples, own: Samples) -> None:
 
 
 def _class_keys(path: Path) -> dict[str, str]:
-    """The names that SHD's `extra/keys` gives to the labels 0, 1, 2 and so on."""
+    """Return the names that SHD's `extra/keys` gives to the labels 0, 1, 2 and so on."""
     import h5py  # Slow to import, and few tasks need it.
 
     with h5py.File(path, "r", locking="best-effort") as file:

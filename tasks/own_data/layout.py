@@ -1,4 +1,4 @@
-"""Which files of a folder are a data set's training, validation and test parts."""
+"""Finds the files that are a data set's training, validation and test parts."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ import neurobench_temporal as ntb
 SPIKE_SUFFIXES = (".h5", ".hdf5")
 TABLE_SUFFIXES = (".tsv", ".csv", ".txt")
 SUFFIXES = (".ts", *TABLE_SUFFIXES, ".npz", *SPIKE_SUFFIXES)
-"""Where a set is there in several formats, the first is read."""
+"""If a data set is present in several formats, the first of these is read."""
 TRAIN, VALID, TEST = PARTS = ("train", "valid", "test")
 
 _WORD_START, _WORD_END = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))", r"(?![a-z])(?!(?<=[A-Z])[A-Z])"
@@ -20,7 +20,7 @@ _PART = re.compile(
 
 
 def split_name(name: str) -> tuple[str, str | None]:
-    """A name without its word for a part, and that part: ("GunPoint", "train")."""
+    """Split a name such as "GunPoint_TRAIN" into ("GunPoint", "train"). The part may be None."""
     matches = list(_PART.finditer(name))
     if not matches:
         return name, None
@@ -43,7 +43,7 @@ def data_files(folder: Path) -> list[Path]:
 
 
 def find_parts(path: Path) -> dict[str, Path]:
-    """The file of each part that has its own. A file that stands alone counts as `TRAIN`."""
+    """Return the data set's files by part. A single file counts as `TRAIN`."""
     if not path.is_dir():
         base, part = split_name(path.stem)
         files = _sets(data_files(path.parent))[base.casefold(), path.suffix.lower()] if part else []

@@ -22,7 +22,7 @@ _FLOAT64_BYTES = 8
 
 
 def read_npz(path: Path, axes: str) -> dict[str, Samples]:
-    """By part. Arrays that name no part count as `TRAIN`."""
+    """Return the samples by part. Arrays whose name has no part count as `TRAIN`."""
     arrays = _load(path)
     parts: dict[str, dict[str, Array]] = defaultdict(dict)
     for name, array in arrays.items():
@@ -42,7 +42,7 @@ def read_npz(path: Path, axes: str) -> dict[str, Samples]:
 
 
 def _load(path: Path) -> dict[str, Array]:
-    """The arrays that we have a use for, and an empty one for each other name."""
+    """Load the arrays with known names. The others are listed, as empty arrays, but not read."""
     arrays = {}
     try:
         with zipfile.ZipFile(path) as packed:

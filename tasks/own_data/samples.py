@@ -1,4 +1,4 @@
-"""What every reader of series returns, and the numbers of text files."""
+"""The samples that every reader returns, and the parsing of numbers in text files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ _BYTES_PER_CHARACTER = 30
 @dataclass(frozen=True)
 class Samples:
     series: Sequence[Floats]
-    """[steps, channels] each."""
+    """One array [steps, channels] for each sample."""
     labels: Sequence[str]
     places: Sequence[str]
-    """Where each stands, as in "a.csv, line 3"."""
+    """Each sample's location for error messages, such as "a.csv, line 3"."""
     channels: tuple[str, ...] = ()
-    """Their names, if the file gives them."""
+    """The channels' names, if the file gives them."""
 
 
 def read_text(path: Path) -> str:
@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
 
 
 def numbers(cells: Sequence[str], place: str) -> Floats:
-    """NaN where a value is missing."""
+    """Parse cells as numbers, with NaN where a value is missing."""
     try:
         return np.array(cells, np.float64)
     except ValueError:

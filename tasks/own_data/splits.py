@@ -1,4 +1,4 @@
-"""Which samples go into which part, and the batches made of them."""
+"""Assigns samples to the training, validation and test parts, and batches them."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ MOST_HELD_OUT = 5_000
 def assign(
     parts: Sequence[str], targets: Indices, sizes: Mapping[str, int | None], seed: int
 ) -> dict[str, Indices]:
-    """The samples of each part. One that the files do not give is held out of training."""
+    """Return each part's sample indices. A part that the files lack is held out of training."""
     random = dict(zip((TEST, VALID, TRAIN), np.random.default_rng(seed).spawn(3), strict=True))
     members = {part: np.flatnonzero(np.array(parts) == part) for part in random}
     for part, stream in random.items():
@@ -45,10 +45,10 @@ class SequenceSplit(ntb.Split):
     """Sequences of any length. A batch is padded to its own longest one."""
 
     inputs_of: Callable[[int], np.typing.NDArray[np.float32]]
-    """[steps, features] of a sample."""
+    """Returns the inputs [steps, features] of the sample at an index."""
     members: Indices
     targets: Indices
-    """Of all samples, not just the members."""
+    """The classes of all samples of the data set, not only of `members`."""
 
     def __len__(self) -> int:
         return len(self.members)

@@ -1,4 +1,4 @@
-"""From the text of a table, as people and spreadsheets save it, to a header and rows of cells."""
+"""Parses a text table, as people and spreadsheets save it, into a header and rows of cells."""
 
 import csv
 import io
@@ -14,8 +14,8 @@ import neurobench_temporal as ntb
 from .samples import number, read_text
 
 _SEPARATORS = "\t;|, "
-_LINES_TO_JUDGE_BY = 50
-_ROWS_TO_JUDGE_BY = 1_000
+_SNIFFED_LINES = 50
+_SNIFFED_ROWS = 1_000
 _GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[,.]\d{3}")
 
 
@@ -28,7 +28,7 @@ class Table(NamedTuple):
     path: Path
     header: list[str] | None
     rows: list[Row]
-    """All equally wide."""
+    """Every row has the same number of cells."""
     separator: str
 
     def place(self, row: Row) -> str:
@@ -36,43 +36,43 @@ class Table(NamedTuple):
 
 
 def read_table(path: Path, column_names: Sequence[str]) -> Table:
-    """A first row that has one of `column_names` is a header, even if the rest are numbers."""
+    """Read a table. A first row with one of `column_names` is a header, even among numbers."""
     text = read_text(path)
     separator = _separator(text)
     rows = list(_rows(text, separator, path))
-    opening_rows = [row for row in rows[:_ROWS_TO_JUDGE_BY] if _has_values(row)]
-    widths = Counter(map(_filled, opening_rows))
+    opening_rows = [row for row in rows[:_SNIFFED_ROWS] if _has_values(row)]
+    widths = Counter(map(_filled_cells, opening_rows))
     if not widths:
         raise ntb.UserError(f"{path} has no rows of a label and numbers.")
     width = widths.most_common(1)[0][0]
-    openings = Counter(row.cells[0] for row in opening_rows)
+    first_cells = Counter(row.cells[0] for row in opening_rows)
 
     def is_title(row: Row) -> bool:  # Such as "Sampling rate;100", but not a sample cut short.
-        is_word = not is_number(row.cells[0]) and openings[row.cells[0]] == 1
-        return is_word and bool(row.cells[0]) and _filled(row) <= min(3, width - 2)
+        is_word = not is_number(row.cells[0]) and first_cells[row.cells[0]] == 1
+        return is_word and bool(row.cells[0]) and _filled_cells(row) <= min(3, width - 2)
 
     def is_sample(row: Row) -> bool:
-        has_label = bool(row.cells[0]) and openings[row.cells[0]] > 1
+        has_label = bool(row.cells[0]) and first_cells[row.cells[0]] > 1
         return has_label or (_has_values(row) and not is_title(row))
 
     start = next(n for n, row in enumerate(rows) if is_sample(row))
     first = rows[start]
-    if _names(first, column_names) or _numbers_the_columns(first):
+    if _has_column_name(first, column_names) or _numbers_the_columns(first):
         start += not _shares_a_word(first, rows)  # A class may be called "target".
     above, rows = rows[:start], rows[start:]
-    headers = [row for row in above if _filled(row) >= max(2, width - 1)]
-    # Of several, the upper one names the columns, and the lower gives their units.
-    header = next((row for row in headers if _names(row, column_names)), None)
+    headers = [row for row in above if _filled_cells(row) >= max(2, width - 1)]
+    # Of several header rows, the upper one names the columns and the lower gives their units.
+    header = next((row for row in headers if _has_column_name(row, column_names)), None)
     header = header or next(iter(headers), None)
-    if header:  # Joined files repeat it.
+    if header:  # Concatenated files repeat the header.
         rows = [row for row in rows if row.cells != header.cells]
     if not rows:
         raise ntb.UserError(f"{path} has a header, but no samples.")
-    return _squared(Table(path, None, rows, separator), header)
+    return _rectangular(Table(path, None, rows, separator), header)
 
 
 def with_decimal_points(table: Table, columns: Sequence[int]) -> list[list[str]]:
-    """Each row's cells in these columns. They must all have the same decimal mark."""
+    """Return the cells of `columns` with decimal points. Raise if the decimal mark is ambiguous."""
     values = [[row.cells[n] for n in columns] for row in table.rows]
 
     def having(mark: str) -> Iterator[tuple[Row, str]]:
@@ -99,9 +99,9 @@ def is_number(cell: str) -> bool:
 
 
 def _separator(text: str) -> str:
-    """The first that most of the last lines have. A comma may also be a decimal mark."""
-    lines = [line for line in text.rsplit("\n", 4 * _LINES_TO_JUDGE_BY) if line.strip()]
-    lines = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines[-_LINES_TO_JUDGE_BY:]]
+    """Return the first of `_SEPARATORS` that occurs in most of the last lines."""
+    lines = [line for line in text.rsplit("\n", 4 * _SNIFFED_LINES) if line.strip()]
+    lines = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines[-_SNIFFED_LINES:]]
     found = [mark for mark in _SEPARATORS if 2 * sum(mark in line for line in lines) > len(lines)]
     if found and found[0] != " " and "," in found:  # A label may have a semicolon or a bar.
         pieces = [piece for line in lines for piece in line.split(found[0])]
@@ -123,19 +123,19 @@ def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
         raise ntb.UserError(f"{path}, line {line}: {error}. Is a quote left open?") from None
 
 
-def _filled(row: Row) -> int:
+def _filled_cells(row: Row) -> int:
     return sum(map(bool, row.cells))
 
 
 def _has_values(row: Row) -> bool:
-    """Whether a row has the numbers of a sample or a step, unlike a title or most headers."""
+    """Return whether a row is mostly numbers, as data are and titles or headers are not."""
     cells = [cell for cell in row.cells[:8] + row.cells[8:][-8:] if cell]
     count = sum(map(is_number, cells))
     return len(cells) > 1 and count >= max(1, len(cells) - 4)
 
 
-def _names(row: Row, column_names: Sequence[str]) -> bool:
-    return _filled(row) > 1 and any(cell.casefold() in column_names for cell in row.cells)
+def _has_column_name(row: Row, column_names: Sequence[str]) -> bool:
+    return _filled_cells(row) > 1 and any(cell.casefold() in column_names for cell in row.cells)
 
 
 def _shares_a_word(row: Row, rows: Sequence[Row]) -> bool:
@@ -145,14 +145,14 @@ def _shares_a_word(row: Row, rows: Sequence[Row]) -> bool:
 
 
 def _numbers_the_columns(row: Row) -> bool:
-    """Whether a row counts 0, 1, 2, … from its first or second number on, as pandas writes."""
+    """Return whether a row counts up from 0 or 1, as pandas' default header does."""
     counts = [int(cell) for cell in row.cells if cell.isdecimal() and len(cell) < 10]
     is_run = all(b == a + 1 for a, b in pairwise(counts))
-    return len(counts) >= max(4, _filled(row) - 2) and counts[0] <= 1 and is_run
+    return len(counts) >= max(4, _filled_cells(row) - 2) and counts[0] <= 1 and is_run
 
 
-def _squared(table: Table, header: Row | None) -> Table:
-    """Refuse ragged rows, and drop the empty columns that are mere margins."""
+def _rectangular(table: Table, header: Row | None) -> Table:
+    """Refuse ragged rows, and drop the empty columns that are only margins or spacing."""
     rows = table.rows
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     for row in rows:

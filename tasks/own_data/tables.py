@@ -12,14 +12,14 @@ import numpy as np
 import neurobench_temporal as ntb
 
 from .classes import class_key
-from .columns import LABEL_NAMES, Columns, find_columns, natural, steps_by_channel
+from .columns import LABEL_NAMES, Columns, find_columns, natural_order, steps_by_channel
 from .layout import TRAIN, split_name
 from .samples import Floats, Samples, numbers, without_padding
 from .table_text import Row, Table, is_number, read_table, with_decimal_points
 
 
 def read_samples(path: Path, label_column: str) -> dict[str, Samples]:
-    """By part. Without a column that names the parts, all count as `TRAIN`."""
+    """Return a table's samples by part. Without a `split` column, all count as `TRAIN`."""
     asked = label_column.strip().casefold()
     is_name = asked not in ("", "first", "last") and not asked.isdecimal()
     table = read_table(path, (asked,) if is_name else LABEL_NAMES)
@@ -52,7 +52,7 @@ def _values(table: Table, columns: Sequence[int]) -> Floats:
     cells = with_decimal_points(table, columns)
     try:
         return np.array(cells, np.float64)
-    except ValueError:  # Row by row, for the missing values and to name the line of a mistake.
+    except ValueError:  # Parse row by row, to allow missing values and to name a bad line.
         rows = zip(cells, table.rows, strict=True)
         return np.stack([numbers(own, table.place(row)) for own, row in rows])
 
@@ -75,7 +75,7 @@ def _row_per_sample(table: Table, columns: Columns) -> Samples:
 
 def _row_per_step(table: Table, columns: Columns, sample: int) -> Samples:
     rows, header, label = table.rows, table.header or [], columns.label
-    channels = sorted(columns.values, key=lambda n: natural(header[n]))
+    channels = sorted(columns.values, key=lambda n: natural_order(header[n]))
     values, times = _values(table, channels), _times(table, columns.time)
     members = defaultdict(list)
     broken = set(np.flatnonzero(~np.isfinite(values.sum(1) + times)).tolist())
@@ -106,7 +106,7 @@ def _row_per_step(table: Table, columns: Columns, sample: int) -> Samples:
 
 
 def _times(table: Table, column: int | None) -> Floats:
-    """What orders the steps: numbers, ISO dates, or else the order of the rows."""
+    """Return each row's time, from numbers or ISO dates in `column`, or else its position."""
     if column is not None:
         cells = [row.cells[column] for row in table.rows]
         if any(map(is_number, cells)):

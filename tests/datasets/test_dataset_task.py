@@ -31,7 +31,7 @@ def task_of(*sets, per_step=False, **more):
     return type("Mine", (ntb.DatasetTask,), {**body, "per_step": per_step, "__module__": __name__})
 
 
-def everything(split, seed=None):
+def whole_batch(split, seed=None):
     return next(split.batches(len(split), seed and torch.Generator().manual_seed(seed)))
 
 
@@ -55,26 +55,28 @@ def test_the_example_in_the_docs_learns(cli, tmp_path):
 def test_splits_share_no_sample_and_a_subset_is_marked():
     task = task_of(TensorDataset(torch.arange(50.0)[:, None], torch.arange(50) % 2))
     whole, part = task().load(Path()), task(train_size=5).load(Path())
-    seen = [everything(s).inputs.flatten().tolist() for s in (whole.train, whole.valid, whole.test)]
+    seen = [
+        whole_batch(s).inputs.flatten().tolist() for s in (whole.train, whole.valid, whole.test)
+    ]
     assert list(map(len, seen)) == [36, 4, 10]
     assert sorted(seen[0] + seen[1] + seen[2]) == list(range(50))
     assert part.test.digest() == whole.test.digest() != task(data_seed=1).load(Path()).test.digest()
     assert part.caveat and not whole.caveat
 
 
-def test_unequal_lengths_and_words():
+def test_sequences_of_unequal_length_are_padded_and_words_become_classes():
     items = [(np.ones((n, 2)), word) for n, word in [(3, "up"), (5, "down")]]
     data = task_of(items, items, valid=items)().load(Path())
-    inputs, targets, lengths = everything(data.test)
+    inputs, targets, lengths = whole_batch(data.test)
     assert (data.steps, data.features, data.classes) == (5, 2, 2)
     assert (targets.tolist(), lengths.tolist()) == ([1, 0], [3, 5])
     assert inputs.sum((0, 2)).tolist() == [6, 10]
 
 
-def test_a_label_at_each_step(tmp_path):
+def test_per_step_labels_are_numbered_padded_and_trainable(tmp_path):
     items = [(torch.rand(n), torch.arange(n) % 2 + 7) for n in (2, 3)]
     task = task_of(items, items, valid=items, per_step=True)
-    assert everything(task().load(Path()).test).targets.tolist() == [[0, 0], [1, 1], [0, 0]]
+    assert whole_batch(task().load(Path()).test).targets.tolist() == [[0, 0], [1, 1], [0, 0]]
     assert ntb.run(task, out=tmp_path, epochs=1, hidden=(4,)).data["steps"] == 3
 
 
@@ -85,10 +87,10 @@ def test_a_label_at_each_step(tmp_path):
 def test_a_picture_is_shown_at_every_step(picture, frame):
     data = task_of([(picture, n % 2) for n in range(10)])(steps=3).load(Path())
     assert data.frame == frame
-    assert torch.equal(everything(data.test).inputs, torch.ones(3, 2, data.features))
+    assert torch.equal(whole_batch(data.test).inputs, torch.ones(3, 2, data.features))
 
 
-def test_a_tonic_data_set(tmp_path):
+def test_events_of_a_tonic_data_set_are_binned_into_steps(tmp_path):
     tonic = pytest.importorskip("tonic")
     heidelberg(tmp_path, "shd", ["train"])
     (tmp_path / "shd").rename(tmp_path / "SHD")
@@ -97,7 +99,7 @@ def test_a_tonic_data_set(tmp_path):
     digits.data_filename = "shd_train.h5"
     data = task_of(Subset(digits, range(10)))().load(tmp_path)
     assert (data.steps, data.features, data.frame) == (20, 700, None)
-    assert everything(data.test).inputs.sum((0, 2)).tolist() == [90, 90]
+    assert whole_batch(data.test).inputs.sum((0, 2)).tolist() == [90, 90]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -121,13 +123,13 @@ def test_random_transforms_vary_by_epoch_and_repeat_by_seed():
 
     first, second = (task_of(Noisy(range(10)))().load(Path()) for _ in range(2))
     assert first.describe() == second.describe()
-    assert torch.equal(everything(first.train, 1).inputs, everything(second.train, 1).inputs)
-    assert (everything(first.train, 1).inputs != everything(first.train, 2).inputs).all()
+    assert torch.equal(whole_batch(first.train, 1).inputs, whole_batch(second.train, 1).inputs)
+    assert (whole_batch(first.train, 1).inputs != whole_batch(first.train, 2).inputs).all()
 
 
 @pytest.fixture
 def cached(tmp_path):
-    """Spikes, counts past a byte, real numbers and silence, with a task that caches them."""
+    """Return items that cover every packed form, their source file, and a task that caches them."""
     draw = np.random.default_rng(0)
     spikes = draw.random((9, 30)) < 0.05
     arrays = [spikes, spikes * 300, -1.0 * spikes, draw.normal(size=(4, 30)), ~spikes, spikes * 0]
@@ -136,20 +138,22 @@ def cached(tmp_path):
     return items, source, task_of(items, items, valid=items, sources=[source])
 
 
-def test_the_cache_gives_what_the_data_set_gives(cached):
+def test_cached_samples_equal_uncached_ones(cached):
     items, _, task = cached
     found, expected = task().load(Path()), task_of(items, items, valid=items)().load(Path())
     assert found.describe() == expected.describe()
-    for ours, theirs in zip(everything(found.train, 1), everything(expected.train, 1), strict=True):
+    for ours, theirs in zip(
+        whole_batch(found.train, 1), whole_batch(expected.train, 1), strict=True
+    ):
         assert torch.equal(ours, theirs)
 
 
-def test_frames_are_made_once_for_their_options_and_files(cached, cache):
+def test_cache_is_rebuilt_only_when_options_or_files_change_or_it_is_damaged(cached, cache):
     items, source, task = cached
 
     def reads(**options):
         items.reads = 0
-        everything(task(**options).load(Path()).train)
+        whole_batch(task(**options).load(Path()).train)
         return items.reads
 
     assert [reads(), reads(), reads(label_smoothing=0.1), reads(steps=3)] == [18, 0, 0, 18]
@@ -172,10 +176,10 @@ def test_frames_are_made_once_for_their_options_and_files(cached, cache):
 )
 def test_damaged_cache_is_rebuilt(cached, cache, pattern, damage):
     items, _, task = cached
-    expected = everything(task().load(Path()).train)
+    expected = whole_batch(task().load(Path()).train)
     for path in cache.glob(pattern):
         path.write_bytes(damage(path.read_bytes()))
-    assert all(map(torch.equal, everything(task().load(Path()).train), expected))
+    assert all(map(torch.equal, whole_batch(task().load(Path()).train), expected))
     assert items.reads == 2 * 18
 
 
@@ -214,11 +218,11 @@ def test_concurrent_runs_fill_the_cache_once(cached):
         (([[1, 2]], 1), "Every sample of mine has the label 1"),
     ],
 )
-def test_bad_items(last, message):
+def test_a_bad_item_is_refused_with_its_index_and_cause(last, message):
     with pytest.raises(ntb.UserError, match=message):
         task_of([([[1, 2]], 1)] * 9 + [last])().load(Path())
 
 
-def test_more_samples_than_there_are():
+def test_a_split_larger_than_the_data_is_refused():
     with pytest.raises(ntb.UserError, match="8 samples left for the train split, and train_size"):
         task_of([([1], 0), ([2], 1)] * 5)(train_size=9, test_size=1).load(Path())

@@ -59,7 +59,7 @@ def test_runs_on_different_files_are_told_apart(cli, tmp_path):
     assert sorted(ntb.load_results(tmp_path).task) == sorted(names)
 
 
-def test_a_name_stays_text(cli, tmp_path):
+def test_special_characters_in_a_dataset_name_are_shown_literally(cli, tmp_path):
     name = "<b>&_=1+1"
     result = cli(f"run {QUICK} --task {write(tmp_path / 'a.ts')} --set dataset={name}")
     assert f"{name} lif seed 0" in result.stdout
@@ -78,7 +78,9 @@ def test_an_edited_file_is_trained_afresh(tmp_path):
 @pytest.mark.parametrize(
     ("count", "batch_size", "epochs"), [(30, 10, 300), (300, 16, 50), (5_000, 100, 20)]
 )
-def test_the_size_gives_batch_size_and_epochs(cli, tmp_path, count, batch_size, epochs):
+def test_default_batch_size_and_epochs_follow_the_number_of_samples(
+    cli, tmp_path, count, batch_size, epochs
+):
     shown = json.loads(cli(f"run --dry-run --json --task {write(tmp_path / 'a.ts', count)}").stdout)
     assert (shown["config"]["batch_size"], shown["config"]["epochs"]) == (batch_size, epochs)
     assert "for these data" in shown["origins"]["epochs"]
@@ -96,7 +98,7 @@ def test_the_size_gives_batch_size_and_epochs(cli, tmp_path, count, batch_size, 
         ("--task broken.ts", "broken.ts, line 2"),
     ],
 )
-def test_a_mistake_leaves_no_folder(cli, tmp_path, flags, message):
+def test_a_bad_path_or_option_gives_a_message_and_no_run_folder(cli, tmp_path, flags, message):
     write(tmp_path / "a.ts")
     (tmp_path / "a.xlsx").touch()
     (tmp_path / "empty").mkdir()

@@ -89,11 +89,11 @@ SAVED = {
 
 
 @pytest.mark.parametrize("form", SAVED)
-def test_a_table_as_people_save_it(read, form):
+def test_every_table_dialect_gives_the_same_data(read, form):
     assert read(SAVED[form]) == read(CLEAN)
 
 
-def test_the_numbers_arrive_scaled_by_the_training_samples(tmp_path):
+def test_inputs_are_standardised_with_training_statistics(tmp_path):
     np.savez(
         tmp_path / "a.npz",
         **{"x_train": PADDED, "y_train": WORDS, "x_test": PADDED + 50, "y_test": WORDS},
@@ -107,13 +107,13 @@ def test_the_numbers_arrive_scaled_by_the_training_samples(tmp_path):
     assert [data.class_names[target] for target in batch.targets] == WORDS
 
 
-def test_held_out_samples_do_not_move_the_scale(tmp_path):
+def test_held_out_samples_do_not_affect_the_scaling(tmp_path):
     np.savez(tmp_path / "a.npz", x=VALUES, y=WORDS)
     (batch,) = load(tmp_path / "a.npz").train.batches(COUNT)
     torch.testing.assert_close(batch.inputs.mean((0, 1)), torch.zeros(2))
 
 
-def test_spikes_stay_spikes_and_a_constant_channel_is_zero(tmp_path):
+def test_binary_channels_are_not_scaled_and_a_constant_channel_becomes_zero(tmp_path):
     np.savez(
         tmp_path / "a.npz", x=np.dstack([VALUES[..., 0] > 3, VALUES[..., 1] * 0 + 0.1]), y=WORDS
     )
@@ -198,7 +198,7 @@ BROKEN = [
 
 
 @pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[b[2] for b in BROKEN])
-def test_a_broken_file_is_named_with_the_place(read, name, content, message):
+def test_error_for_a_broken_file_gives_its_name_and_line(read, name, content, message):
     with pytest.raises(ntb.UserError, match=f"{name}.*{message}"):
         read(content, name)
 
@@ -221,7 +221,7 @@ def test_an_archive_is_never_unpickled(read, tmp_path):
     assert not (tmp_path / "unpickled").exists()
 
 
-def test_splits_are_seeded_stratified_and_apart(tmp_path):
+def test_splits_are_seeded_stratified_and_disjoint(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.arange(102.0)[:, None], y=[0] * 80 + [1] * 20 + [2] * 2)
 
     def members(**options):
@@ -250,7 +250,7 @@ def test_splits_are_seeded_stratified_and_apart(tmp_path):
         ("TESTAMENT", ("TESTAMENT", None)),
     ],
 )
-def test_the_usual_names_of_parts(name, expected):
+def test_split_name_recognises_train_valid_and_test_as_whole_words(name, expected):
     assert split_name(name) == expected
 
 

@@ -13,7 +13,7 @@ from ntb_tasks.ptb import PennTreebank
 pytestmark = pytest.mark.usefixtures("real_data")
 
 
-def test_ps_mnist_pixels_and_splits(real_data):
+def test_ps_mnist_has_the_expected_permutation_and_split_sizes(real_data):
     data = PermutedMNIST().load(real_data)
     assert [len(split) for split in (data.train, data.valid, data.test)] == [55_000, 5_000, 10_000]
     raw = gzip.decompress((real_data / PermutedMNIST.files[0].path).read_bytes())
@@ -25,7 +25,7 @@ def test_ps_mnist_pixels_and_splits(real_data):
     assert data.test.targets[:5].tolist() == [7, 2, 1, 0, 4]
 
 
-def test_ptb_windows(real_data):
+def test_ptb_windows_cover_the_text_with_targets_shifted_by_one(real_data):
     data = PennTreebank().load(real_data)
     splits = (data.train, data.valid, data.test)
     assert data.classes == 10_000
@@ -70,7 +70,7 @@ def test_ptb_ties_its_weights_and_locks_its_dropout():
         "--task ps-mnist --plugin tebn",
     ],
 )
-def test_a_short_run(cli, arguments):
+def test_short_run_on_real_data_uses_fused_kernels_and_the_tasks_metric(cli, arguments):
     sizes = "--set train_size=40 --set valid_size=10 --set test_size=3 --set hidden=16,8"
     result = json.loads(cli(f"run {arguments} {sizes} --epochs 1 --json").stdout)
     assert set(result["backends"].values()) == {"numba"}

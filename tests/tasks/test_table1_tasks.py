@@ -65,7 +65,7 @@ def load(name, folder, **options):
     return task_class(name)(**options).load(folder)
 
 
-def everything(split):
+def whole_batch(split):
     return next(split.batches(len(split)))
 
 
@@ -91,14 +91,14 @@ def train_briefly(cli, name, folder, options):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_trains_on_files_in_the_official_format(cli, tmp_path, name):
+def test_task_trains_on_files_in_the_official_format(cli, tmp_path, name):
     written(name, tmp_path)
     options = "--backend torch --set steps=6" + (" --set side=32" if "dvs" in name else "")
     assert train_briefly(cli, name, tmp_path, options)["data"]["steps"] == 6
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_trains_on_real_files(cli, name):
+def test_task_trains_on_real_files(cli, name):
     sizes = "--set train_size=6 --set valid_size=2 --set test_size=3"
     result = train_briefly(cli, name, real_folder(name), sizes)
     assert result["data"]["steps"] == task_class(name)().steps
@@ -106,14 +106,14 @@ def test_trains_on_real_files(cli, name):
 
 
 def test_mnist_learns_and_shows_one_picture_at_every_step(tmp_path):
-    batch = everything(load("mnist", real_folder("mnist"), train_size=9, valid_size=9).test)
+    batch = whole_batch(load("mnist", real_folder("mnist"), train_size=9, valid_size=9).test)
     assert batch.targets[:5].tolist() == [7, 2, 1, 0, 4]
     assert torch.equal(batch.inputs[0], batch.inputs[9]) and batch.inputs.max() == 1
     sizes = {"train_size": 600, "valid_size": 50, "test_size": 200, "batch_size": 20, "steps": 3}
     assert ntb.run("mnist", out=tmp_path, epochs=2, lr=5e-3, hidden=(4, 8, 64), **sizes).test > 60
 
 
-def test_a_repeated_picture_reaches_the_fused_kernels():
+def test_fused_kernels_match_the_plain_loop_on_a_repeated_picture():
     def outcome(backend):
         trainer = tiny_trainer(["mlp"], "mnist", hidden=(9,), backend=backend, threshold=0.1)
         loss, _ = trainer.network.backward(next(trainer.data.train.batches(20)))
@@ -138,7 +138,7 @@ def test_a_partial_set_shows_no_published_score(cli, tmp_path, monkeypatch):
     ("plugins", "options"),
     [([], {}), (["sdbp"], {}), (["notd"], {"recipe": "common"}), (["sigmoid"], {})],
 )
-def test_table_viii_holds_under_any_rule_or_surrogate(plugins, options):
+def test_table_viii_settings_apply_under_any_rule_or_surrogate(plugins, options):
     (settings,) = expand(["cifar10"], plugins, options).cells
     assert settings.methods["architecture"].component.name == "resnet18"
     expected = {"lif.decay": 0.3, "lif.threshold": 1.0, "lr": 0.1, "momentum": 0.9}
@@ -150,16 +150,16 @@ def test_shd_keeps_unit_0_and_the_whole_second(tmp_path):
     for part in ("train", "test"):
         write.spike_file(tmp_path / f"shd/shd_{part}.h5", [sample] * 2, [3, 19])
     for binary, first in [(True, 1), (False, 2)]:
-        frames = everything(load("shd", tmp_path, binary=binary).test).inputs[:, 0]
+        frames = whole_batch(load("shd", tmp_path, binary=binary).test).inputs[:, 0]
         assert frames.shape == (250, 700)
         assert frames.nonzero().tolist() == [[0, 0], [1, 699], [249, 5]]
         assert frames[0, 0] == first
 
 
-def test_n_mnist_frames(tmp_path):
+def test_n_mnist_events_land_in_the_right_frame_and_pixel(tmp_path):
     written("n-mnist", tmp_path)
     data = load("n-mnist", tmp_path)
-    batch = everything(data.test)
+    batch = whole_batch(data.test)
     assert batch.targets.tolist() == [0, 1, 2, 3]
     frames = batch.inputs[:, 3].unflatten(1, data.frame)
     assert frames.nonzero().tolist() == [[0, 1, 33, 3], [299, 0, 1, 0]]
@@ -178,11 +178,11 @@ def test_cifar10_dvs_tests_on_the_last_files_and_keeps_the_remainder(tmp_path):
     task_class("cifar10-dvs")
     write.cifar10_dvs(tmp_path, count=11)
     data = load("cifar10-dvs", tmp_path, train_size=1, valid_size=1)
-    batch = everything(data.test)
+    batch = whole_batch(data.test)
     assert batch.targets.tolist() == sorted([*range(10)] * 2)
     frames = batch.inputs.unflatten(2, data.frame)
     assert frames[:, 0].sum((1, 2, 3)).tolist() == [2] * 9 + [5]
-    # File n has its events in one pixel, which gives its number away.
+    # File n has its events in one pixel, which identifies the file.
     assert frames[:, :2].sum((0, 2)).nonzero().tolist() == [[0, 127 - 9, 124], [1, 127 - 10, 124]]
 
 
@@ -193,10 +193,10 @@ def test_cifar10_dvs_tests_on_the_last_files_and_keeps_the_remainder(tmp_path):
         (write.pre_cut_gestures, [0, 1, 2], 2, "pre-cut"),
     ],
 )
-def test_gestures(tmp_path, writer, labels, x, caveat):
+def test_dvs_gesture_reads_original_and_pre_cut_files(tmp_path, writer, labels, x, caveat):
     writer(tmp_path)
     data = load("dvs-gesture", tmp_path)
-    batch = everything(data.test)
+    batch = whole_batch(data.test)
     assert batch.targets.tolist() == labels and caveat in data.caveat
     frames = batch.inputs[:, 2].unflatten(1, data.frame)
     assert frames[:, 1, 100, x].tolist() == [2] * 19 + [7] and frames.sum() == 45
@@ -206,12 +206,12 @@ def test_cifar_augments_training_pictures_only(tmp_path):
     written("cifar10", tmp_path)
     data = load("cifar10", tmp_path)
     raw = pickle.loads((tmp_path / "cifar10/cifar-10-batches-py/test_batch").read_bytes())["data"]
-    blue = everything(data.test).inputs[0, :, 2048:]
+    blue = whole_batch(data.test).inputs[0, :, 2048:]
     assert blue.numpy() == pytest.approx((raw[:, 2048:] / 255 - 0.4465) / 0.2010, abs=1e-5)
     plain = load("cifar10", tmp_path, augment=False)
-    assert torch.equal(everything(data.valid).inputs, everything(plain.valid).inputs)
-    augmented = everything(data.train).inputs[0]
-    assert not torch.equal(augmented, everything(plain.train).inputs[0])
+    assert torch.equal(whole_batch(data.valid).inputs, whole_batch(plain.valid).inputs)
+    augmented = whole_batch(data.train).inputs[0]
+    assert not torch.equal(augmented, whole_batch(plain.train).inputs[0])
     black = torch.isclose(augmented[:, :1024], torch.tensor(-0.4914 / 0.2023))
     assert black.sum(1).min() >= 8 * 8
 
@@ -228,11 +228,11 @@ def test_a_cifar_file_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_gsc_classes_and_spectra(tmp_path):
+def test_gsc_maps_words_to_classes_and_tones_to_mel_bands(tmp_path):
     written("gsc", tmp_path)
     data = load("gsc", tmp_path)
-    assert everything(data.train).targets.tolist() == [0, 11, 2, 1]
-    inputs, targets, lengths = everything(data.test)
+    assert whole_batch(data.train).targets.tolist() == [0, 11, 2, 1]
+    inputs, targets, lengths = whole_batch(data.test)
     assert (inputs.shape, targets.tolist(), lengths) == ((101, 3, 40), [0, 11, 2], None)
     # On Slaney's scale 300, 1,000 and 3,000 Hz are 4.5, 15 and 31 mel; bands step by 0.843.
     assert inputs[30].argmax(1).tolist() == [4, 16, 35]
@@ -240,11 +240,11 @@ def test_gsc_classes_and_spectra(tmp_path):
 
 
 @pytest.mark.parametrize("case", [str.upper, str.lower])
-def test_timit_pieces_and_scaling(tmp_path, case):
+def test_timit_is_cut_into_pieces_and_scaled_by_the_training_range(tmp_path, case):
     task_class("timit")
     write.timit(tmp_path, case)
     data = load("timit", tmp_path, steps=10)
-    train, test = everything(data.train), everything(data.test)
+    train, test = whole_batch(data.train), whole_batch(data.test)
     assert train.inputs.shape == (10, 6, 39) and train.lengths is None
     assert test.lengths.tolist() == [10, 10, 3] * 2
     silence, aa = timit.PHONES.index("h#"), timit.PHONES.index("aa")
