@@ -35,7 +35,7 @@ def shrunken(monkeypatch):
         )
 
     monkeypatch.setattr(grid, "resolve", resolve_small)
-    monkeypatch.setattr(pool._Pool, "on_workers", lambda self, slots: self.here())
+    monkeypatch.setattr(pool._Pool, "run_on_workers", lambda self, slots: self.run_in_process())
 
 
 def write_files_that_pages_refer_to(folder):
