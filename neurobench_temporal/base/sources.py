@@ -16,13 +16,15 @@ import json
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 _CORE = __name__.partition(".")[0]
+# The three libraries cannot be imported twice, and may be built from a source checkout.
+_NEVER_LOCAL = {*sys.stdlib_module_names, "__main__", _CORE, "numba", "numpy", "torch"}
 _NO_EFFECT_ON_NUMBERS = (
     *("checking/", "cli/", "probing/", "reports/", "scaffold/", "trained/"),
     *("runs/store/", "runs/studies/", "runs/workers/", "runs/train/progress.py"),
@@ -52,7 +54,7 @@ class Source(importlib.abc.Loader):
     text: bytes
     package: str = ""
     """The package that relative imports start from."""
-    folders: tuple[str, ...] | None = None
+    folders: tuple[str, ...] | None = field(default=None, compare=False)
     """Where the submodules are, if this is a package."""
 
     @functools.cached_property
@@ -112,11 +114,11 @@ def module_sources(name: str) -> tuple[Source, Snapshot]:
 
     Code without a file, as in a notebook, counts as new every time.
     """
-    file = getattr(sys.modules.get(name), "__file__", None)
-    root = loaded_source(name, _top(name))
-    if root is None:
-        text = Path(file).read_bytes() if file and Path(file).is_file() else None
-        root = Source(str(file), uuid.uuid4().hex.encode() if text is None else text)
+    module = sys.modules.get(name)
+    root = loaded_source(name, _top(name)) if getattr(module, "__spec__", None) else None
+    if root is None:  # A script, or a notebook.
+        file = Path(getattr(module, "__file__", None) or "")
+        root = Source(str(file), file.read_bytes() if file.is_file() else uuid.uuid4().hex.encode())
     return root, _follow_imports(root, lambda imported: loaded_source(imported, _top(name)))
 
 
@@ -190,7 +192,7 @@ def _follow_imports(root: Source, read: Callable[[str], Source | None]) -> dict[
     waiting = set(root.imports)
     while waiting:
         name = waiting.pop()
-        if _top(name) not in (_CORE, "__main__") and _top(name) not in sys.stdlib_module_names:
+        if _top(name) not in _NEVER_LOCAL:
             source = found[name] = read(name)
             waiting |= source.imports - found.keys() if source else set()
     return {name: source for name, source in found.items() if source}
@@ -224,7 +226,7 @@ def _read(
     if is_imported and bytecode.is_file() and bytecode.stat().st_mtime < path.stat().st_mtime:
         # The file was edited after its import, or so soon before it that Python ran old bytecode.
         text += f"\n# Ran as {hashlib.sha256(bytecode.read_bytes()).hexdigest()}\n".encode()
-    return Source(str(path), text, spec.parent or "", folders)
+    return Source(str(path.resolve()), text, spec.parent or "", folders)
 
 
 def _is_library(spec: ModuleSpec) -> bool:

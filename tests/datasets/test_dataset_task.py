@@ -1,6 +1,7 @@
 """Any PyTorch or tonic data set as a task."""
 
 import json
+import os
 import random
 import re
 import time
@@ -159,6 +160,10 @@ def test_cache_is_rebuilt_only_when_options_or_files_change_or_it_is_damaged(cac
     assert [reads(), reads(), reads(label_smoothing=0.1), reads(steps=3)] == [18, 0, 0, 18]
     assert reads(data_seed=1) == 18
     source.write_text("another")
+    assert reads() == 18
+    before = source.stat()
+    source.write_text("renamed")
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` does.
     assert reads() == 18
     for path in cache.glob("*.bin"):
         path.write_bytes(path.read_bytes()[:-1])

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import py_compile
+import runpy
 import shutil
 import sys
 import tomllib
@@ -149,6 +150,18 @@ def test_a_class_that_python_imported_is_hashed_as_it_runs(monkeypatch, tmp_path
     importlib.reload(sys.modules["constants"])
     assert rule.gain() == 22
     assert code_digest(rule) != before
+
+
+def test_a_class_in_a_script_is_hashed_with_the_script_and_its_imports(monkeypatch, tmp_path):
+    write("__main__.py", "")  # Not the script, whatever its name suggests.
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    digests = set()
+    for gain, name in ((1, "a"), (1, "b"), (22, "b"), (22, "b")):
+        sys.modules.pop("constants", None)
+        script = runpy.run_path(write_plugin(gain, name=name), run_name="__main__")
+        digests.add(code_digest(script["Scaled"]))
+    assert len(digests) == 3
 
 
 def test_a_module_edited_after_its_import_is_not_hashed_as_the_new_text(monkeypatch, tmp_path):
