@@ -1,4 +1,4 @@
-"""What the backends share that run a layer on another library's neuron modules."""
+"""The base of backends that run a layer on another library's neuron modules."""
 
 import importlib
 import warnings
@@ -32,7 +32,7 @@ class LibraryBackend(ntb.Backend):
         try:
             with warnings.catch_warnings(action="ignore"):  # Old releases use what is deprecated.
                 self.library()
-        except ImportError as error:
+        except (ImportError, OSError, RuntimeError) as error:
             return f'{error}. From a clone of ntb: pip install ".[{self.name}]"'
         return None
 
@@ -87,11 +87,7 @@ class LibraryBackend(ntb.Backend):
             return neuron.spike(z.reshape(-1, neuron.size)).reshape(z.shape)
 
         assign(node, {self.spike_attribute: spike})
-        vars(neuron)["step"] = step
-        try:
-            return TorchLoop().run_layer(call, x)
-        finally:
-            del vars(neuron)["step"]
+        return TorchLoop().run_layer(call, x, equations=step)
 
     def run_node(
         self, node: Any, declared: ntb.LibraryNode, current: Tensor, state: ntb.State, t: Tensor

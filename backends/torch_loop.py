@@ -1,5 +1,7 @@
 """The reference backend."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,9 @@ class TorchLoop(ntb.Backend):
     priority = 0
     replayable = True
 
-    def run_layer(self, call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
+    def run_layer(
+        self, call: ntb.LayerCall, x: Tensor, **step_options: Any
+    ) -> tuple[Tensor, ntb.State]:
         layer, state = call.layer, call.state
         if layer.fuses_input:
             x, state = layer.feed(x, state, call.start)
@@ -24,7 +28,8 @@ class TorchLoop(ntb.Backend):
         rows = {k: v.expand(steps, batch, *v.shape[2:]).unbind() for k, v in signals.items()}
         spikes = []
         for step, current in enumerate(x.unbind()):
-            state = layer.step(current, state, {name: row[step] for name, row in rows.items()})
+            now = {name: row[step] for name, row in rows.items()}
+            state = layer.step(current, state, now, **step_options)
             spikes.append(state.s)
         return torch.stack(spikes), state
 

@@ -32,7 +32,7 @@ def _products_per_step(trainer: Trainer) -> float:
     x, targets, _ = next(trainer.data.train.batches(_SAMPLES))
     for layer in network.body.chain():
         current, state = layer.feed(x, layer.begin(x).state)
-        call = ntb.LayerCall(layer.with_input("outside"), state, {}, 0)
+        call = ntb.LayerCall(ntb.compiler.placed(layer, "outside"), state, {}, 0)
         spikes, _ = plain_loop().run_layer(call, current)
         seen.append((layer, _share(x), _share(spikes), current))
         x = spikes

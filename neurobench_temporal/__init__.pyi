@@ -32,6 +32,7 @@ from .contracts.neuron import ResettingNeuron as ResettingNeuron
 from .contracts.normalization import Normalization as Normalization
 from .contracts.path_task import PathTask as PathTask
 from .contracts.rule import LearningRule as LearningRule
+from .contracts.rule import OnlineRule as OnlineRule
 from .contracts.state import State as State
 from .contracts.study import Cell as Cell
 from .contracts.study import Study as Study
@@ -63,7 +64,7 @@ from .layers.step_numbers import rows_at as rows_at
 from .layers.synapses import Synapses as Synapses
 from .layers.synapses import make_synapses as make_synapses
 from .network.network import Network as Network
-from .network.online import OnlineRule as OnlineRule
+from .network.plan import StepPlan as StepPlan
 from .plugin.component import Between as Between
 from .plugin.component import Component as Component
 from .plugin.component import option as option

@@ -27,14 +27,13 @@ class CupyCuda(ntb.Backend):
         super().__init__()
         self._compiled: weakref.WeakKeyDictionary[compiler.Program, Compiled]
         self._compiled = weakref.WeakKeyDictionary()
-        self._faults: dict[str, str | None] = {}
 
     def unavailable(self) -> str | None:
         if not torch.cuda.is_available() or torch.version.cuda is None:
             return "PyTorch sees no NVIDIA GPU"
         if importlib.util.find_spec("cupy") is None:
             major = torch.version.cuda.partition(".")[0]
-            return f'it needs CuPy: pip install "cupy-cuda{major}x>=14"'
+            return f'it needs CuPy: pip install "cupy-cuda{major}x>=14.2"'
         return None
 
     def refusal(self, layer: ntb.SpikingLayer, x: Tensor) -> str | None:
@@ -44,17 +43,9 @@ class CupyCuda(ntb.Backend):
             if tensor.device != x.device:
                 return f"its input is on {x.device}, and a parameter on {tensor.device}"
         try:
-            source = self._compile(layer, x.device).source
-        except compiler.Unsupported as error:
-            return str(error)
-        except ImportError as error:
+            return compiler.kernel_refusal(self, layer, x)
+        except (ImportError, OSError) as error:
             return f"CuPy does not load: {str(error).strip()}"
-        if layer.backend == self.name:
-            return None
-        # Few GPUs and drivers have run these kernels, so `auto` tries each before it trusts it.
-        if source not in self._faults:
-            self._faults[source] = self._trial(layer, x.device)
-        return self._faults[source]
 
     def run_layer(self, call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
         device = x.device
@@ -71,13 +62,6 @@ class CupyCuda(ntb.Backend):
         if program not in self._compiled:
             self._compiled[program] = Compiled(program, self.driver, device)
         return self._compiled[program]
-
-    def _trial(self, layer: ntb.SpikingLayer, device: torch.device) -> str | None:
-        try:
-            fault = ntb.disagreement(layer, self.name, device)
-        except Exception as error:
-            fault = f"{type(error).__name__}: {error}"
-        return fault and f"its kernel failed a trial against the plain loop: {fault}"
 
 
 @ntb.hookimpl

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import neurobench_temporal as ntb
 from neurobench_temporal import compiler
@@ -27,11 +26,7 @@ class NumbaCpu(ntb.StackBackend):
         for tensor in (x, *layer.parameters()):
             if tensor.device.type != "cpu" or tensor.dtype != torch.float32:
                 return f"it takes float32 on the CPU, not {tensor.dtype} on {tensor.device}"
-        try:
-            compiler.compile_layer(layer, x.device)
-        except compiler.Unsupported as error:
-            return str(error)
-        return None
+        return compiler.kernel_refusal(self, layer, x)
 
     def source(self, layer: ntb.SpikingLayer) -> str:
         from .render import render
@@ -87,12 +82,11 @@ class NumbaCpu(ntb.StackBackend):
 
 
 def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Large products of plain tensors, unless PyTorch's operators are traced or transformed."""
+    """Whether the product is large, of plain tensors, and not being traced or transformed."""
     tensors = [x, weight] if bias is None else [x, weight, bias]
     return (
         _BEATS_BLAS
-        and not (torch.compiler.is_compiling() or is_in_torch_dispatch_mode())
-        and not torch._C._are_functorch_transforms_active()
+        and not compiler.is_transformed()
         and all(
             (t.is_cpu, t.dtype, t.layout) == (True, torch.float32, torch.strided) for t in tensors
         )

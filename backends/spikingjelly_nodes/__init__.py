@@ -13,8 +13,8 @@ from . import flexsn
 from .firing import set_firing
 
 OLD_RELEASE = "0.0.0.0.14"
-CPU_PIECE_STEPS = 32
-"""Its Python loops index the sequence, so the backward pass is quadratic in a call's steps."""
+CPU_CHUNK_STEPS = 32
+"""SpikingJelly's loops index the sequence, so the backward pass is quadratic in a call's steps."""
 
 
 class SpikingJelly(LibraryBackend):
@@ -48,7 +48,7 @@ class SpikingJelly(LibraryBackend):
             return super().run_layer(call, x)
         if layer.fuses_input:
             x, state = layer.feed(x, state, call.start)
-        size = len(x) if x.is_cuda or (has_node and not layer.neuron.stepwise) else CPU_PIECE_STEPS
+        size = len(x) if x.is_cuda or (has_node and not layer.neuron.stepwise) else CPU_CHUNK_STEPS
         if not has_node:
             return flexsn.run(self.library().FlexSN, call, x.float(), state, size)
         node, declared = self.make_node(layer, x)

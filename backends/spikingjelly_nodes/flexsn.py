@@ -4,7 +4,6 @@ A core takes only rows of neurons and may hold no tensor. The compiler's program
 splits branches into rows and leaves what depends on parameters alone to PyTorch.
 """
 
-import copy
 import inspect
 import weakref
 from collections.abc import Callable
@@ -12,18 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import neurobench_temporal as ntb
 from neurobench_temporal import compiler
 
 from .core import Core
 
-_views: weakref.WeakKeyDictionary[ntb.SpikingLayer, ntb.SpikingLayer] = weakref.WeakKeyDictionary()
 _nodes: weakref.WeakKeyDictionary[compiler.Program, tuple[Core, Any]] = weakref.WeakKeyDictionary()
 
 
 def refusal(layer: ntb.SpikingLayer, device: torch.device) -> str | None:
+    """Why FlexSN cannot run this layer, or None."""
     if layer.spec.recurrent:
         return "FlexSN has no recurrent synapses"
     try:
@@ -37,7 +35,7 @@ def refusal(layer: ntb.SpikingLayer, device: torch.device) -> str | None:
 def run(
     flexsn: Callable[..., Any], call: ntb.LayerCall, current: Tensor, state: ntb.State, size: int
 ) -> tuple[Tensor, ntb.State]:
-    """Run the currents in pieces of `size` steps."""
+    """Run the currents through FlexSN in chunks of `size` steps."""
     layer, program = call.layer, _program(call.layer, current.device)
     if program not in _nodes:
         core = Core(program)
@@ -72,11 +70,8 @@ def run(
 
 
 def _program(layer: ntb.SpikingLayer, device: torch.device) -> compiler.Program:
-    """That of the layer without its input synapses, which PyTorch runs."""
-    if layer not in _views:
-        _views[layer] = copy.copy(layer)
-    vars(_views[layer]).update(vars(layer), _modules={**layer._modules, "input": None})
-    return compiler.compile_layer(_views[layer], device)
+    """The program of the layer without its input synapses, which PyTorch runs."""
+    return compiler.compile_layer(compiler.placed(layer, "outside"), device)
 
 
 def _with_fixed_arity(core: Core) -> Callable[..., Any]:
@@ -97,9 +92,10 @@ class _Sums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, binding: compiler.Binding, names: list[str], *values: Tensor) -> Tensor:
         ctx.binding, ctx.names = binding, names
+        ctx.save_for_backward(*values)
         return values[0].new_zeros(binding.program.sum_count, binding.program.widest)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, sums: Tensor) -> Any:
+    @compiler.first_order_only
+    def backward(ctx: Any, _: Any, sums: Tensor) -> Any:
         return None, None, *map(ctx.binding.gradients(sums, []).get, ctx.names)

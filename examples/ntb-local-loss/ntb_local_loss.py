@@ -15,7 +15,7 @@ class LocalLoss(ntb.LearningRule):
     citation = "After Kaiser, Mostafa and Neftci, Frontiers in Neuroscience 2020"
 
     def train_step(self, network, batch, state, update):
-        layers = network.body.chain()
+        layers = network.chain()
         if not layers or network.task.per_step or network.encoder is not None:
             raise ntb.UserError("local-loss needs a plain chain of layers, and one label a sample.")
         x, weights = batch.inputs, network.time_weights(batch.inputs, batch.lengths)

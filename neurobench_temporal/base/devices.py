@@ -1,19 +1,23 @@
-"""Choosing a device, and doing work on it that the caller must not notice."""
+"""Choosing a device, and isolating trial runs from the caller's random state and modes."""
 
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 from .draws import separate_sequences
 from .errors import UserError
+from .torch_private import outside_dispatch_modes
 
 AUTO_DEVICE = "auto"
+_CPU = torch.device("cpu")
 
 
 def usable_device(name: str) -> torch.device:
-    """`auto` is an NVIDIA GPU if there is one. Other GPUs have no kernels, so it passes them by."""
+    """The named device, or a `UserError`. `auto` is an NVIDIA GPU if there is one, else the CPU."""
     if name == AUTO_DEVICE:
         name = "cuda" if torch.cuda.is_available() and torch.version.cuda else "cpu"
     try:
@@ -28,16 +32,27 @@ def made_on(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if device.type == "cpu" else device
 
 
-def forked_random(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+@contextmanager
+def forked_random(device: torch.device = _CPU) -> Iterator[None]:
+    """Restore the random state of Python, NumPy and PyTorch, also on `device`, after the block."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(
+            [] if device.type == "cpu" else [device], device_type=device.type
+        ):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 @contextmanager
 def isolated(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Gradients on, float32, and random numbers that neither shift nor reuse the caller's."""
+    """Run a trial with gradients on, without autocast, and on a fork of the random state."""
     with (
         forked_random(device),
         separate_sequences(),
+        outside_dispatch_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),

@@ -10,7 +10,11 @@ _draws: ContextVar[dict[object, Tensor] | None] = ContextVar("draws", default=No
 
 
 def once_per_sequence(owner: object, draw: Callable[[], Tensor]) -> Tensor:
-    """`draw()`, but the same for all pieces of a sequence that an online rule has cut up."""
+    """Return `draw()`, drawn once for all chunks of a sequence that runs in chunks.
+
+    For randomness that must stay fixed over time, such as a dropout mask. `owner` tells the draws
+    of different modules apart: `ntb.once_per_sequence(self, lambda: torch.rand(batch, size))`.
+    """
     held = _draws.get()
     if held is None:
         return draw()
@@ -20,7 +24,7 @@ def once_per_sequence(owner: object, draw: Callable[[], Tensor]) -> Tensor:
 
 
 def one_sequence() -> AbstractContextManager[None]:
-    """All calls in the block are pieces of one sequence."""
+    """All calls in the block are chunks of one sequence."""
     held = _draws.get()
     return _holding({} if held is None else held)
 

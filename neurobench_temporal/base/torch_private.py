@@ -1,14 +1,63 @@
 """Every use of a private PyTorch API, so that a new release can break this file only."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.utils import stateless
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 outside_dispatch_modes = _disable_current_modes
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+def registered(module: nn.Module) -> tuple[Any, Any, Any]:
+    """The module's own dictionaries of submodules, parameters and buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+def has_hooks(module: nn.Module, *, or_global: bool = True) -> bool:
+    """Whether calling the module runs a forward or backward hook."""
+    every = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or (or_global and (every._global_forward_hooks or every._global_forward_pre_hooks))
+        or (or_global and (every._global_backward_hooks or every._global_backward_pre_hooks))
+    )
+
+
+def swapped(module: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractContextManager[Any]:
+    """In the block, the module has these tensors as its parameters and buffers of those names."""
+    return stateless._reparametrize_module(module, dict(tensors), tie_weights=True)
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """A counter that operations in place raise."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_transformed() -> bool:
+    """Whether PyTorch's operators are being traced, counted or transformed, as by `torch.func`."""
+    return (
+        torch.compiler.is_compiling()
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def record_graph(function: Any, tensors: list[Tensor], decompositions: Any) -> torch.fx.GraphModule:
+    """The ATen operators of `function(tensors)`, run on fake tensors, which have no values."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
+
+    return make_fx(function, decompositions, "fake", _allow_non_fake_inputs=True)(tensors)
 
 
 def schema(operator: Any) -> Any:

@@ -9,10 +9,11 @@ import torch
 from ..base.blame import blaming
 from ..base.devices import isolated
 from ..base.files import PathLike
-from ..plugin.component import Component, describes
+from ..contracts.architecture import Architecture
 from ..plugin.hookspecs import HOOK_OF_KIND
 from ..plugin.ownership import METHOD_KINDS
 from ..plugin.registry import PluginRef, installed
+from ..runs.config.grid import components_of
 from . import backends, methods, studies, tasks
 from .outcomes import CheckFailed, NotApplicable
 from .subject import Subject
@@ -29,7 +30,7 @@ _CHECKS_OF_KIND = {
 
 @dataclass(frozen=True)
 class Check:
-    """Call it. It raises `CheckFailed`, or returns a note on what it found."""
+    """One check of one component. Calling it returns a note, or raises `CheckFailed`."""
 
     subject: Subject
     function: Callable[[Subject], str]
@@ -53,20 +54,23 @@ class Check:
             return False, str(reason)
 
 
-def _checks_of(component: type[Component]) -> list[Callable[[Subject], str]]:
+def _checks_of(component: Any) -> list[Callable[[Subject], str]]:
     found: list[Callable[[Subject], str]] = list(_CHECKS_OF_KIND[component.kind])
-    if component.kind == "architecture" and describes(component, "last_output", "forward"):
+    if component.kind == "architecture" and component.last_output is not Architecture.last_output:
         found.append(methods.the_last_output_ends_the_whole_sequence)
     return found
 
 
 def checks(plugin: PluginRef, *, data_dir: PathLike | None = None, **settings: Any) -> list[Check]:
-    """The checks for a name, a class, or all that a file defines. `settings` are as for a run."""
+    """Return the checks of `ntb check` for a name, a class, `FILE.py[:NAME]` or a data file.
+
+    `settings` are as for a run. Call each check: it raises `CheckFailed` if it does not pass.
+    """
     # By its own kind, since a name that is also a file's could stand for a task's data.
     named = installed().components.get(plugin) if isinstance(plugin, str) else None
     return [
         Check(subject, function)
-        for component in ([named] if named else installed().resolve(plugin, *HOOK_OF_KIND))
+        for component in ([named] if named else components_of(plugin, (*HOOK_OF_KIND,)))
         for subject in [Subject(component, settings, data_dir)]
         for function in _checks_of(component)
     ]

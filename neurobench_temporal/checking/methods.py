@@ -4,30 +4,40 @@ import io
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..base.errors import Incompatible
+from ..base.snapshot import undoing
+from ..compiler.cache import FAILED_TRIAL
+from ..contracts.shortcuts import lapse
 from ..energy import estimate_energy
 from ..layers.agreement import coarse, coarsen_weights, difference, disagreement
-from ..layers.backend_choice import AUTO, choose_backend, plain_loop
+from ..layers.backend_choice import AUTO, Refused, plain_loop
 from ..layers.layer import SpikingLayer
-from ..layers.own_kernels import with_own_kernel
 from ..network.network import Network
+from ..network.plan import TIME_CHUNKS
 from ..plugin.registry import installed
 from ..runs.train.training import Trainer
 from .outcomes import CheckFailed, NotApplicable, require
-from .subject import Noise, Subject
+from .plans import plan_fault
+from .subject import LabelledNoise, Noise, Subject
 
 _GRADIENT_ROUNDS = 6
 _TIMED_ROUNDS = 5
+_STEP_KINDS: list[tuple[Any, dict[str, Any]]] = [
+    (LabelledNoise, {"readout": "last"}),
+    (LabelledNoise, {"readout": "sum", "rate_penalty": 0.5}),  # With padding.
+    (LabelledNoise, {"recurrent": True}),
+    (Noise, {}),
+]
 
 
 def _forms(subject: Subject) -> Iterator[Trainer]:
-    """Feed-forward, and recurrent if that has a meaning."""
+    """Trainers of a feed-forward network and, if the method allows one, a recurrent network."""
     yield subject.trainer()
     with suppress(Incompatible):
         yield subject.trainer(recurrent=True)
@@ -48,14 +58,34 @@ def backends_agree_with_the_plain_loop(subject: Subject) -> str:
             continue
         like = torch.empty(0, device=backend.device_type or "cpu")
         for layer in layers.values():
-            layer.backend = name
-            if reason := with_own_kernel(backend, layer.to(like), like).refusal(layer, like):
-                notes |= {f"{name} refuses: {reason}": None} if backend.priority > 0 else {}
-            elif fault := disagreement(layer, name, like.device):
-                raise CheckFailed(f"On {name}, in a {_form(layer)} layer, {fault}.")
-            else:
-                notes[name] = None
+            layer.to(like).backend = name
+            try:
+                fault = disagreement(layer, name, like.device)
+            except Refused as refusal:
+                notes |= dict.fromkeys(refusal.args if backend.priority > 0 else ())
+                require(FAILED_TRIAL not in str(refusal), f"{refusal.args[0]}.")
+                continue
+            require(not fault, f"On {name}, in a {_form(layer)} layer, {fault}.")
+            notes[name] = None
     return ", ".join(notes)
+
+
+def every_plan_agrees_with_the_plain_one(subject: Subject) -> str:
+    count = 0
+    for task, settings in _STEP_KINDS:
+        try:
+            trainer = subject.trainer(task, **settings)
+        except Incompatible:
+            continue
+        network, batch = trainer.network, next(trainer.data.train.batches(8))
+        if settings.get("readout") == "sum":
+            batch = batch._replace(lengths=len(batch.inputs) - torch.arange(len(batch.targets)))
+        if _is_random(network, batch.inputs):  # Each chunk would draw numbers of its own.
+            network.switched_off |= {TIME_CHUNKS}
+        fault, plans = plan_fault(network, batch, trainer.rule)
+        require(not fault, f"{fault}.")
+        count += plans
+    return f"{count} plans"
 
 
 def _form(layer: SpikingLayer) -> str:
@@ -120,9 +150,10 @@ def _evaluating(subject: Subject) -> tuple[Network, Tensor]:
 def _output(network: Network, x: Tensor, cuts: tuple[int, ...] = ()) -> Tensor:
     torch.default_generator.manual_seed(1)
     pieces, state = [], None
-    for piece in x.tensor_split(cuts):
-        output, state = network(piece, state)
-        pieces.append(output)
+    with undoing(network):  # So that other random generators repeat too.
+        for piece in x.tensor_split(cuts):
+            output, state = network(piece, state)
+            pieces.append(output)
     return torch.cat(pieces)
 
 
@@ -139,16 +170,24 @@ def state_carries_over_a_split_sequence(subject: Subject) -> str:
         for flag in ("carries_state", "stepwise"):
             if not getattr(layer.neuron, flag):
                 raise NotApplicable(f"{layer.neuron.name} declares {flag} = False")
-        if _draws_noise(layer):
-            raise NotApplicable("its signals are random, and each piece draws its own")
+    if _is_random(network, x):
+        raise NotApplicable("it draws random numbers, and each chunk draws its own")
     cuts = (1, len(x) // 2)
-    _require_same(_output(network, x, cuts), _output(network, x), "Run in three pieces")
+    _require_same(_output(network, x, cuts), _output(network, x), "Run in three chunks")
     return ""
 
 
-def _draws_noise(layer: SpikingLayer) -> bool:
-    first, second = (layer.plan(2, 2, None, torch.empty(0)).signals for _ in range(2))
-    return difference(first, second, tolerance=0) is not None
+@torch.no_grad()
+def _is_random(network: Network, x: Tensor) -> bool:
+    """Whether a second pass in evaluation gives other spikes or outputs than the first."""
+    seen: list[Tensor] = []
+    with ExitStack() as hooks:
+        for module in (network, *network.spiking_layers().values()):
+            hooks.enter_context(module.register_forward_hook(lambda *a: seen.append(a[2][0])))
+        network.eval()(x)
+        first = len(seen)
+        network(x)
+    return not all(map(torch.equal, seen[:first], seen[first:]))
 
 
 def no_look_ahead(subject: Subject) -> str:
@@ -164,6 +203,8 @@ def no_look_ahead(subject: Subject) -> str:
 
 def the_last_output_ends_the_whole_sequence(subject: Subject) -> str:
     network, x = _evaluating(subject)
+    if reason := lapse(network.body, "last_output"):
+        raise NotApplicable(reason)
     with torch.no_grad():
         for piece in (x, x[1:], x[:1]):
             expected = network.body(piece, None, None)[0][-1]
@@ -202,11 +243,11 @@ def operations_are_counted(subject: Subject) -> str:
 
 
 def speed_up(subject: Subject) -> str | None:
-    """A training step under `auto` against one on the plain loop, if they differ."""
+    """Time a training step under `auto` against the plain loop. None if no kernel runs."""
     size: dict[str, Any] = {"width": 128, "steps": 100, "samples": 64}
     sides = [subject.trainer(backend=name, **size) for name in (AUTO, plain_loop().name)]
-    layers = sides[0].network.spiking_layers().values()
-    used = {choose_backend(layer, torch.empty(0)).name for layer in layers} - {plain_loop().name}
+    plan = sides[0].plan()
+    used = {layer.backend.name for layer in plan.layers.values()} - {plain_loop().name}
     if not used:
         return None
     seconds: list[list[float]] = [[], []]
@@ -224,6 +265,7 @@ def speed_up(subject: Subject) -> str | None:
 
 CHECKS = [
     backends_agree_with_the_plain_loop,
+    every_plan_agrees_with_the_plain_one,
     gradients_reach_every_parameter,
     state_carries_over_a_split_sequence,
     no_look_ahead,

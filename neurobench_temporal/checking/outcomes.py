@@ -2,11 +2,11 @@
 
 
 class CheckFailed(AssertionError):
-    """A component breaks its contract."""
+    """Raised by a check of `ntb.checks` when a component breaks its contract."""
 
 
 class NotApplicable(Exception):
-    """A component declares that it has not got the property, or it has no meaning here."""
+    """Raised by a check of a property that the component does not claim to have."""
 
 
 def require(holds: object, otherwise: str) -> None:

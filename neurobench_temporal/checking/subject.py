@@ -13,6 +13,7 @@ from ..base.files import PathLike
 from ..contracts.task import Task
 from ..data.batches import Data, TensorSplit
 from ..plugin.component import option
+from ..plugin.registry import Claim
 from ..runs.config.grid import expand
 from ..runs.train.runner import prepare
 from ..runs.train.training import Trainer
@@ -54,6 +55,8 @@ class LabelledNoise(Noise):
 
 @dataclass(frozen=True, eq=False)
 class Subject:
+    """A component under check, with the user's settings for it."""
+
     component: Any
     settings: Mapping[str, Any]
     data_dir: PathLike | None
@@ -61,7 +64,7 @@ class Subject:
     def trainer(
         self, task: type[Task] = LabelledNoise, width: int = 16, **settings: Any
     ) -> Trainer:
-        """A new network with this method, which `Incompatible` may refuse."""
+        """A trainer of a small new network with this method. May raise `Incompatible`."""
         depth = len(getattr(self.component, "training_keys", {}).get("hidden", range(2)))
         values = {"hidden": (width,) * depth, "backend": "torch", "device": "cpu", **settings}
 
@@ -76,8 +79,13 @@ class Subject:
                 raise
         return build(pictures=True, steps=6, samples=3, hidden=(8,) * depth)
 
+    @property
+    def reference(self) -> Any:
+        """What `--task` takes for this task: its class, or the path that it has claimed."""
+        return self.component.path if isinstance(self.component, Claim) else self.component
+
     @functools.cached_property
     def task_trainer(self) -> Trainer:
-        """This task with its default methods."""
-        grid = expand([self.component], [], {"device": "cpu", **self.settings})
+        """A trainer for this task with its default methods."""
+        grid = expand([self.reference], [], {"device": "cpu", **self.settings})
         return prepare(grid.cells[0], self.data_dir)

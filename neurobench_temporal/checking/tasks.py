@@ -26,7 +26,7 @@ def _first_batches(split: Split) -> Iterator[Batch]:
 
 
 def loads_the_same_data_every_time(subject: Subject) -> str:
-    task = expand([subject.component], [], subject.settings).cells[0].task.create()
+    task = expand([subject.reference], [], subject.settings).cells[0].task.create()
     torch.default_generator.manual_seed(0)  # As a run does.
     again = task.load(data_directory(subject.data_dir)).describe()
     require(

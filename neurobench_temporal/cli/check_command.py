@@ -17,7 +17,7 @@ from .training_options import grouped
     "plugins",
     nargs=-1,
     required=True,
-    metavar="NAME|FILE.py...",
+    metavar="NAME|FILE.py[:NAME]|DATA...",
     shell_complete=names_of(*HOOK_OF_KIND),
 )
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="As for a run.")

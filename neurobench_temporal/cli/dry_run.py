@@ -1,5 +1,6 @@
 """Shows cells instead of training them: as settings, as JSON or as shell commands."""
 
+import contextlib
 import json
 import shlex
 import sys
@@ -9,25 +10,64 @@ from typing import Any
 
 import click
 
+from ..base.devices import forked_random
 from ..base.errors import UserError
 from ..contracts.path_task import PathTask
+from ..data.downloads import may_download
 from ..plugin.options import as_typed
 from ..plugin.registry import installed
 from ..runs.config.settings import Settings, Source, resolve
 from . import display
+
+_MOST_PLANS = 8
 
 
 def show_cells(cells: Sequence[Settings], request: Any) -> None:
     if request.commands:
         click.echo("\n".join(command_of(cell, request) for cell in cells))
         return
+    plans: dict[str, Any] = {}
     for cell in cells:
+        unseeded = repr(cell.config() | {"seed": 0})
+        if unseeded not in plans and len(plans) < _MOST_PLANS:
+            plans[unseeded] = _plan(cell, request.data_dir)
+        plan = plans.get(unseeded, f"only the first {_MOST_PLANS} of a grid are planned")
         if request.as_json:
-            click.echo(json.dumps({"config": cell.config(), "origins": cell.origins}))
+            described = plan if isinstance(plan, dict) else None
+            click.echo(
+                json.dumps({"config": cell.config(), "origins": cell.origins, "plan": described})
+            )
         else:
             display.show_settings(cell)
+            _show_plan(plan)
     if len(cells) > 1:
         click.echo(f"{len(cells):,} runs. --commands lists them, one a line.", err=True)
+
+
+def _plan(cell: Settings, data_dir: Path | None) -> dict[str, Any] | str:
+    """The plan of the cell's training step, or why it is not known. Nothing is downloaded."""
+    from ..runs.train.runner import prepare
+
+    allowed = may_download.set(False)
+    try:
+        with forked_random(), contextlib.redirect_stdout(sys.stderr):
+            return prepare(cell, data_dir).plan().describe()
+    except UserError as error:  # The run may be meant for a machine with the data and a GPU.
+        return str(error)
+    finally:
+        may_download.reset(allowed)
+
+
+def _show_plan(plan: dict[str, Any] | str) -> None:
+    if isinstance(plan, str):
+        display.say(f"No plan: {plan}", "")
+        return
+    rows = [(key, as_typed(plan[key])) for key in ("body", "time", "loss", "replayable")]
+    for name, layer in plan["layers"].items():
+        rows.append((name, f"{layer['backend']}, input synapses: {layer['input']}"))
+    rows += [(f"declined: {shortcut}", reason) for shortcut, reason in plan["declined"].items()]
+    display.print_table(["plan of a training step", ""], rows)
+    display.say("")
 
 
 def command_of(cell: Settings, request: Any) -> str:

@@ -47,10 +47,7 @@ def run_command(request: Request, show_kernels: bool) -> None:
 
 
 def _show_kernels(settings: Settings, data_dir: Path | None) -> None:
-    from ..layers.backend_choice import choose_backend
     from ..runs.train.runner import prepare
 
-    network = prepare(settings, data_dir).network
-    for name, layer in network.spiking_layers().items():
-        backend = choose_backend(layer, network.decoder.weight)
+    for name, (layer, backend, _) in prepare(settings, data_dir).plan().layers.items():
         click.echo(f"# {name} on {backend.name}\n{backend.source(layer) or '# No generated code.'}")

@@ -5,12 +5,14 @@
 passes of a time loop.
 """
 
-from .cache import compile_layer
+from ..base.torch_private import is_transformed
+from ..layers.agreement import layer_tensors
+from ..layers.placement import placed
+from .cache import compile_layer, kernel_refusal
 from .first_order import first_order_only
 from .ir import Field, Node, Op, Unsupported, join_branches
 from .program import Binding, Program
 from .schedule import Buffer, Loop, Outer, Pass, Place, Pointwise, Product
-from .trace import layer_tensors
 
 __all__ = [
     "Binding",
@@ -28,6 +30,9 @@ __all__ = [
     "Unsupported",
     "compile_layer",
     "first_order_only",
+    "is_transformed",
     "join_branches",
+    "kernel_refusal",
     "layer_tensors",
+    "placed",
 ]

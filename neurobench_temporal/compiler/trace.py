@@ -1,24 +1,24 @@
 """Records a layer's step, and the backward step that PyTorch derives from it, as one graph."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from ..base.blame import PluginError
 from ..base.devices import isolated
+from ..base.torch_private import record_graph, schema, swapped
 from ..contracts.state import State
+from ..layers.agreement import layer_tensors
+from ..layers.layer import SpikingLayer
+from ..layers.placement import unplaced
 from .complex_pairs import real_graph
 from .decompositions import decompositions
 from .ir import Unsupported
-
-if TYPE_CHECKING:
-    from ..layers.layer import SpikingLayer
+from .purity import Operations, Reads, Watcher
 
 TRACE_BATCH = 3
 
@@ -28,6 +28,8 @@ Slot = tuple[str, str]
 
 @dataclass(frozen=True)
 class Trace:
+    """The graph of one step forward and backward, and the meaning of its inputs and outputs."""
+
     module: fx.GraphModule
     inputs: dict[Slot, fx.Node]
     """Roles: tensor, input, state, signal, time, state_gradient, output_gradient."""
@@ -37,46 +39,125 @@ class Trace:
     """The gradient of each input that has one."""
 
 
-class _Within(nn.Module):
-    """Calls a function while `functional_call` has swapped the layer's tensors."""
+class ExampleStep:
+    """One step of a layer, forward and backward, as a function of example tensors.
 
-    def __init__(self, layer: SpikingLayer) -> None:
-        super().__init__()
-        self.layer = layer
+    What the layer's code uses on the way is added to `reads`.
+    """
 
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
+    def __init__(self, layer: SpikingLayer, like: Tensor, reads: Reads, batch: int) -> None:
+        self.layer, self.module, self.reads, self.like = layer, unplaced(layer), reads, like
 
+        def rows(*shape: int) -> Tensor:
+            return like.new_zeros(batch, *shape)
 
-def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
-    return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+        with isolated(like.device):
+            x = (
+                rows(layer.spec.in_features or 0)
+                if layer.fuses_input
+                else rows(*layer.current_shape)
+            )
+            with Watcher(self.module, reads, strict=False):
+                call = layer.plan(1, batch, None, x)
+            examples = {("tensor", k): value.detach() for k, value in layer_tensors(layer).items()}
+            examples["input", "x"] = x
+            examples["time", ""] = rows(layer.spec.size)
+            examples["output_gradient", ""] = rows(layer.spec.size)
+            for name, value in call.state.items():
+                examples["state", name] = rows(*value.shape[1:])
+                examples["state_gradient", name] = rows(*value.shape[1:])
+            for name, value in call.signals.items():
+                examples["signal", name] = rows(*value.shape[2:])
+        learned = {("tensor", k) for k, p in layer.named_parameters() if p.is_floating_point()}
+        self.examples = examples
+        self.variables = [
+            s for s in examples if s in learned or s[0] in ("input", "state", "signal")
+        ]
 
+    def observe(self, *, gradients: bool = True) -> list[tuple[Any, str]]:
+        """Run on real tensors and return the forward operations. Raises `Impure`."""
+        watcher = Watcher(self.module, self.reads, strict=True)
+        # On one thread, so that the watcher also follows the backward pass on a GPU.
+        with isolated(self.like.device), torch.autograd.set_multithreading_enabled(False):
+            tensors = [example.clone() for example in self.examples.values()]
+            operations = Operations(watcher, tensors)
+            with torch.set_grad_enabled(gradients):
+                self._run(tensors, watcher, operations)
+        return operations.found
 
-def trace_step(layer: SpikingLayer, device: torch.device) -> Trace:
-    with isolated(device):
-        examples = _examples(layer, device)
-        state_names = [name for role, name in examples if role == "state"]
-        learned = {("tensor", name) for name, _ in layer.named_parameters()}
-        variables = [s for s in examples if s in learned or s[0] in ("input", "state", "signal")]
-        joint = functools.partial(_joint_step, layer, list(examples), variables)
-        # A step that fails on real tensors is wrong, and the plain loop would be no way out.
-        joint([example.clone() for example in examples.values()])
+    def trace(self, *, with_lines: bool = False) -> Trace:
+        """Record the graph. `with_lines` puts the user's line into each node's `stack_trace`."""
+        watcher = (
+            _LineMarker(self.module, self.reads, strict=False) if with_lines else nullcontext()
+        )
         try:
-            module = _record(joint, list(examples.values()), len(layer_tensors(layer)))
+            with isolated(self.like.device), fx.traceback.preserve_node_meta():
+                module = self._record(lambda values: self._run(values, watcher, nullcontext()))
         except Unsupported:
             raise
         except Exception as error:
             raise Unsupported(f"its step cannot be traced: {_cause(error)}") from error
-    placeholders = module.graph.find_nodes(op="placeholder")
-    outputs: Any = module.graph.output_node().args[0]
-    gradients = zip(variables, outputs[len(state_names) :], strict=True)
-    return Trace(
-        module,
-        dict(zip(examples, placeholders, strict=True)),
-        examples,
-        dict(zip(state_names, outputs, strict=False)),
-        {slot: gradient for slot, gradient in gradients if gradient is not None},
-    )
+        state_names = [name for role, name in self.examples if role == "state"]
+        outputs: Any = module.graph.output_node().args[0]
+        gradients = zip(self.variables, outputs[len(state_names) :], strict=True)
+        return Trace(
+            module,
+            dict(zip(self.examples, module.graph.find_nodes(op="placeholder"), strict=True)),
+            self.examples,
+            dict(zip(state_names, outputs, strict=False)),
+            {slot: gradient for slot, gradient in gradients if gradient is not None},
+        )
+
+    def _run(
+        self,
+        tensors: list[Tensor],
+        around_both: AbstractContextManager[Any],
+        around_forward: AbstractContextManager[Any],
+    ) -> list[Tensor | None]:
+        """The next state, and then the gradient of each variable."""
+        given = dict(zip(self.examples, tensors, strict=True))
+        if torch.is_grad_enabled():
+            given |= {slot: given[slot].detach().requires_grad_() for slot in self.variables}
+
+        def of(role: str) -> dict[str, Tensor]:
+            return {name: value for (found, name), value in given.items() if found == role}
+
+        x, state, signals = given["input", "x"], State(of("state")), of("signal")
+        signals["t"], through_input = given["time", ""], self.layer.fuses_input
+        gradients: tuple[Tensor | None, ...] = (None,) * len(self.variables)
+        with swapped(self.module, of("tensor")), around_both:
+            with around_forward:
+                after = self.layer.step(x, state, signals, through_input=through_input)
+            incoming = of("state_gradient")
+            incoming["s"] = incoming["s"] + given["output_gradient", ""]
+            if names := [name for name, value in after.items() if value.requires_grad]:
+                gradients = torch.autograd.grad(
+                    [after[name] for name in names],
+                    [given[slot] for slot in self.variables],
+                    [incoming[name] for name in names],
+                    allow_unused=True,
+                )
+        return [*(after[name] for name in state), *gradients]
+
+    def _record(self, function: Callable[..., Any]) -> fx.GraphModule:
+        def record(target: Any) -> fx.GraphModule:
+            return record_graph(target, list(self.examples.values()), decompositions())
+
+        module = record(function)
+        if any(map(_mutates, module.graph.nodes)):
+            module = record(torch.func.functionalize(lambda values: module(values)))
+        if any(map(_mutates, module.graph.nodes)):
+            raise Unsupported("its step changes an argument or a buffer in place")
+        if in_pairs := real_graph(module, len(layer_tensors(self.layer))):
+            module = record(lambda values: in_pairs(values))
+        return module
+
+
+class _LineMarker(Watcher):
+    """Tells the tracer which line each operation comes from."""
+
+    def _before_line(self, *_: Any) -> None:
+        fx.traceback.set_stack_trace([self.line])
 
 
 def _cause(error: Exception) -> str:
@@ -87,72 +168,5 @@ def _cause(error: Exception) -> str:
     return text
 
 
-def _examples(layer: SpikingLayer, device: torch.device) -> dict[Slot, Tensor]:
-    def rows(*shape: int) -> Tensor:
-        return torch.zeros(TRACE_BATCH, *shape, device=device)
-
-    x = rows(layer.spec.in_features or 0) if layer.fuses_input else rows(*layer.current_shape)
-    call = layer.plan(1, TRACE_BATCH, None, x)
-    examples = {("tensor", name): value.detach() for name, value in layer_tensors(layer).items()}
-    examples["input", "x"] = x
-    examples["time", ""] = rows(layer.spec.size)
-    examples["output_gradient", ""] = rows(layer.spec.size)
-    for name, value in call.state.items():
-        examples["state", name] = rows(*value.shape[1:])
-        examples["state_gradient", name] = rows(*value.shape[1:])
-    for name, value in call.signals.items():
-        examples["signal", name] = rows(*value.shape[2:])
-    return examples
-
-
-def _joint_step(
-    layer: SpikingLayer, slots: list[Slot], variables: list[Slot], tensors: list[Tensor]
-) -> list[Tensor | None]:
-    given = dict(zip(slots, tensors, strict=True))
-    given |= {slot: given[slot].detach().requires_grad_() for slot in variables}
-
-    def of(role: str) -> dict[str, Tensor]:
-        return {name: value for (found, name), value in given.items() if found == role}
-
-    def both_ways() -> list[Tensor | None]:
-        signals = of("signal") | {"t": given["time", ""]}
-        after = layer.step(
-            given["input", "x"], State(of("state")), signals, through_input=layer.fuses_input
-        )
-        incoming = of("state_gradient")
-        incoming["s"] = incoming["s"] + given["output_gradient", ""]
-        gradients: tuple[Tensor | None, ...] = (None,) * len(variables)
-        if names := [name for name, value in after.items() if value.requires_grad]:
-            gradients = torch.autograd.grad(
-                [after[name] for name in names],
-                [given[slot] for slot in variables],
-                [incoming[name] for name in names],
-                allow_unused=True,
-            )
-        return [*(after[name] for name in of("state")), *gradients]
-
-    swapped = {f"layer.{name}": value for name, value in of("tensor").items()}
-    return torch.func.functional_call(_Within(layer), swapped, both_ways)
-
-
-def _record(function: Any, tensors: list[Tensor], parameter_count: int) -> fx.GraphModule:
-    from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
-
-    def record(target: Any) -> fx.GraphModule:
-        # Fake tensors have no values, so none can be baked into the graph by accident.
-        tracer = make_fx(target, decompositions(), "fake", _allow_non_fake_inputs=True)
-        return tracer(tensors)
-
-    module = record(lambda values: function(values))
-    if any(_mutates(node) for node in module.graph.nodes):
-        module = record(torch.func.functionalize(lambda values: module(values)))
-    for node in module.graph.nodes:
-        if _mutates(node):
-            raise Unsupported("its step changes an argument or a buffer in place")
-    if in_pairs := real_graph(module, parameter_count):
-        module = record(lambda values: in_pairs(values))
-    return module
-
-
 def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return bool(getattr(schema(node.target), "is_mutable", False))

@@ -21,7 +21,7 @@ Rate = float | None
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What a run asks of an architecture."""
+    """The sizes and settings of a run, which `Architecture.build` is given."""
 
     in_features: int
     hidden: tuple[int, ...]
@@ -30,7 +30,7 @@ class Blueprint:
     recurrent_last: bool
     """Whether the last of several layers is recurrent too, in a recurrent network."""
     dropout: float
-    """Between hidden layers."""
+    """The share of units to drop between hidden layers."""
     spiking_layer: Callable[..., SpikingLayer]
     """`spiking_layer(size, in_features=None, recurrent=False)`, of the run's chosen methods.
 
@@ -54,12 +54,12 @@ class ParameterGroup:
     parameters: Sequence[nn.Parameter]
     lr: float
     schedule: Schedule | None = None
-    """None follows the run's."""
+    """The schedule of that rate; None follows the run's."""
 
 
 @dataclass(frozen=True)
 class Firing:
-    """What was measured on the test split."""
+    """Firing rates on the test split, which `Architecture.energy_formula` is given."""
 
     input: Rate
     layers: Mapping[SpikingLayer, Rate]
@@ -69,7 +69,7 @@ class Firing:
 
 
 class CountedModule(nn.Module):
-    """A module that tells the energy counter what it computes, as an FFT's operators would not.
+    """A module that declares its work to the energy counter, for operators such as an FFT's.
 
     Its first argument is [..., features], with one row for each step of each sample.
     """
@@ -82,18 +82,22 @@ class CountedModule(nn.Module):
         return None
 
     def operations(self) -> Operations:
-        """Its other work for each row."""
+        """Return the operations for each row, besides those of `synapses`."""
         return Operations(0, 0)
 
 
 class Architecture(Component, nn.Module, ABC):
-    """The body of a network, between the task's input and its readout."""
+    """Base of architectures: the body of a network, between the task's input and its readout.
+
+    Define `build` and `forward`. `chain`, `last_output` and `streams` are optional shortcuts. A
+    subclass that replaces a method loses those of its parent until it declares them again.
+    """
 
     kind = "architecture"
     uses: ClassVar[tuple[str, ...]] = ("neuron", "normalization", "surrogate", "rule")
     """The kinds of method that mean something here. Choosing one of another kind is refused."""
     streams: ClassVar[bool] = False
-    """True if its state lets a sequence run in pieces, with the same result as whole."""
+    """True if its state lets a sequence run in chunks, with the same result as whole."""
     default_methods: ClassVar[Mapping[str, str]] = {}
     """By kind, the methods that it has unless the user chooses others."""
     default_options: ClassVar[Mapping[str, Any]] = {}
@@ -154,7 +158,7 @@ class Architecture(Component, nn.Module, ABC):
 
     @classmethod
     def check(cls, neuron: type[Neuron] | None, recurrent: bool) -> None:
-        """Refuse what has no meaning."""
+        """Raise `Incompatible` if this architecture has no form with that neuron or recurrence."""
         if recurrent and not cls.takes_recurrent:
             raise Incompatible(f"{cls.name} has one form only, so recurrent does not apply.")
         if cls.feeds_currents and neuron and neuron.branch_count is not Neuron.branch_count:

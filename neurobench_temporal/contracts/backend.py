@@ -17,7 +17,7 @@ from .state import State
 
 @dataclass(frozen=True)
 class LayerCall:
-    """A layer with all that its time loop needs but the input."""
+    """One call of a layer, as `Backend.run_layer` gets it: first state, signals and first step."""
 
     layer: SpikingLayer
     state: State
@@ -38,7 +38,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Stack:
-    """Layers that feed one another, and of whose outputs only sums over time are wanted."""
+    """Layers in a row on the input x [T, B, features], of which only `pools` are wanted."""
 
     calls: Sequence[LayerCall]
     x: Tensor
@@ -58,7 +58,7 @@ class CrossEntropyHead:
 
 
 class Backend(Component, ABC):
-    """Runs the time loop of a spiking layer exactly as `layer.step` defines it, or refuses."""
+    """Base of backends: runs a layer's time loop exactly as `layer.step` defines it, or refuses."""
 
     kind = "backend"
     priority: ClassVar[int] = -1
@@ -69,11 +69,14 @@ class Backend(Component, ABC):
     """True if its work may be recorded as a CUDA graph: all is on PyTorch's current stream."""
 
     def unavailable(self) -> str | None:
-        """Why this backend cannot run on this machine, if it cannot."""
+        """Return why this backend cannot run on this machine, or None."""
         return None
 
     def refusal(self, layer: SpikingLayer, x: Tensor) -> str | None:
-        """Why it cannot run this layer on the device and dtype of `x`, if it cannot."""
+        """Return why this backend cannot run the layer on the device and dtype of `x`, or None.
+
+        Unless `x` is empty, its first two sizes are the steps and the batch.
+        """
         return None
 
     @abstractmethod
@@ -92,7 +95,7 @@ class Backend(Component, ABC):
         return False
 
     def source(self, layer: SpikingLayer) -> str | None:
-        """The code that it generates for this layer, if it generates any."""
+        """Return the code generated for this layer, for `--show-kernels`, or None."""
         return None
 
     def activation_bytes(self, layer: SpikingLayer, steps: int, batch: int) -> int:

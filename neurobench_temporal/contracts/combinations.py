@@ -1,4 +1,4 @@
-"""Which methods have a meaning together."""
+"""Which methods can be combined."""
 
 from ..base.errors import Incompatible
 from .neuron import Neuron
@@ -7,7 +7,7 @@ from .rule import LearningRule
 
 
 def check_combination(neuron: type[Neuron], rule: type[LearningRule], recurrent: bool) -> None:
-    """Refuse what has no meaning."""
+    """Raise `Incompatible` if this neuron, rule and recurrence cannot be combined."""
     if not neuron.stepwise and recurrent:
         raise Incompatible(f"{neuron.name} is parallel over time, so it has no recurrent form.")
     if not neuron.stepwise and rule.alters_time():
@@ -21,7 +21,7 @@ def check_combination(neuron: type[Neuron], rule: type[LearningRule], recurrent:
 
 
 def check_trace_decay(neuron: type[Neuron], rule: type[LearningRule]) -> None:
-    """For a rule with traces that was given no decay for them."""
+    """Raise `Incompatible` unless the neuron offers a decay for a rule's traces."""
     if neuron.trace_decay is Neuron.trace_decay:
         raise Incompatible(
             f"{rule.name} needs a decay for its traces, and {neuron.name} has no single decay of "
@@ -30,6 +30,7 @@ def check_trace_decay(neuron: type[Neuron], rule: type[LearningRule]) -> None:
 
 
 def has_stage(neuron: type[Neuron]) -> bool:
+    """Whether the neuron works on the whole sequence of currents before the time loop."""
     return neuron.prepare is not Neuron.prepare
 
 

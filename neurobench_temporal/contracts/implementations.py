@@ -1,4 +1,4 @@
-"""Other implementations of its equations that a neuron can offer to a backend."""
+"""Equivalents of a neuron's `step` that it can offer to a backend."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Moments(NamedTuple):
-    """Of each current [width], over all `rows`. The variance is the biased one."""
+    """The mean and biased variance [width] of a layer's currents, over `rows` steps × samples."""
 
     mean: Tensor
     variance: Tensor
@@ -14,7 +14,7 @@ class Moments(NamedTuple):
 
 
 def mean_and_covariance(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Of the rows of x [T, B, N]."""
+    """Return the mean [N] and the covariance [N, N] of x [T, B, N] over steps and samples."""
     columns = x.permute(2, 0, 1).flatten(1).contiguous()
     centred = columns - (mean := columns.mean(1))[:, None]
     return mean, centred @ centred.T / columns.shape[1]

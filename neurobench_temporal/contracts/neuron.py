@@ -1,6 +1,6 @@
 """The contract of a neuron model."""
 
-import inspect
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from ..base.errors import UserError
 from ..plugin.component import Component, option
 from .implementations import Kernel, LibraryNode
+from .shortcuts import lapse
 from .state import State
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A layer's shape, and what it knows of its network."""
+    """The shape of a neuron's layer and facts of its network; a neuron has it as `self.spec`."""
 
     size: int
     in_features: int | None = None
@@ -28,34 +29,48 @@ class LayerSpec:
     """One dictionary for all layers of a network, for the parameters that they share."""
 
     def require_max_steps(self, method: str) -> int:
+        """Return `max_steps`, or raise a `UserError` that says that `method` needs it."""
         if self.max_steps is None:
             raise UserError(f"{method} has parameters for each step: pass max_steps.")
         return self.max_steps
 
 
 class Operations(NamedTuple):
-    """Multiply-accumulates and accumulates."""
+    """Counts of multiply-accumulates and of accumulates, which the energy model prices."""
 
     macs: float
     acs: float
 
 
+class _Firing(threading.local):
+    function: Callable[[Tensor], Tensor] | None = None
+
+
+firing = _Firing()
+"""Holds the spike function of the layer whose step is running in this thread."""
+
+
 class Neuron(Component, nn.Module, ABC):
     """A neuron model: parameters, an initial state and the equations of one step.
 
-    `initial_state` and `step` are all that most models define.
+    `initial_state` and `step` are all that most models define:
+
+        def initial_state(self, batch):
+            return {"v": 0.0}
+
+        def step(self, current, state):
+            v = 0.9 * state.v * (1 - state.s) + current
+            return self.spike(v - 1), ntb.State(v=v)
     """
 
     kind = "neuron"
     stepwise: ClassVar[bool] = True
-    """False for a model that is parallel over time: it takes no recurrence and no cuts."""
+    """False for a model that is parallel over time: it allows no recurrence and no online rule."""
     carries_state: ClassVar[bool] = True
     """False if every call starts from the initial state, whatever state it is given."""
     recurrent_bias: ClassVar[bool] = True
     surrogate_defaults: ClassVar[Mapping[str, Any]] = {}
     """Options of the surrogate that are part of this model, unless the user sets them."""
-    spike: Callable[[Tensor], Tensor]
-    """1 where its argument is positive, else 0, with the gradient of the layer's surrogate."""
 
     def __init__(self, spec: LayerSpec, **options: Any) -> None:
         super().__init__(**options)
@@ -77,6 +92,15 @@ class Neuron(Component, nn.Module, ABC):
         Besides the model's own variables, `state` has `s`, the last spikes; `t`, the index of this
         step; and this step's row of each signal.
         """
+
+    def spike(self, z: Tensor) -> Tensor:
+        """For use in `step`: 1 where z is positive, else 0, with the surrogate's gradient."""
+        if firing.function is None:
+            raise UserError("self.spike can be called only within a neuron's step.")
+        return firing.function(z)
+
+    def forward(self, current: Tensor, state: State) -> tuple[Tensor, Mapping[str, Tensor]]:
+        return self.step(current, state)  # So that a module hook sees each step.
 
     def signals(self, t: Tensor, batch: int) -> Mapping[str, Tensor]:
         """Values known in advance for the steps `t` [T], each broadcastable to [T, B, N].
@@ -125,17 +149,8 @@ class Neuron(Component, nn.Module, ABC):
         return {}
 
     def implementation(self, backend: str) -> LibraryNode | Kernel | None:
-        """The offer to that backend, unless a subclass may have changed the equations since."""
-        for cls in type(self).__mro__:
-            if "implementations" in vars(cls):
-                break
-            if any(
-                inspect.isroutine(value) or isinstance(value, property)
-                for name, value in vars(cls).items()
-                if not name.startswith("__")
-            ):
-                return None
-        return self.implementations().get(backend)
+        """This backend's entry of `implementations`, unless a subclass has changed the model."""
+        return None if lapse(self, "implementations") else self.implementations().get(backend)
 
     def nir_node(self, dt: float) -> Any:
         """The NIR node that gives these spikes under forward Euler, if there is one.
@@ -146,10 +161,10 @@ class Neuron(Component, nn.Module, ABC):
 
 
 class ResettingNeuron(Neuron):
-    """A model with a reset, which users may keep out of the gradient."""
+    """Base of neurons with a reset. It adds the option `detach_reset`: use `self.resetting(s)`."""
 
     detach_reset: bool = option(False, "Let no gradient through the spike that resets")
 
     def resetting(self, spikes: Tensor) -> Tensor:
-        """The spikes as the reset uses them."""
+        """Return the spikes for the reset term: detached from the gradient if `detach_reset`."""
         return spikes.detach() if self.detach_reset else spikes

@@ -10,11 +10,11 @@ from .neuron import Neuron
 
 
 class Normalization(Component, nn.Module, ABC):
-    """Maps a layer's feed-forward current to the same shape, before the time loop."""
+    """Base of normalizations, which act on a layer's feed-forward current before the time loop."""
 
     kind = "normalization"
     spans_time: ClassVar[bool] = True
-    """False if a step's result depends on no other step, so that sequences may run in pieces."""
+    """False if a step's result depends on no other step, so that sequences may run in chunks."""
 
     def __init__(self, neuron: Neuron, **options: Any) -> None:
         super().__init__(**options)

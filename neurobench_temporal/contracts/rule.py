@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from ..data.batches import Batch
-from ..plugin.component import Component
+from ..plugin.component import Component, option
 from .handles import Network
 
 
 class LearningRule(Component, nn.Module):
-    """Says what passes from one step to the next, and which trace the weight gradient uses.
+    """Base of learning rules: what passes between steps, and what the weight gradient uses.
 
-    As it stands, this class is back-propagation through time.
+    Unchanged, it is back-propagation through time. Override `carry` or set `keeps_state` or
+    `traced_synapses`, and the rule runs fused with every neuron; or override `train_step`.
     """
 
     kind = "rule"
@@ -24,13 +25,16 @@ class LearningRule(Component, nn.Module):
     """Of "input" and "recurrent", those whose weight gradient uses e ← decay · e + spikes."""
     trace_decay: float | None = None
     """That decay; None takes the neuron's."""
+    cuts_every_step: ClassVar[bool] = False
+    """True if no gradient passes from one step to the next, so that training may run in chunks."""
 
     def carry(self, value: Tensor, t: Tensor) -> Tensor:
-        """What step `t` sees of a state variable that the step before left behind."""
+        """Return the value of a state variable that step `t` sees, given its value before."""
         return value
 
     @classmethod
     def alters_time(cls) -> bool:
+        """Whether the time loop differs from that of back-propagation through time."""
         return (
             cls.carry is not LearningRule.carry or not cls.keeps_state or bool(cls.traced_synapses)
         )
@@ -44,4 +48,26 @@ class LearningRule(Component, nn.Module):
         """
         loss, state = network.backward(batch, state)
         update()
+        return loss, state
+
+
+class OnlineRule(LearningRule):
+    """Base of rules under which no gradient passes between steps, so memory does not grow with T.
+
+    Training runs in chunks of time and gives the gradients of the whole sequence. Where a method
+    needs the whole sequence, as a batch norm does, it is held whole, and the plan says why.
+    """
+
+    cuts_every_step = True
+    update_every_step: bool = option(False, "On a per-step task, update the weights at every step")
+
+    def carry(self, value: Tensor, t: Tensor) -> Tensor:
+        return value.detach()
+
+    def train_step(
+        self, network: Network, batch: Batch, state: Any, update: Callable[[], None]
+    ) -> tuple[Tensor, Any]:
+        loss, state = network.backward(batch, state, self, update)
+        if not self.update_every_step:
+            update()
         return loss, state

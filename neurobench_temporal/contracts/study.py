@@ -13,7 +13,7 @@ NO_METHOD = "none"
 
 @dataclass(frozen=True)
 class Cell:
-    """One number of a table."""
+    """One published number of a study's table, with the settings of the run behind it."""
 
     table: str
     task: str
@@ -34,7 +34,7 @@ class Cell:
 
 
 class Study(Component, ABC):
-    """A set of cells. `--recipe NAME` takes its settings from them."""
+    """Base of studies: published cells, for `--recipe NAME` and `ntb reproduce`."""
 
     kind = "study"
 

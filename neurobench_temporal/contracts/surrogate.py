@@ -11,7 +11,7 @@ from ..plugin.component import Between, Component, option
 
 
 class Surrogate(Component, nn.Module, ABC):
-    """What stands for the derivative of the spike. `z` is the potential minus the threshold."""
+    """Base of surrogate gradients of the spike. `z` is the potential minus the threshold."""
 
     kind = "surrogate"
     surrogate_width: float = option(
@@ -20,7 +20,7 @@ class Surrogate(Component, nn.Module, ABC):
 
     @abstractmethod
     def derivative(self, z: Tensor) -> Tensor:
-        """d spike / dz."""
+        """Return what stands in for d spike / dz, with the shape of z."""
 
     def value(self, z: Tensor, signals: Mapping[str, Tensor]) -> Tensor:
         """The forward value, given this step's row of each signal."""

@@ -14,7 +14,7 @@ from ..plugin.component import Component, option
 
 
 class Task(Component, ABC):
-    """Data, a loss and a metric. As it stands: one class per sequence, scored by accuracy."""
+    """Base of tasks: data, a loss and a metric. By default, a class a sequence and accuracy."""
 
     kind = "task"
     takes_path: ClassVar[bool] = False
@@ -58,7 +58,7 @@ class Task(Component, ABC):
         return functional.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)
 
     def score(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """One number for each of the n targets."""
+        """Return a score [n] for logits [n, classes]; `metric_from` gets the mean over a split."""
         return logits.argmax(-1) == targets
 
     def metric_from(self, mean_score: float) -> float:

@@ -3,10 +3,11 @@
 from ..base.errors import UserError
 
 CONTRACT = 1
+"""The version of the plugin contracts that this release implements."""
 
 
 def require_contract(version: int) -> None:
-    """Call this first in a plugin's module, with the `ntb.CONTRACT` that it was written for."""
+    """Raise a `UserError` unless `version` is `ntb.CONTRACT`. A plugin's module calls it first."""
     if version != CONTRACT:
         outdated = "neurobench-temporal" if version > CONTRACT else "the plugin"
         raise UserError(

@@ -18,9 +18,10 @@ _GROWING = (list, deque)
 
 
 class WrappedNeuron(Neuron):
-    """Define `make_node`. Whatever a step of the node changes becomes the plugin's state.
+    """Base of neurons that wrap a stateful module, such as SpikingJelly's or snnTorch's.
 
-    The node gets the layer's surrogate, and keeps its own rule for a tie at the threshold.
+    Define `make_node`. Whatever a step of the node changes becomes the plugin's state. The node
+    gets the layer's surrogate, and keeps its own rule for a tie at the threshold.
     """
 
     spike_attributes: ClassVar[tuple[str, ...]] = ("surrogate_function", "spike_grad")

@@ -19,11 +19,14 @@ from ..contracts.state import TRACES, detached
 from ..data.batches import Split
 from ..layers.activity import Activity, Tally
 from ..layers.layer import SpikingLayer
-from ..network.network import Network, steps_at_once
+from ..layers.synapses import Synapses
+from ..network.network import Network
+from ..network.routes import inference_chunk
 from .counter import OperatorCounter
 from .work import Operand
 
 ENCODER, READOUT = "task encoder", "readout"
+_DENSE = (nn.Linear.forward, Synapses.forward)
 _ACTIVATIONS = (nn.ReLU, nn.Sigmoid)  # What NeuroBench counts, besides spiking neurons.
 _DECLARED = SpikingLayer | CountedModule
 """Modules that declare their cost, so that their operators are not counted."""
@@ -69,9 +72,9 @@ def connections(module: nn.Module) -> dict[str, Tensor]:
     if isinstance(module, CountedModule):
         found["input"] = module.synapses()
     elif isinstance(module, SpikingLayer):
-        if module.input is not None:
+        if isinstance(module.input, nn.Linear):
             found["input"] = module.neuron.input_weight(module.input.weight)
-        if module.recurrent is not None:
+        if isinstance(module.recurrent, nn.Linear):
             found["recurrent"] = module.neuron.recurrent_weight(module.recurrent.weight)
     return {part: weight for part, weight in found.items() if weight is not None}
 
@@ -97,6 +100,8 @@ class Measurement:
         self._open_calls: list[ExitStack] = []
         self._missed = {layer: _CallCount() for layer in self.layers}
         """Each layer's calls that bypassed its hooks, and so were not counted."""
+        # Asked before the hooks below are set, which would keep every sequence whole.
+        self._chunk = inference_chunk(network) if network.streams else None
         with self._hooked():
             state = None
             for batch in split.batches(batch_size):
@@ -115,7 +120,7 @@ class Measurement:
         self.samples += samples
         self.steps += steps * samples
         with one_sequence():
-            for piece in inputs.split(steps_at_once(inputs.device) if network.streams else steps):
+            for piece in inputs.split(self._chunk or steps):
                 with self._counting():
                     x = piece if network.encoder is None else network.encoder(piece)
                 self.input.add(x)
@@ -223,6 +228,10 @@ class Measurement:
             if self._missed[layer].calls > 0:
                 yield f"{name}: its `forward` is called directly. Write layer(x) to have it counted"
             work, output = self.work[name], self.outputs[layer]
+            for part in ("input", "recurrent"):
+                synapses = getattr(layer, part)
+                if synapses is not None and type(synapses).forward not in _DENSE:
+                    yield f"{name}.{part}: what its own forward computes"
             per_neuron: Operations | None = layer.neuron.operations(output.share)
             if per_neuron is None:
                 yield f"{name}: {layer.neuron.name} does not define `operations`"

@@ -38,6 +38,8 @@ class Tally:
 
 @dataclass
 class Activity:
+    """Counts of what enters and leaves a layer. A `StackBackend` adds to `layer.activity`."""
+
     input: Tally = field(default_factory=Tally)
     output: Tally = field(default_factory=Tally)
 

@@ -1,44 +1,63 @@
 """The one comparison that holds every fast path to the plain loop."""
 
-from __future__ import annotations
-
-import copy
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..base.devices import isolated
+from ..base.snapshot import undoing
+from ..base.torch_private import swapped
+from ..contracts.backend import Backend
 from ..contracts.state import TRACES
 from .backend_choice import plain_loop
-
-if TYPE_CHECKING:
-    from ..contracts.backend import Backend
-    from .layer import SpikingLayer
+from .layer import SpikingLayer
+from .placement import unplaced
 
 TOLERANCE = 1e-4
-_CANCELLED = 0.01
-_TRIAL_SEEDS = (0, 1)
+_CANCELLED_SHARE, _ROUNDING = 0.1, 1e-5
+_TRIAL_SEEDS = (0, 1, 2)
+
+Outcome = Mapping[str, Tensor]
+"""Named results to compare. The names of gradients start with `grad.`."""
 
 
 def coarse(tensor: Tensor) -> Tensor:
-    """Sums of such numbers are exact in any order, so rounding cannot flip a spike."""
+    """Round to multiples of 1/64, whose sums are exact in any order and so flip no spike."""
     return (tensor * 64).round() / 64
 
 
 @torch.no_grad()
 def coarsen_weights(module: nn.Module, gain: float = 2.0) -> None:
+    """Scale and round the weights of every linear module, in place."""
     for part in module.modules():
         if isinstance(part, nn.Linear):
             for parameter in part.parameters():
                 parameter.copy_(coarse(gain * parameter))
 
 
+def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    """A layer's parameters and then its buffers, by name."""
+    return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+
+
+@contextmanager
+def on_copies(module: nn.Module) -> Iterator[None]:
+    """Run the block on copies of the module's tensors, and undo whatever else it changes."""
+    copies = {name: value.detach().clone() for name, value in layer_tensors(module).items()}
+    for name, _ in module.named_parameters():
+        copies[name].requires_grad_(copies[name].is_floating_point())
+    with swapped(module, copies), undoing(module):
+        yield
+
+
 def random_call(
     layer: SpikingLayer, steps: int, batch: int, device: torch.device | str = "cpu"
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """An input and a state, all of which ask for a gradient."""
+    """A random input and a random state for the layer, all of which ask for a gradient."""
     features = layer.spec.in_features or layer.width
     # Transposed, so that no axis has the stride that a kernel might assume.
     x = coarse(torch.randn(features, batch, steps)).to(device).permute(2, 1, 0)
@@ -50,15 +69,19 @@ def random_call(
 
 
 def layer_outcome(
-    layer: SpikingLayer, x: Tensor, state: Mapping[str, Tensor], cuts: Sequence[int] = ()
+    layer: Any,
+    x: Tensor,
+    state: Mapping[str, Tensor],
+    cuts: Sequence[int] = (),
+    run: Callable[..., Any] | None = None,
 ) -> dict[str, Tensor]:
-    """Spikes, final state and every gradient, with the sequence split at `cuts`."""
+    """Spikes, final state and every gradient of the layer, or of `run`, split in time at `cuts`."""
     with isolated(x.device, seed=1):
-        final, pieces = state, []
-        for piece in x.tensor_split(list(cuts)):
-            spikes, final = layer(piece, final)
-            pieces.append(spikes)
-    outputs = {"spikes": torch.cat(pieces), **{k: v for k, v in final.items() if k != "t"}}
+        final, chunks = state, []
+        for chunk in x.tensor_split(list(cuts)):
+            spikes, final = (run or layer.forward)(chunk, final)
+            chunks.append(spikes)
+    outputs = {"spikes": torch.cat(chunks), **{k: v for k, v in final.items() if k != "t"}}
     weights = torch.Generator().manual_seed(2)
     terms = [
         (value * torch.randn(value.shape, generator=weights).to(value)).sum()
@@ -70,30 +93,48 @@ def layer_outcome(
 
 
 def gradients(loss: Tensor, sources: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    found = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
+    """The gradient of the loss for each source, as `grad.NAME`; zeros where there is none."""
+    found: Sequence[Tensor] = [torch.zeros_like(source) for source in sources.values()]
+    if loss.requires_grad:
+        found = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
     return {f"grad.{name}": gradient for name, gradient in zip(sources, found, strict=True)}
 
 
 def difference(
-    found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float = TOLERANCE
+    found: Outcome, expected: Outcome, tolerance: float = TOLERANCE, *, cancelling: str = "bias"
 ) -> str | None:
-    """The first tensor that differs by more than `tolerance` times its size, and by how much."""
+    """Describe the first tensor whose error exceeds `tolerance` times its own largest value.
+
+    A norm or a softmax can cancel a gradient, leaving only the rounding of large terms. So those
+    whose names end in `cancelling` are held to a share of the largest gradient, unless they are
+    lost altogether. Elements where `expected` is not finite define no answer, and are left out.
+    """
     if found.keys() != expected.keys():
         return f"it has {sorted(found)}, not {sorted(expected)}"
-    sizes = {name: float(value.detach().abs().max()) for name, value in expected.items()}
-    # A batch norm cancels the input bias, whose gradient is then only the rounding of large terms.
-    floor = _CANCELLED * max((s for k, s in sizes.items() if k.startswith("grad.")), default=0)
+    sizes = {name: _largest(value, value) for name, value in expected.items()}
+    floor = _CANCELLED_SHARE * max([0, *(s for k, s in sizes.items() if k.startswith("grad."))])
     for name, value in expected.items():
         if found[name].shape != value.shape:
             return f"{name} has shape {list(found[name].shape)}, not {list(value.shape)}"
-        size, error = sizes[name], float((found[name] - value).detach().abs().max())
-        if not error <= tolerance * max(1.0, size, floor if _is_bias_gradient(name) else 0):
+        size, error = sizes[name], _largest(found[name] - value, value)
+        may_cancel = name.startswith("grad.") and name.endswith(cancelling)
+        is_lost = size > _ROUNDING * floor and not found[name].any()
+        if not error <= tolerance * max(size, floor if may_cancel and not is_lost else 0):
             return f"{name} differs by {error:.3g}, where its largest value is {size:.3g}"
     return None
 
 
-def _is_bias_gradient(name: str) -> bool:
-    return name.startswith("grad.") and name.endswith("input.bias")
+def _largest(values: Tensor, expected: Tensor) -> float:
+    return float(values.detach().abs().where(expected.isfinite(), 0).max()) if values.numel() else 0
+
+
+def lasting_difference(compare: Callable[[], str | None], device: torch.device) -> str | None:
+    """What `compare` finds under each of a few seeds: rounding flips a spike only now and then."""
+    for seed in _TRIAL_SEEDS:
+        with isolated(device, seed):
+            if (found := compare()) is None:
+                break
+    return found
 
 
 def disagreement(
@@ -103,26 +144,56 @@ def disagreement(
     steps: int = 5,
     batch: int = 11,
 ) -> str | None:
-    """How a backend differs from the plain loop on a small random input, or None if it does not.
+    """Say how a backend differs from the plain loop on a small random input, or return None.
 
-    It works on a copy, and leaves the layer and the random generators as they were.
+    It compares spikes, final state and every gradient by relative error, and leaves the layer and
+    the random generators as they were. A backend that refuses the layer raises a `UserError`.
     """
-    device = torch.device(device)
-    steps = min(steps, layer.spec.max_steps or steps)
-    with isolated(device):
-        twin = copy.deepcopy(layer).requires_grad_()
-        # Whatever is watching the layer must not see the trial.
-        twin.activity = None
-        twin._forward_hooks.clear()
-        vars(twin).pop("forward", None)
-        coarsen_weights(twin)
-        # Rounding can still flip a spike now and then. A fault shows on every input.
-        for seed in _TRIAL_SEEDS:
-            with isolated(device, seed):
-                x, state = random_call(twin, steps, batch, device)
-            outcomes = []
-            for twin.backend in (backend, type(plain_loop())):
-                outcomes.append(layer_outcome(twin, x, state))
-            if (found := difference(outcomes[0], outcomes[1])) is None:
-                break
-    return found
+    kept = {name: getattr(layer, name) for name in ("backend", "backend_used", "activity")}
+
+    def run(chosen: Any, x: Tensor, state: Any) -> Any:
+        layer.backend, layer.activity = chosen, None
+        return layer.forward(x, state)
+
+    try:
+        sides = (backend, type(plain_loop()))
+        return _compare(layer, run, sides, torch.device(device), (steps, batch), TOLERANCE)
+    finally:
+        vars(layer).update(kept)
+
+
+def trial(layer: SpikingLayer, backend: Backend, device: torch.device) -> str | None:
+    """Like `disagreement`, for the time loop alone: no hook, norm or synapse outside it runs."""
+
+    def run(chosen: Backend, x: Tensor, state: Any) -> Any:
+        if not layer.fuses_input:
+            columns = torch.arange(layer.width, device=device) % x.shape[2]
+            x = x[..., columns].unflatten(-1, layer.current_shape)
+        return chosen.run_layer(layer.plan(len(x), x.shape[1], state, x), x)
+
+    # A fault is gross, while trained weights may magnify rounding.
+    return _compare(unplaced(layer), run, (backend, plain_loop()), device, (5, 11), 10 * TOLERANCE)
+
+
+def _compare(
+    layer: SpikingLayer,
+    run: Callable[..., Any],
+    sides: Sequence[Any],
+    device: torch.device,
+    shape: tuple[int, int],
+    tolerance: float,
+) -> str | None:
+    steps, batch = min(shape[0], layer.spec.max_steps or shape[0]), shape[1]
+
+    def outcome(side: Any, x: Tensor, state: Any) -> Outcome:
+        with on_copies(layer):
+            coarsen_weights(layer)
+            return layer_outcome(layer, x, state, run=functools.partial(run, side))
+
+    def compare() -> str | None:
+        with undoing(layer):
+            x, state = random_call(layer, steps, batch, device)
+        found, expected = (outcome(side, x, state) for side in sides)
+        return difference(found, expected, tolerance)
+
+    return lasting_difference(compare, device)

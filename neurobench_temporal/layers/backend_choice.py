@@ -1,16 +1,76 @@
-"""Choosing the backend that runs a layer."""
+"""Chooses the backend that runs a layer, and the place of the layer's input synapses."""
 
 import functools
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..base.errors import UserError
+from ..base.torch_private import has_hooks
 from ..contracts.backend import Backend
 from ..contracts.handles import SpikingLayer
 from ..plugin.registry import installed, logger
 from .own_kernels import with_own_kernel
+from .placement import placed, unplaced
 
 AUTO = "auto"
+
+
+class Refused(UserError):
+    """No backend that the user allowed can run a layer. Its arguments are their reasons."""
+
+    def __str__(self) -> str:
+        return f"Refused, as {'; '.join(self.args)}. Choose the backend {AUTO!r}."
+
+
+class LayerPlan(NamedTuple):
+    """How one layer runs."""
+
+    layer: SpikingLayer
+    """The layer as the backend gets it, with its input synapses in `layer.input_place`."""
+    backend: Backend
+    declined: Mapping[str, str]
+    """Why each faster backend was passed over."""
+
+    def announce(self) -> None:
+        """Record the backend on the layer, and warn once if `auto` fell back on the plain loop."""
+        layer = unplaced(self.layer)
+        layer.backend_used = self.backend.name
+        if layer.backend == AUTO and self.backend.priority == 0:
+            why = "; ".join(self.declined.values()) or "there are no kernels for this device"
+            _say_once(f"Using the plain loop, which is slow, as {why}.")
+
+
+def plan_layer(layer: SpikingLayer, x: Tensor) -> LayerPlan:
+    """The fastest backend that `layer.backend` allows for an input like x [T, B, features]."""
+    allowed: dict[Backend, str | None] = dict.fromkeys(candidates(layer.backend))
+    if layer.backend == AUTO:
+        allowed = {b: r for b, r in _automatic().items() if b.device_type in (None, x.device.type)}
+    declined = {}
+    for general, unavailable in allowed.items():
+        backend = with_own_kernel(general, layer, x)
+        moves_out = layer.fuses_input and backend.prefers_current(layer, x.shape[:2])
+        looped = placed(layer, "outside") if moves_out else layer
+        if unavailable:
+            declined[backend.name] = f"the {backend.name} backend cannot run here: {unavailable}"
+        elif reason := (backend.priority and _hook_in_step(layer)) or backend.refusal(looped, x):
+            declined[backend.name] = (
+                f"the {backend.name} backend cannot run {layer.neuron.name}: {reason}"
+            )
+        else:
+            return LayerPlan(looped, backend, declined)
+    raise Refused(*declined.values())
+
+
+def _hook_in_step(layer: SpikingLayer) -> str | None:
+    for name in ("neuron", "surrogate", "recurrent"):
+        part = getattr(layer, name)
+        for path, module in () if part is None else part.named_modules(prefix=name):
+            # A profiler's global hooks are no reason to refuse a backend that the user has named.
+            if has_hooks(module, or_global=layer.backend == AUTO):
+                return f"`{path}` has a hook, which must be called at every step"
+    return None
 
 
 @functools.cache
@@ -43,30 +103,9 @@ def plain_loop() -> Backend:
 
 
 def product_backend(name: str | type[Backend], x: Tensor) -> Backend:
-    """The fastest allowed backend for the device of `x`."""
+    """The fastest allowed backend for a matrix product on the device of `x`."""
     fitting = (b for b in candidates(name) if b.device_type in (None, x.device.type))
     return next(fitting, None) or plain_loop()
-
-
-def choose_backend(layer: SpikingLayer, x: Tensor) -> Backend:
-    """The fastest allowed backend that takes the layer, which then records it."""
-    allowed: dict[Backend, str | None] = dict.fromkeys(candidates(layer.backend))
-    if layer.backend == AUTO:
-        allowed = {b: r for b, r in _automatic().items() if b.device_type in (None, x.device.type)}
-    refusals = []
-    for general, unavailable in allowed.items():
-        backend = with_own_kernel(general, layer, x)
-        if unavailable:
-            refusals.append(f"the {backend.name} backend cannot run here: {unavailable}")
-        elif reason := backend.refusal(layer, x):
-            refusals.append(f"the {backend.name} backend cannot run {layer.neuron.name}: {reason}")
-        else:
-            if layer.backend == AUTO and backend.priority == 0:
-                why = "; ".join(refusals) or f"there are no kernels for {x.device.type}"
-                _say_once(f"Using the plain loop, which is slow, as {why}.")
-            layer.backend_used = backend.name
-            return backend
-    raise UserError(f"Refused, as {'; '.join(refusals)}. Choose the backend {AUTO!r}.")
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from ..contracts.moments import Moments
 
 
 class SequenceBatchNorm(nn.BatchNorm1d):
-    """Batch norm over steps and samples together, which leaves padding out."""
+    """Batch norm of x [T, B, N] over steps and samples. `norm(x, mask)` leaves padding out."""
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:

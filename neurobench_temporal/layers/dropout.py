@@ -9,7 +9,7 @@ from ..base.draws import once_per_sequence
 
 
 class Dropout(nn.Dropout):
-    """On the CPU, NumPy draws the mask, several times faster. PyTorch's seed still decides it."""
+    """An `nn.Dropout` whose mask NumPy draws on the CPU, which is faster, from PyTorch's seed."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and 0 < self.p < 1 and input.is_cpu):
@@ -20,7 +20,7 @@ class Dropout(nn.Dropout):
 
 
 class LockedDropout(nn.Module):
-    """Dropout with one mask [B, N] for all steps."""
+    """Dropout on x [T, B, N] with one mask [B, N] for all steps. `share` is the part dropped."""
 
     def __init__(self, share: float) -> None:
         super().__init__()

@@ -35,7 +35,11 @@ def spiking_layer(
     """Make a layer of `size` neurons for any PyTorch model.
 
     With `in_features` the layer owns its input synapses; without, its input is the current.
-    `options` go to the methods that declare them. No recipe applies.
+    `options` go to the methods that declare them. No recipe applies. A wrong name or value raises
+    a `UserError`.
+
+        layer = ntb.spiking_layer("lif", 128, in_features=2, threshold=0.3)
+        spikes, state = layer(torch.rand(100, 32, 2))  # [steps, batch, features]
     """
     shape = _Shape.parse(
         {"size": size, "in_features": in_features, "max_steps": max_steps, "recurrent": recurrent}

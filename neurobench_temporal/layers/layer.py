@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.nn import functional
 from ..base.blame import blaming
 from ..base.devices import made_on
 from ..base.errors import UserError, unknown
+from ..base.torch_private import has_hooks
 from ..contracts.backend import Backend, LayerCall
 from ..contracts.combinations import (
     check_combination,
@@ -21,21 +22,28 @@ from ..contracts.combinations import (
     has_stage,
     whole_sequence_method,
 )
-from ..contracts.neuron import LayerSpec, Neuron
+from ..contracts.neuron import LayerSpec, Neuron, firing
 from ..contracts.normalization import Normalization
 from ..contracts.rule import LearningRule
+from ..contracts.shortcuts import lapse
 from ..contracts.state import TRACES, State
 from ..contracts.surrogate import Surrogate
 from ..data.batches import padding_mask
 from ..plugin.component import Choice
 from .activity import Activity
-from .backend_choice import AUTO, choose_backend
+from .backend_choice import AUTO, plan_layer
+from .placement import SCALE, SHIFT, InputPlace
 from .step_numbers import step_numbers
-from .step_results import as_complex, as_pairs, declared_value, next_state
-from .synapses import Linear, advance_trace, make_synapses, require_synapses, transmit
-
-SCALE, SHIFT = "folded.scale", "folded.shift"
-InputPlace = Literal["folded", "outside"]
+from .step_results import as_declared, as_stored, declared_value, next_state
+from .synapses import (
+    Linear,
+    RedirectedProduct,
+    advance_trace,
+    is_dense,
+    make_synapses,
+    require_synapses,
+    transmit,
+)
 
 
 @dataclass(frozen=True)
@@ -49,10 +57,23 @@ class Methods:
     backend: str = AUTO
 
 
-class SpikingLayer(nn.Module):
-    """`spikes, state = layer(x)` for x [T, B, features]; `layer(x, state)` carries on."""
+class _LocalCache(dict[Any, Any]):
+    """A dictionary that is empty in any copy or pickle of its owner."""
 
-    _input_place: InputPlace | None = None
+    def __reduce__(self) -> Any:
+        return type(self), ()
+
+
+class SpikingLayer(nn.Module):
+    """A layer of spiking neurons with its synapses. `ntb.spiking_layer` makes one.
+
+    `spikes, state = layer(x)` maps x [T, B, features] to spikes [T, B, size], and
+    `layer(x, state)` carries on from there. `backend` names what may run the time loop, and
+    `backend_used` what last did.
+    """
+
+    unwatched = ("activity", "backend", "backend_used", "programs", "variable_types", "forward")
+    """Bookkeeping on which no compiled step depends."""
 
     def __init__(self, spec: LayerSpec, methods: Methods) -> None:
         super().__init__()
@@ -81,20 +102,22 @@ class SpikingLayer(nn.Module):
         self.backend: str | type[Backend] = methods.backend
         self.backend_used: str | None = None
         self.activity: Activity | None = None
-        self._complex_variables: tuple[str, ...] = ()
+        self.variable_types: dict[str, torch.dtype] = {}
+        self.programs = _LocalCache()
+        self.step_observer: Callable[[Tensor, State], None] | None = None
 
     def forward(
         self, x: Tensor, state: Mapping[str, Tensor] | None = None, lengths: Tensor | None = None
     ) -> tuple[Tensor, State]:
+        """Return the spikes and the final state. Steps past `lengths` [B] are padding."""
         device = x.device.type
         mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         if mixed and x.dtype == torch.get_autocast_dtype(device):
             x = x.float()
-        call, backend = self.begin(x, state), choose_backend(self, x)
-        mask = padding_mask(lengths, len(x))
-        looped, loop_input = self, x
-        if self.fuses_input and backend.prefers_current(self, x.shape[:2]):
-            looped = self.with_input("outside")
+        call = self.begin(x, state)
+        looped, backend, _ = chosen = plan_layer(self, x)
+        chosen.announce()
+        mask, loop_input = padding_mask(lengths, len(x)), x
         if not looped.fuses_input:
             loop_input, fed_state = self.feed(x, call.state, call.start, mask, backend.linear)
             call = LayerCall(looped, fed_state, call.signals, call.start)
@@ -107,46 +130,39 @@ class SpikingLayer(nn.Module):
 
     @property
     def fuses_input(self) -> bool:
-        """Whether the input synapses can run inside the time loop."""
-        if self._input_place is not None:
-            return self.is_folded
-        return self.input is not None and self.norm is None and not has_stage(type(self.neuron))
+        """Whether the input synapses run inside the time loop: nothing must come in between."""
+        return self.norm is None and is_dense(self.input) and not has_stage(type(self.neuron))
 
     @property
-    def is_folded(self) -> bool:
-        """Whether signals stand in for its batch norm."""
-        return self._input_place == "folded"
-
-    def with_input(self, place: InputPlace) -> Self:
-        """A view that shares all with this layer. It is kept, since programs are kept by layer."""
-        views = vars(self).setdefault("_views", {})
-        if place not in views:
-            views[place] = object.__new__(type(self))
-        # A `forward` among the attributes is a passing wrapper, such as the energy counter's.
-        shared = {k: v for k, v in vars(self).items() if k not in ("_views", "forward")}
-        vars(views[place]).update(shared, _input_place=place)
-        return views[place]
+    def input_place(self) -> InputPlace:
+        """Where the input synapses run unless a plan moves them."""
+        return "loop" if self.fuses_input else "outside"
 
     @property
     def streams(self) -> bool:
-        """Whether a sequence gives the same result in pieces as whole."""
-        norm = None if self.norm is None else type(self.norm)
-        return whole_sequence_method(type(self.neuron), norm) is None
+        """Whether its methods declare that a sequence gives the same result in chunks as whole."""
+        if self.norm is not None and (self.norm.spans_time or lapse(self.norm, "spans_time")):
+            return False
+        return whole_sequence_method(type(self.neuron), None) is None
 
     def begin(self, x: Tensor, state: Mapping[str, Tensor] | None = None) -> LayerCall:
-        """Check the arguments of a call, and fill in its state and signals."""
+        """Check the shape of an input, and return the call for it."""
+        self.check_input(x)
+        return self.plan(len(x), x.shape[1], state, x)
+
+    def check_input(self, x: Tensor) -> None:
+        """Raise a `UserError` unless x is floats [T, B, features]."""
         features = self.spec.in_features or self.width
         if x.dim() != 3 or x.shape[2] != features or x.numel() == 0 or not x.is_floating_point():
             raise UserError(
                 f"Expected floats of shape [steps, batch, {features}], "
                 f"found {x.dtype} of shape {list(x.shape)}."
             )
-        return self.plan(len(x), x.shape[1], state, x)
 
     def plan(
         self, steps: int, batch: int, state: Mapping[str, Tensor] | None, like: Tensor
     ) -> LayerCall:
-        """The call for an input of this size, with the device and dtype of `like`."""
+        """Fill in the state and signals of a call, with the device and dtype of `like`."""
         initial = self.initial_state(batch, like)
         given = dict(state or {}) if self.neuron.carries_state else {}
         start = int(given.pop("t", 0))
@@ -164,8 +180,6 @@ class SpikingLayer(nn.Module):
                 **self.neuron.signals(t, batch),
                 **self.surrogate.signals(t, batch, self.spec.size),
             }
-        if self.is_folded:
-            signals |= dict.fromkeys((SCALE, SHIFT), like.new_ones(1, 1, *self.current_shape))
         if not self.rule.keeps_state:
             signals |= {f"initial.{name}": value[None] for name, value in initial.items()}
         signals = {
@@ -175,17 +189,21 @@ class SpikingLayer(nn.Module):
         return LayerCall(self, carried, signals, start)
 
     def initial_state(self, batch: int, like: Tensor | None = None) -> State:
+        """The state before the first step, as floats with the device and dtype of `like`."""
         like = torch.empty(0) if like is None else like
         state = State()
         with made_on(like.device), blaming(type(self.neuron)):
             declared = {"s": 0.0, **self.neuron.initial_state(batch)}
         for name, value in declared.items():
             state[name] = declared_value(self.neuron, name, value, batch, like)
-        self._complex_variables = tuple(name for name in state if state[name].is_complex())
-        state.update({name: as_pairs(state[name]) for name in self._complex_variables})
-        for name in self.rule.traced_synapses:
-            if (synapses := getattr(self, name)) is not None:
-                state[f"{name}_trace"] = like.new_zeros(batch, synapses.in_features)
+        self.variable_types.update({name: value.dtype for name, value in state.items()})
+        state.update({name: as_stored(value, like) for name, value in state.items()})
+        sources = {
+            "input": self.spec.in_features,
+            "recurrent": self.spec.recurrent * self.spec.size,
+        }
+        for name in filter(sources.get, self.rule.traced_synapses):
+            state[f"{name}_trace"] = like.new_zeros(batch, sources[name] or 0)
         return state
 
     def feed(
@@ -197,47 +215,66 @@ class SpikingLayer(nn.Module):
         linear: Linear = functional.linear,
     ) -> tuple[Tensor, State]:
         """The feed-forward current of a whole sequence, and the state that the loop starts from."""
-        current = x
-        if self.input is not None:
-            traces = None
-            if "input_trace" in state:
-                history, decay = [state.input_trace], self._trace_decay()
-                for row in x:
-                    history.append(advance_trace(history[-1], row, decay))
-                traces, state = torch.stack(history[1:]), State(state, input_trace=history[-1])
-            weight = self.neuron.input_weight(self.input.weight)
-            current = transmit(x, weight, self.input.bias, traces, linear).to(x.dtype)
-        if self.is_folded:
-            return current.unflatten(-1, self.current_shape), state
+        current, state = self.input_current(x, state, linear)
         if self.norm is not None:
             current = self.norm(current, step_numbers(start, len(x), x.device), mask)
         return self.neuron.prepare(current.unflatten(-1, self.current_shape), state, mask)
 
+    def input_current(
+        self, x: Tensor, state: State, linear: Linear = functional.linear
+    ) -> tuple[Tensor, State]:
+        """The output [T, B, width] of the input synapses, and the state with their trace."""
+        if self.input is None:
+            return x, state
+        traces = None
+        if "input_trace" in state:
+            history, decay = [state.input_trace], self._trace_decay()
+            for row in x:
+                history.append(advance_trace(history[-1], row, decay))
+            traces, state = torch.stack(history[1:]), State(state, input_trace=history[-1])
+        if is_dense(self.input):
+            weight = self.neuron.input_weight(self.input.weight)
+            return transmit(x, weight, self.input.bias, traces, linear).to(x.dtype), state
+        return self._call_synapses("input", x, traces).to(x.dtype), state
+
     def step(
-        self, x: Tensor, state: State, signals: Mapping[str, Tensor], *, through_input: bool = False
+        self,
+        x: Tensor,
+        state: State,
+        signals: Mapping[str, Tensor],
+        *,
+        through_input: bool = False,
+        equations: Callable[[Tensor, State], Any] | None = None,
     ) -> State:
-        """The state after one step; its `s` is the output.
+        """Take one time step, and return the new state; its `s` is the output.
 
         `x` is the current, or with `through_input` what enters the input synapses.
         `signals` has this step's row [B, N] of each signal, and of the time index `t`.
+        `equations` is a backend's equivalent of `neuron.step`.
         """
+        neuron, types = self.neuron, self.variable_types
         traces = {name: state[name] for name in TRACES if name in state}
-        seen = State(
-            {name: self._carry(name, state, signals) for name in state if name not in traces}
-        )
-        current = self._transmit("input", x, traces) if through_input else x
-        if self.is_folded:
+        seen = {name: self._carry(name, state, signals) for name in state if name not in traces}
+        current = x
+        if through_input:
+            current = self._transmit("input", x, traces)
+        if SCALE in signals:
             current = current * signals[SCALE] + signals[SHIFT]
         if self.recurrent is not None:
-            current = current + self._transmit("recurrent", seen.s, traces)
-        vars(self.neuron)["spike"] = functools.partial(self.surrogate, signals=signals)
-        seen.update({name: as_complex(seen[name]) for name in self._complex_variables})
+            current = current + self._transmit("recurrent", seen["s"], traces)
+        seen = {name: as_declared(value, types.get(name)) for name, value in seen.items()}
+        has_own_hooks = has_hooks(neuron) and type(neuron).forward is Neuron.forward
+        equations = equations or (neuron if has_own_hooks else neuron.step)
+        outer, firing.function = firing.function, functools.partial(self.surrogate, signals=signals)
         try:
-            with blaming(type(self.neuron), type(self.surrogate)):
-                returned = self.neuron.step(current, State(signals, **seen))
+            with blaming(type(neuron), type(self.surrogate)):
+                returned = equations(current, State(signals, **seen))
         finally:
-            del vars(self.neuron)["spike"]
-        return State(next_state(self.neuron, returned, seen), **traces)
+            firing.function = outer
+        after = State(next_state(neuron, returned, seen), **traces)
+        if self.step_observer:
+            self.step_observer(x, after)
+        return after
 
     def _carry(self, name: str, state: State, signals: Mapping[str, Tensor]) -> Tensor:
         if not self.rule.keeps_state:
@@ -246,11 +283,12 @@ class SpikingLayer(nn.Module):
         return self.rule.carry(value, t if value.dim() == 2 else t[..., None])
 
     def _transmit(self, name: str, x: Tensor, traces: dict[str, Tensor]) -> Tensor:
-        synapses: nn.Linear = getattr(self, name)
-        weight = getattr(self.neuron, f"{name}_weight")(synapses.weight)
-        bias, trace = synapses.bias, traces.get(f"{name}_trace")
+        synapses, trace = getattr(self, name), traces.get(f"{name}_trace")
         if trace is not None:
             trace = traces[f"{name}_trace"] = advance_trace(trace, x, self._trace_decay())
+        if not is_dense(synapses):
+            return self._call_synapses(name, x, trace).unflatten(-1, self.current_shape)
+        weight, bias = getattr(self.neuron, f"{name}_weight")(synapses.weight), synapses.bias
         if not (count := self.neuron.branch_count):
             return transmit(x, weight, bias, trace)
         # One product per branch gives kernels rows of neurons, not interleaved branches.
@@ -259,6 +297,14 @@ class SpikingLayer(nn.Module):
             for k in range(count)
         ]
         return torch.stack(branches, -1)
+
+    def _call_synapses(self, name: str, x: Tensor, trace: Tensor | None) -> Tensor:
+        """Call a synapse module that has hooks or a `forward` of its own."""
+        synapses, weight_of = getattr(self, name), getattr(self.neuron, f"{name}_weight")
+        if trace is None and weight_of.__func__ is getattr(Neuron, f"{name}_weight"):
+            return synapses(x)
+        with RedirectedProduct(name, (self.width, x.shape[-1]), weight_of, trace):
+            return synapses(x)
 
     def _trace_decay(self) -> Any:
         return self.neuron.trace_decay() if self.rule.trace_decay is None else self.rule.trace_decay

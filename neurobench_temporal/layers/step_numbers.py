@@ -7,14 +7,17 @@ from ..base.errors import UserError
 
 
 def step_numbers(start: int, steps: int, device: torch.device) -> Tensor:
-    """The `t` that methods get. It knows its end, so that `rows_at` need not ask the device."""
+    """Return the time indices `t`, tagged with their end so that `rows_at` need not read a GPU."""
     t = torch.arange(start, start + steps, device=device)
     vars(t)["end"] = start + steps
     return t
 
 
 def rows_at(table: Tensor, t: Tensor, method: str) -> Tensor:
-    """The rows for the steps `t` of a parameter that has one row for each step."""
+    """Return the rows for the steps `t` [T] of a table [max_steps, ...] with a row for each step.
+
+    Raises a `UserError` that names `method` if the sequence is longer than the table.
+    """
     end = vars(t).get("end") or int(t.max()) + 1
     if end > len(table):
         raise UserError(

@@ -1,4 +1,4 @@
-"""Between a neuron's variables and a layer's state, which holds a complex value as two reals."""
+"""Converts and checks a neuron's variables. A layer's state holds them all as real floats."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,28 +10,32 @@ from ..base.blame import bad_return
 from ..contracts.neuron import Neuron
 
 
-def as_complex(pairs: Tensor) -> Tensor:
-    return torch.complex(pairs[..., 0], pairs[..., 1])
+def as_declared(stored: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """A state variable as the neuron's step sees it: complex, boolean or real."""
+    if dtype is not None and dtype.is_complex:
+        return torch.complex(stored[..., 0], stored[..., 1])
+    return stored != 0 if dtype == torch.bool else stored
 
 
-def as_pairs(value: Tensor) -> Tensor:
-    """[B, N, 2] for a complex [B, N]."""
-    return torch.stack([value.real, value.imag], -1)
+def as_stored(value: Tensor, like: Tensor) -> Tensor:
+    """A state variable as floats: [B, N, 2] for a complex [B, N], and 0 or 1 for a boolean."""
+    if value.is_complex():
+        return torch.stack([value.real, value.imag], -1)
+    return value.to(like.dtype) if value.dtype == torch.bool else value
 
 
 def declared_value(neuron: Neuron, name: str, value: Any, batch: int, like: Tensor) -> Tensor:
-    """An entry of `initial_state` as a tensor [B, N] or [B, N, K], complex if it is."""
+    """An entry of `initial_state` as a tensor [B, N] or [B, N, K]: complex, boolean or float."""
     if name == "t":
         raise bad_return(neuron.initial_state, "declares 't', the time index. Rename it.")
     if isinstance(value, int | float):
-        tensor = like.new_full((), value)
+        tensor = like.new_full((), value, dtype=torch.bool if isinstance(value, bool) else None)
     elif isinstance(value, complex):
         tensor = torch.complex(like.new_full((), value.real), like.new_full((), value.imag))
     else:
         tensor = torch.as_tensor(value)
-        tensor = tensor.to(
-            like.device, like.dtype.to_complex() if tensor.is_complex() else like.dtype
-        )
+        dtype = like.dtype.to_complex() if tensor.is_complex() else like.dtype
+        tensor = tensor.to(like.device, torch.bool if tensor.dtype == torch.bool else dtype)
     try:
         return tensor.expand(batch, neuron.size, *tensor.shape[2:])
     except RuntimeError:
@@ -58,7 +62,7 @@ def next_state(neuron: Neuron, returned: Any, before: Mapping[str, Tensor]) -> d
     for name, value in before.items():
         if problem := _mismatch(after[name], value):
             raise bad_return(neuron.step, f"returned {name!r} {problem}.")
-    return {k: as_pairs(after[k]) if v.is_complex() else after[k] for k, v in before.items()}
+    return {name: as_stored(after[name], before["s"]) for name in before}
 
 
 def _mismatch(found: Any, expected: Tensor) -> str | None:
@@ -68,6 +72,11 @@ def _mismatch(found: Any, expected: Tensor) -> str | None:
         return f"with shape {list(found.shape)}; expected {list(expected.shape)}"
     if found.is_complex() != expected.is_complex():
         return f"as {found.dtype}, but it starts as {expected.dtype}; a complex one starts as 0j"
+    if expected.dtype == torch.bool:
+        return None if found.dtype == torch.bool else f"as {found.dtype}, but it starts as bool"
     if not (found.is_complex() or found.is_floating_point()):
-        return f"as {found.dtype}; expected floats, as self.spike(v - threshold) gives"
+        return (
+            f"as {found.dtype}; expected floats, as self.spike(v - threshold) gives. "
+            "A boolean variable starts as False"
+        )
     return None

@@ -24,7 +24,7 @@ Refusals = dict[str, str | None]
 
 
 def support_table() -> dict[str, dict[str, Refusals]]:
-    """By neuron and usable backend, at default options. Kept on disk, as tracing takes seconds."""
+    """Each usable backend's refusals of each neuron at its defaults, cached on disk."""
     backends = [backend() for backend in installed().of_kind("backend").values()]
     backends = [backend for backend in backends if backend.unavailable() is None]
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -38,7 +38,7 @@ def support_table() -> dict[str, dict[str, Refusals]]:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
-            draft.write_text(json.dumps(table))
+            draft.write_text(json.dumps(table), encoding="utf-8")
     return table
 
 
@@ -57,7 +57,7 @@ def _ask(backend: Backend, neuron: str, devices: list[str]) -> Refusals:
 
 def _refusal(backend: Backend, neuron: str, recurrent: bool, device: str) -> str | None:
     layer = spiking_layer(neuron, 8, in_features=5, recurrent=recurrent, max_steps=4).to(device)
-    x = torch.zeros(4, 2, 5, device=device)
+    x = torch.empty(0, device=device)
     return with_own_kernel(backend, layer, x).refusal(layer, x)
 
 

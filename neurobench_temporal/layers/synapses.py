@@ -6,26 +6,68 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
+from ..base.errors import UserError
 from ..base.memory import FLOAT_BYTES, require_memory
+from ..base.torch_private import is_transformed
 from ..contracts.backend import Backend
+from ..contracts.shortcuts import runs_as
 from .backend_choice import AUTO, product_backend
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Synapses(nn.Linear):
-    """An `nn.Linear` whose product the backend computes, which may skip silent inputs."""
+    """An `nn.Linear` whose product a backend computes, which on the CPU skips inputs that are 0.
+
+    Use it in an architecture wherever spikes pass dense weights.
+    """
 
     backend: str | type[Backend] = AUTO
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
+        if is_transformed() or torch.overrides.has_torch_function((input, self.weight)):
             return super().forward(input)
         return product_backend(self.backend, input).linear(input, self.weight, self.bias)
 
 
+def is_dense(module: nn.Module | None) -> bool:
+    """Whether calling the module is exactly x · weightᵀ + bias, so that a kernel may do it."""
+    return module is not None and runs_as(module, Synapses, nn.Linear)
+
+
+class RedirectedProduct(TorchFunctionMode):
+    """Applies the neuron's mask and the rule's trace to the product in a user's synapse module."""
+
+    def __init__(
+        self, name: str, shape: tuple[int, int], weight_of: Callable[..., Tensor], trace: Any
+    ) -> None:
+        self.name, self.shape, self.weight_of, self.trace = name, shape, weight_of, trace
+        self.products = 0
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = dict(zip(("input", "weight", "bias"), args, strict=False), **(kwargs or {}))
+        if function is not functional.linear or given["weight"].shape != self.shape:
+            return function(*args, **(kwargs or {}))
+        self.products += 1
+        weight = self.weight_of(given["weight"])
+        return transmit(given["input"], weight, given.get("bias"), self.trace)
+
+    def __exit__(self, failure: Any, *details: Any) -> None:
+        super().__exit__(failure, *details)
+        if not failure and self.products != 1:
+            raise UserError(
+                f"The neuron or the rule acts on the weights of the {self.name} synapses, so that "
+                f"module must call torch.nn.functional.linear once with weights "
+                f"{list(self.shape)}. It made {self.products} such calls."
+            )
+
+
 def require_synapses(sources: int, targets: int) -> None:
+    """Raise a `UserError` if that many weights cannot be trained in this machine's memory."""
     require_memory(
         4 * FLOAT_BYTES * sources * targets,  # Weights, gradients and an optimiser's two moments.
         f"Training {sources:,} × {targets:,} synapses",
@@ -34,6 +76,7 @@ def require_synapses(sources: int, targets: int) -> None:
 
 
 def make_synapses(sources: int, targets: int, *, bias: bool = True) -> nn.Linear:
+    """Return `Synapses(sources, targets)`, or raise a `UserError` if they cannot fit in memory."""
     require_synapses(sources, targets)
     return Synapses(sources, targets, bias=bias)
 

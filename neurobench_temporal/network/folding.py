@@ -1,4 +1,4 @@
-"""Takes a batch norm into the kernels, as a scale and a shift of the synapses' current.
+"""Folds a batch norm into the kernels, as a scale and a shift of the synapses' current.
 
 The current is linear in the spikes of the layer below, so its mean and variance follow from their
 mean and covariance. A pass over the layers below finds those without storing any spikes.
@@ -14,36 +14,33 @@ from torch import Tensor
 from ..contracts.backend import LayerCall, StackBackend
 from ..contracts.combinations import has_stage
 from ..contracts.moments import Moments, mean_and_covariance
+from ..contracts.shortcuts import lapse
 from ..data.batches import Batch
-from ..layers.layer import SCALE, SHIFT, SpikingLayer
+from ..layers.layer import SpikingLayer
+from ..layers.placement import SCALE, SHIFT
 from ..layers.step_numbers import step_numbers
-from ..plugin.component import describes
+from ..layers.synapses import is_dense
 
 # Each layer repeats those below it, and a covariance costs as much as that many rows per neuron.
 _MOST_LAYERS, _FEWEST_ROWS_PER_NEURON = 4, 8
 
 
-def folded(layers: Sequence[SpikingLayer], batch: Batch) -> list[SpikingLayer] | None:
-    """The layers with their synapses in the time loop, if all can be and it pays."""
-    if all(layer.fuses_input for layer in layers):
-        return list(layers)
-    rows, widest = batch.inputs.shape[:2].numel(), max(layer.width for layer in layers)
-    pays = len(layers) <= _MOST_LAYERS and rows >= _FEWEST_ROWS_PER_NEURON * widest
-    if not pays or batch.lengths is not None or not all(map(_can_fuse, layers)):
-        return None
-    return [layer if layer.fuses_input else layer.with_input("folded") for layer in layers]
-
-
-def _can_fuse(layer: SpikingLayer) -> bool:
+def fold_refusal(layer: SpikingLayer, chain: Sequence[SpikingLayer], batch: Batch) -> str | None:
+    """Why what lies between this layer's synapses and its neurons cannot be folded, or None."""
     if layer.fuses_input:
-        return True
-    # A trace would have to stand in for the spikes in the gradient of the moments too.
-    if layer.input is None or "input" in layer.rule.traced_synapses:
-        return False
-    if layer.norm is None:
-        return describes(type(layer.neuron), "scale_and_shift", "prepare")
-    is_affine = describes(type(layer.norm), "scale_and_shift", "forward")
-    return is_affine and not has_stage(type(layer.neuron))
+        return "its input synapses are faster outside the time loop on so few samples"
+    if not is_dense(layer.input):
+        return "it has no input synapses, or they have a forward of their own"
+    if "input" in layer.rule.traced_synapses:
+        return "a trace would have to stand in for the spikes in the batch statistics too"
+    if layer.norm is not None and has_stage(type(layer.neuron)):
+        return "it has both a normalization and a stage of the neuron"
+    if batch.lengths is not None:
+        return "batch statistics would have to leave out padding"
+    rows, widest = batch.inputs.shape[:2].numel(), max(other.width for other in chain)
+    if len(chain) > _MOST_LAYERS or rows < _FEWEST_ROWS_PER_NEURON * widest:
+        return "folding a batch norm is slower for a network this deep or a batch this small"
+    return lapse(layer.neuron if layer.norm is None else layer.norm, "scale_and_shift")
 
 
 def with_scales(calls: Sequence[LayerCall], x: Tensor, backend: StackBackend) -> list[LayerCall]:
@@ -51,7 +48,7 @@ def with_scales(calls: Sequence[LayerCall], x: Tensor, backend: StackBackend) ->
     done: list[LayerCall] = []
     for call in calls:
         layer = call.layer
-        if layer.is_folded:
+        if layer.input_place == "folded":
             stage = layer.neuron if layer.norm is None else layer.norm
             moments = functools.partial(_moments, layer, tuple(done), x, backend)
             t = step_numbers(call.start, len(x), x.device)

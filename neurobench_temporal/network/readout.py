@@ -12,7 +12,7 @@ from ..contracts.architecture import Readout
 
 
 def time_weights(readout: Readout, decay: float, x: Tensor, lengths: Tensor | None) -> Tensor:
-    """What each step's logits count [T, B] in a sequence's one prediction; zero on padding."""
+    """The weight [T, B] of each step's logits in a sequence's one prediction; zero on padding."""
     steps, batch = x.shape[:2]
     if lengths is None and x.is_cpu:
         return _without_padding(readout, decay, steps).expand(steps, batch)

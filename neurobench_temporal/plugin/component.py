@@ -144,12 +144,6 @@ class Component:
         """
 
 
-def describes(method: type, shortcut: str, original: str) -> bool:
-    """Whether a class defines the shortcut, and no subclass has changed the original since."""
-    definer = next(c for c in method.__mro__ if {shortcut, original} & vars(c).keys())
-    return shortcut in vars(definer)
-
-
 def code_digest(component: type[Component]) -> str:
     """Hash the files of a component and its base classes, with their local imports."""
     digests = set()

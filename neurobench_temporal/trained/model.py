@@ -13,7 +13,8 @@ from ..base.files import PathLike
 from ..contracts.state import TRACES, detached
 from ..data.batches import Batch, Data, Split, padding_mask
 from ..layers.layer import SpikingLayer
-from ..network.network import Network, NetworkState
+from ..network.model import NetworkState
+from ..network.network import Network
 from ..runs.config.assembly import load_task
 from ..runs.config.settings import Settings
 from .recording import Recording, record

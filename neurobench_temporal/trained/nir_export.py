@@ -62,7 +62,7 @@ def _graph(model: TrainedModel, dt: float) -> Any:
     import nir
 
     network = model.network
-    layers = network.body.chain()
+    layers = network.chain()
     if not layers:
         raise UserError(f"{network.body.name} is no plain chain of spiking layers.")
     if network.encoder is not None:

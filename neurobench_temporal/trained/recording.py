@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..contracts.state import State
-from ..layers.backend_choice import AUTO, candidates
+from ..layers import backend_choice
 from ..layers.layer import SpikingLayer
 
 Pieces = dict[str, list[Tensor]]
@@ -20,6 +20,8 @@ _CURRENT, _OUTPUT = "input current", "s"
 
 @dataclass(frozen=True)
 class Recording:
+    """What one layer did at every step, as `model.record` returns it."""
+
     spikes: Tensor
     """[T, B, N]. Of a module that is no spiking layer, its output."""
     state: State
@@ -54,9 +56,9 @@ def record(
         state = State({name: join(xs).detach() for name, xs in tap.items() if name != _CURRENT})
         norms = State()
         for name, xs in tap.items() if gradients else ():
-            # In float64, since squares of a vanishing gradient underflow.
-            gradient = join([found.get(id(x), torch.zeros_like(x)) for x in xs]).double()
-            norms[name] = gradient.flatten(1).norm(dim=1)
+            # In float64, which MPS lacks, since squares of a vanishing gradient underflow.
+            gradient = join([found.get(id(x), torch.zeros_like(x)) for x in xs])
+            norms[name] = gradient.cpu().double().flatten(1).norm(dim=1)
         main = norms.pop(_CURRENT if _CURRENT in tap else _OUTPUT, None)
         return Recording(state.pop(_OUTPUT), state, main, norms)
 
@@ -67,7 +69,7 @@ def record(
 def plain_loop(layer: SpikingLayer) -> Iterator[None]:
     """Run the layer on the backend that calls `layer.step` at every step."""
     before = layer.backend
-    layer.backend = next(backend.name for backend in candidates(AUTO) if backend.priority == 0)
+    layer.backend = backend_choice.plain_loop().name
     try:
         yield
     finally:
@@ -85,17 +87,14 @@ def _tapped(module: nn.Module) -> Iterator[Pieces]:
         with module.register_forward_hook(keep):
             yield pieces
         return
-    step = module.step
 
-    def watched_step(x: Tensor, *args: Any) -> State:
-        state = step(x, *args)
-        for name, value in {_CURRENT: x, **state}.items():
+    def keep_step(current: Tensor, state: State) -> None:
+        for name, value in {_CURRENT: current, **state}.items():
             pieces[name].append(value)
-        return state
 
-    vars(module)["step"] = watched_step
+    module.step_observer = keep_step
     try:
         with plain_loop(module):
             yield pieces
     finally:
-        del vars(module)["step"]
+        module.step_observer = None

@@ -25,6 +25,7 @@ class BatchNormMLP(MLP):
 
     name = "bn-mlp"
     streams = False
+    chain = MLP.chain
 
     plain_layers: int = ntb.option(2, "The first layers, which have no batch norm", ge=0)
 

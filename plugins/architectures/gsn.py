@@ -46,6 +46,8 @@ class GSN(MLP):
     uses = ("surrogate",)
     default_methods: ClassVar[Mapping[str, str]] = {"surrogate": "triangle"}
     takes_recurrent = False
+    streams = True
+    chain = MLP.chain
 
     threshold: float = ntb.option(0.5, "Firing threshold θ", ge=0)
 

@@ -38,7 +38,10 @@ class MLP(ntb.Architecture):
         return x, final
 
     def chain(self) -> list[Any] | None:
-        return None if self.training and self.dropout else list(self.layers)
+        idle = (
+            type(d) is ntb.LockedDropout and not (d.training and d.share) for d in self.dropouts
+        )
+        return list(self.layers) if all(idle) else None
 
 
 @ntb.hookimpl

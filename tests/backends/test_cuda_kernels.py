@@ -218,4 +218,4 @@ def test_a_gpu_without_cupy_says_once_how_to_get_it(monkeypatch, caplog):
     for neuron in ("lif", "plif"):
         ntb.spiking_layer(neuron, 9)(torch.rand(4, 2, 9))
     assert len(caplog.messages) == 1
-    assert 'pip install "cupy-cuda12x>=14"' in caplog.messages[0]
+    assert 'pip install "cupy-cuda12x>=14.2"' in caplog.messages[0]

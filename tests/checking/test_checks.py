@@ -1,7 +1,10 @@
 """`ntb check`: built-ins pass, and each check catches a planted fault."""
 
+import collections
+import contextlib
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -135,7 +138,7 @@ def test_the_command_reports_each_check_and_fails_if_one_does(cli, tmp_path):
     cli("new-plugin ntb-mine")
     file = tmp_path / "ntb-mine" / "ntb_mine.py"
     result = cli(f"check {file} --set threshold=0.25")
-    assert (result.exit_code, result.stdout.count("  ok ")) == (0, 7)
+    assert (result.exit_code, result.stdout.count("  ok ")) == (0, 8)
     assert "× the plain loop" in result.stdout
 
     file.write_text(file.read_text().replace("def operations", "def costs"))
@@ -143,3 +146,42 @@ def test_the_command_reports_each_check_and_fails_if_one_does(cli, tmp_path):
     assert result.exit_code == 1
     assert "FAILED operations are counted" in result.stdout
     assert cli("check tclfi").exit_code == 2
+
+
+class Bernoulli(Sound):
+    name = "bernoulli"
+
+    def step(self, current, state):
+        v = 0.75 * state.v + current
+        s = self.spike(v - torch.bernoulli(torch.full_like(v, 0.5)))
+        return s, ntb.State(v=v - 0.5 * s)
+
+
+class DelayLine(Sound):
+    name = "delay-line"
+
+    def initial_state(self, batch):
+        self.line = collections.deque([0.0])
+        return {"v": 0.0}
+
+    def step(self, current, state):
+        self.line.append(current)
+        return super().step(self.line.popleft() + current, state)
+
+
+def test_a_random_neuron_passes():
+    assert sum(check.outcome()[0] for check in ntb.checks(Bernoulli)) == len(ntb.checks(Sound)) - 1
+
+
+def test_state_in_a_container_fails_only_the_split_sequence():
+    for check in ntb.checks(DelayLine):
+        with pytest.raises(ntb.CheckFailed) if "split" in check.title else contextlib.nullcontext():
+            assert check.outcome()[0]
+
+
+def test_the_command_takes_one_name_of_a_file_and_a_data_file(cli, tmp_path):
+    cli("new-plugin ntb-mine --kind study")
+    labels = np.arange(40) % 2
+    np.savez(tmp_path / "data.npz", x=np.random.default_rng(0).normal(size=(40, 6)), y=labels)
+    result = cli("check ntb-mine/ntb_mine.py:mine data.npz")
+    assert (result.exit_code, result.stdout.count("  ok ")) == (0, 5)

@@ -10,7 +10,7 @@ from torch import nn
 from twins import TINY_FLAGS, assert_layer_twins, assert_same, layer_outcome, random_call
 
 import neurobench_temporal as ntb
-from neurobench_temporal.layers.backend_choice import choose_backend
+from neurobench_temporal.layers.backend_choice import plan_layer
 from neurobench_temporal.plugin.registry import installed
 
 EXAMPLES = ROOT / "examples"
@@ -154,7 +154,9 @@ def test_a_run_uses_the_kernel(integrator, monkeypatch, tmp_path):
 @pytest.mark.parametrize("options", [{"recurrent": True}, {"rule": "sdbp"}, {"surrogate": "asgl"}])
 def test_a_kernel_is_left_out_where_it_would_be_wrong(integrator, options):
     layer = ntb.spiking_layer(integrator, 5, **options)
-    assert isinstance(choose_backend(layer, torch.zeros(1)), installed().components["numba"])
+    assert isinstance(
+        plan_layer(layer, torch.zeros(1, 1, 1)).backend, installed().components["numba"]
+    )
 
 
 def test_a_kernel_that_forgets_state_is_reported(integrator, monkeypatch):

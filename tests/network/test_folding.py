@@ -13,7 +13,6 @@ import torch
 from twins import assert_same, coarsen_weights, network_outcome, tiny_trainer
 
 import neurobench_temporal as ntb
-from neurobench_temporal.network.folding import folded
 from neurobench_temporal.runs.config.assembly import check_fit
 from ntb_plugins.normalizations.tdbn import TDBN
 
@@ -49,8 +48,8 @@ def network_and_batch(plugins, hidden=(9, 5), steps=19, **settings):
 )
 def test_a_folded_norm_gives_the_same_loss_gradients_and_statistics(plugins, settings):
     network, batch = network_and_batch(plugins, **settings)
-    assert all(layer.is_folded for layer in folded(network.body.chain(), batch))
-    assert_same(outcome(network, batch, "numba"), outcome(network, batch, "torch"))
+    assert {a.layer.input_place for a in network.plan(batch).layers.values()} == {"folded"}
+    assert_same(outcome(network, batch, "numba"), outcome(network, batch, "torch"), cancelling="")
 
 
 def test_a_copy_of_a_folded_network_has_its_own_weights_and_is_freed():
@@ -76,14 +75,15 @@ class Squashed(TDBN):
 @pytest.mark.parametrize(
     "plugins", [[Squashed], ["layernorm"], ["tdbn", "adlif"], ["tdbn", "ottt"]]
 )
-def test_what_is_no_scale_and_shift_stays_outside(plugins):
+def test_a_stage_that_is_not_affine_is_not_folded(plugins):
     network, batch = network_and_batch(plugins)
-    assert folded(network.body.chain(), batch) is None
+    assert "stack" in network.plan(batch).declined
 
 
 def test_padding_keeps_a_norm_outside():
     network, batch = network_and_batch(["tdbn"])
-    assert folded(network.body.chain(), batch._replace(lengths=torch.full((11,), 7))) is None
+    plan = network.plan(batch._replace(lengths=torch.full((11,), 7)))
+    assert "padding" in plan.declined["stack"]
 
 
 @pytest.mark.parametrize(

@@ -35,10 +35,10 @@ def batch_of(steps, dtype=torch.float32):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("steps", [1, 2, 11, 24, 70])
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
-def test_it_equals_the_whole_sequence(name, options, steps, dtype, tolerance, device):
+def test_last_output_equals_the_whole_sequence(name, options, steps, dtype, tolerance, device):
     network = small(name, backend="auto", **options).to(device, dtype)
     batch = batch_of(steps, dtype).to(torch.device(device))
-    assert network.skips_to_last(batch)
+    assert network.plan(batch).body == "last step"
     sources = {"x": batch.inputs.requires_grad_(), **dict(network.named_parameters())}
     weights = 100 * torch.randn(3, 4).to(device)
     with without_tf32(torch.device(device)):
@@ -61,13 +61,13 @@ def test_it_equals_the_whole_sequence(name, options, steps, dtype, tolerance, de
     ],
     ids=str,
 )
-def test_it_is_not_taken_where_other_steps_count(settings, lengths):
+def test_last_output_is_declined_where_other_steps_count(settings, lengths):
     batch = batch_of(24)._replace(lengths=lengths)
-    assert not small("spiking-tcn", **settings).skips_to_last(batch)
+    assert "last step" in small("spiking-tcn", **settings).plan(batch).declined
 
 
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
-def test_the_memory_check_counts_no_more_than_it_keeps(name, options):
+def test_the_memory_check_counts_no_more_than_last_output_keeps(name, options):
     body, kept = small(name, backend="auto", **options).body, {}
 
     def note(tensor):
@@ -79,7 +79,7 @@ def test_the_memory_check_counts_no_more_than_it_keeps(name, options):
     assert 4 * 50 * body.kept_for_last(200) <= sum(storage.nbytes() for storage in kept.values())
 
 
-def test_the_memory_check_allows_for_it_and_for_counting_energy(monkeypatch):
+def test_the_memory_check_allows_for_last_output_and_for_counting_energy(monkeypatch):
     settings = {"hidden": (30, 30), "steps": 1000, "train_size": 20, "test_size": 20}
     last, mean = (tiny_trainer(["tcn"], readout=r, **settings) for r in ("last", "mean"))
     memory = SimpleNamespace(total=10_000_000)
@@ -111,12 +111,12 @@ class Forgetful(Negated):
     last_output = TCN.last_output
 
 
-def test_a_subclass_that_changes_forward_does_not_inherit_it():
+def test_a_subclass_that_changes_forward_does_not_inherit_last_output():
     network, batch = small(Negated), batch_of(24)
     assert torch.equal(network.predict(batch)[0], network(batch.inputs)[0])
 
 
-def test_ntb_check_finds_a_wrong_one():
+def test_ntb_check_finds_a_wrong_last_output():
     (check,) = (check for check in ntb.checks(Forgetful) if "last output" in check.title)
     with pytest.raises(ntb.CheckFailed, match="steps, the output differs"):
         check()

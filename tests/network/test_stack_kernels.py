@@ -23,7 +23,7 @@ def test_readouts(readout, recurrent, padded):
         ["tclif"], hidden=(37, 70, 5), readout=readout, recurrent=recurrent
     ).network
     batch = random_batch(padded=padded)
-    assert network.stacked(batch).backend.name == "numba"
+    assert network.plan(batch).body == "stack"
     outcome = assert_network_twins(network, batch)
     assert outcome["body.layers.0.neuron.coupling_logit"].any()
 

@@ -6,7 +6,6 @@ from torch.nn import functional
 from twins import assert_same, coarse, coarsen_weights, network_outcome, tiny_trainer
 
 import neurobench_temporal as ntb
-from neurobench_temporal.network.network import PIECE_STEPS
 from neurobench_temporal.runs.config.grid import expand
 from ntb_backends.numba_cpu.plan import workspace
 from ntb_tasks.binary_adding import BinaryAdding
@@ -36,24 +35,24 @@ def batch_for(task, steps, *, padded=False):
     ],
 )
 @pytest.mark.parametrize("padded", [False, True])
-def test_pieces_give_the_gradient_of_the_whole(task, plugins, settings, backend, padded):
+def test_chunks_give_the_gradient_of_the_whole(task, plugins, settings, backend, padded):
     trainer = tiny_trainer(
         ["eprop", *plugins], task, hidden=(9, 7), recurrent=True, threshold=0.21, **settings
     )
     coarsen_weights(trainer.network)
-    batch = batch_for(task, 2 * PIECE_STEPS + 7, padded=padded)
+    batch = batch_for(task, 2 * ntb.Network.chunk_steps + 7, padded=padded)
     whole = network_outcome(trainer.network, batch, "torch")
     assert whole["body.layers.0.recurrent.weight"].any()
     assert_same(network_outcome(trainer.network, batch, backend, trainer.rule), whole)
 
 
 @pytest.mark.parametrize(("task", "backend"), [("binary-adding", "torch"), (EveryStep, "numba")])
-def test_online_rules_hold_no_more_for_a_longer_sequence(task, backend):
+def test_online_rules_hold_no_more_for_a_longer_sequence(task, backend, monkeypatch):
     trainer = tiny_trainer(["ottt"], task, hidden=(9, 7), readout="mean", backend=backend)
     lengths = []
-    trainer.network.body.register_forward_hook(lambda _, args, __: lengths.append(len(args[0])))
+    monkeypatch.setattr(trainer.network, "encode", lambda x: lengths.append(len(x)) or x)
     trainer.rule.train_step(trainer.network, batch_for(task, 500), None, trainer.update)
-    assert max(lengths) == PIECE_STEPS
+    assert max(lengths) == ntb.Network.chunk_steps
 
 
 def test_online_kernels_hold_no_more_for_a_longer_sequence(monkeypatch):

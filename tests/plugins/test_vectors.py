@@ -120,7 +120,7 @@ def vector_name(name):
 def test_network(path, loss, backend, monkeypatch):
     monkeypatch.setattr("twins.TINY", {})
     # Online rules then cut these short sequences into pieces, as they do long ones.
-    monkeypatch.setattr("neurobench_temporal.network.online.PIECE_STEPS", 5)
+    monkeypatch.setattr(ntb.Network, "chunk_steps", 5)
     options, tensors = read(path)
     trainer = tiny_trainer(
         [name for name in (options["rule"], options["norm"]) if name],

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...base.devices import usable_device
+from ...base.devices import forked_random, usable_device
 from ...base.errors import UserError
 from ...base.files import PathLike
 from ...base.memory import FLOAT_BYTES, require_memory
@@ -15,11 +15,12 @@ from ...contracts.rule import LearningRule
 from ...contracts.task import Task
 from ...data.batches import Data
 from ...data.downloads import data_directory
-from ...layers.backend_choice import candidates, choose_backend
+from ...layers.backend_choice import candidates
 from ...layers.layer import Methods, SpikingLayer
 from ...layers.synapses import Synapses
-from ...network.network import PIECE_STEPS, Network, NoDecoder
-from ...network.online import OnlineRule
+from ...network.model import NoDecoder
+from ...network.network import Network
+from ...network.plan import LAST_STEP, REPLAY, STACK, StepPlan
 from ...plugin.component import Choice
 from .settings import Settings
 
@@ -27,6 +28,7 @@ _SAMPLES_TO_SHOW_PADDING = 16
 
 
 def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data]:
+    """The run's task and its data."""
     task = settings.task.create()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # A task that draws from this generator still has one data set.
@@ -34,6 +36,7 @@ def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data
 
 
 def build_network(settings: Settings, task: Task, data: Data) -> Network:
+    """The run's untrained network, on its device."""
     keys = settings.keys
     candidates(keys.backend)
     choices: dict[str, Any] = {"rule": Choice(LearningRule), **settings.methods}
@@ -79,6 +82,8 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         rate_penalty=keys.rate_penalty,
         precision=keys.precision,
     )
+    if not keys.cuda_graph:
+        network.switched_off = frozenset([REPLAY])
     for module in network.modules():
         if isinstance(module, Synapses):
             module.backend = keys.backend
@@ -94,30 +99,40 @@ def _decoder(task: Task, data: Data, features: int, encoder: Any) -> torch.nn.Li
     return task.decoder(data, features, encoder)
 
 
+def training_plan(network: Network, rule: LearningRule, data: Data, batch_size: int) -> StepPlan:
+    """The plan for a full batch of the training split, which leaves the network as it was."""
+    batch, was_training = min(batch_size, len(data.train)), network.training
+    with forked_random():  # A split may augment its samples.
+        sample = next(data.train.batches(min(batch, _SAMPLES_TO_SHOW_PADDING)))
+    full = sample._replace(inputs=torch.empty(data.steps, batch, device="meta"))
+    try:
+        return network.train().plan(full, rule)
+    finally:
+        network.train(was_training)
+
+
 def check_fit(network: Network, data: Data, batch_size: int) -> None:
     """Refuse a batch that cannot fit in memory, and a precision that the device lacks."""
-    device = network.decoder.weight.device
+    device, body = network.decoder.weight.device, network.body
     if network.precision == "bf16" and not has_bf16(device):
         raise UserError(f"precision=bf16: this {device.type} has no such products. Use float32.")
     batch = min(batch_size, len(data.train))
-    layers = list(network.spiking_layers().values())
-    in_pieces = network.streams and all(isinstance(layer.rule, OnlineRule) for layer in layers)
-    steps = min(data.steps, PIECE_STEPS) if in_pieces else data.steps
-    sample = next(data.train.batches(min(batch, _SAMPLES_TO_SHOW_PADDING)))
-    full = sample._replace(inputs=torch.empty(data.steps, batch, device="meta"))
-    kept = FLOAT_BYTES * batch * network.body.kept_floats(steps)
-    if stacked := network.stacked(full):
-        needed = kept + stacked.backend.stack_bytes(layers, steps, batch)
-    elif network.skips_to_last(full):
+    rule = next((layer.rule for layer in network.spiking_layers().values()), LearningRule())
+    plan = training_plan(network, rule, data, batch_size)
+    layers = list(plan.layers.values())
+    steps = min(data.steps, {"chunks": network.chunk_steps, "steps": 1}.get(plan.time, data.steps))
+    if plan.body == LAST_STEP:
         # Counting energy still runs every step, and holds a layer's input and output.
-        whole = 0 if network.streams else 2 * steps * network.body.out_features
+        whole = 0 if network.streams else 2 * steps * body.out_features
         counted = min(batch_size, len(data.test)) * whole
-        needed = FLOAT_BYTES * max(batch * network.body.kept_for_last(steps), counted)
+        needed = FLOAT_BYTES * max(batch * body.kept_for_last(steps), counted)
     else:
-        like = network.decoder.weight
-        needed = kept + sum(
-            choose_backend(a, like).activation_bytes(a, steps, batch) for a in layers
-        )
+        needed = FLOAT_BYTES * batch * body.kept_floats(steps)
+        if plan.body == STACK:
+            backend: Any = layers[0].backend
+            needed += backend.stack_bytes([a.layer for a in layers], steps, batch)
+        else:
+            needed += sum(a.backend.activation_bytes(a.layer, steps, batch) for a in layers)
     if network.task.per_step:  # Evaluation holds the logits and their softmax.
         needed += 2 * FLOAT_BYTES * steps * batch * data.classes
     require_memory(
@@ -128,7 +143,7 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
     )
 
 
-def rehearse(network: Network, data: Data) -> None:
-    """Run a few samples, which compiles the kernels and shows mistakes before a run starts."""
+def try_samples(network: Network, data: Data) -> None:
+    """Predict two samples, so that a plugin's mistake shows before a run folder is made."""
     with torch.no_grad():
         network.eval().predict(next(data.valid.batches(2)).to(network.decoder.weight.device))

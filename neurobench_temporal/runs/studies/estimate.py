@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...base.devices import forked_random
 from ...base.files import PathLike
 from ...data.batches import Batch, Split
 from ...data.downloads import MissingData, may_download
@@ -80,7 +81,7 @@ def _allowing_downloads(allowed: bool, work: Callable[..., Any], *arguments: Any
 def _seconds_left(
     seeds: Sequence[Settings], out: Path, data_dir: PathLike | None, files: FileAccess
 ) -> list[float]:
-    with torch.random.fork_rng(devices=[]):
+    with forked_random():
         trainer = prepare(seeds[0], data_dir)
         data, size = trainer.data, trainer.keys.batch_size
         description = data.describe()

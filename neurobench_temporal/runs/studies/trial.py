@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 
+from ...base.devices import forked_random
 from ...base.errors import RunError
 from ...base.files import PathLike
 from ..config.assembly import check_fit
@@ -26,7 +27,7 @@ def run_trial(
     settings: Settings, data_dir: PathLike | None, line: ProgressLine, pruner: Pruner
 ) -> str:
     """Train until the last epoch or until pruned, and return how the trial ended."""
-    with torch.random.fork_rng(devices=[]):
+    with forked_random():
         trainer, keys, progress = prepare(settings, data_dir), settings.keys, Progress(line)
         # The trainer scores a test split after each epoch. It must not have the real one.
         data = trainer.data = dataclasses.replace(trainer.data, test=trainer.data.valid)

@@ -21,6 +21,7 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(network: Network, split: Split, batch_size: int) -> Evaluation:
+    """The metric and mean loss on a split, with the spike counts of each layer."""
     with recording(list(network.spiking_layers().values())) as activities:
         return Evaluation(*metric_and_loss(network, split, batch_size), activities)
 
@@ -29,17 +30,18 @@ def evaluate(network: Network, split: Split, batch_size: int) -> Evaluation:
 def metric_and_loss(
     network: Network, split: Split, batch_size: int, recorder: CudaRecorder | None = None
 ) -> tuple[float, float]:
+    """The metric and mean loss on a split. With a `recorder`, a long split replays a graph."""
     network.eval()
     task, device = network.task, network.decoder.weight.device
 
-    def judge(batch: Batch, state: Any) -> tuple[Tensor, Any]:
+    def score_batch(batch: Batch, state: Any) -> tuple[Tensor, Any]:
         logits, targets, state = network.predict(batch, state)
         loss = task.loss(logits, targets).reshape(())
         sums = [task.score(logits, targets).sum(), loss, torch.full_like(loss, len(targets))]
         return torch.stack(sums), state
 
     is_long = recorder is not None and split.batch_count(batch_size) >= _FEWEST_TO_REPLAY
-    step = Replayed(judge, recorder if is_long else None, task.continuous)
+    step = Replayed(score_batch, recorder if is_long else None, task.continuous)
     # Read at the end, so that no batch waits for the device.
     batches = [step(batch.to(device)) for batch in split.batches(batch_size)]
     scores, losses, counts = torch.stack(batches).T.tolist()

@@ -42,6 +42,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         "parameters": network.parameter_count(),
         "receptive_field": network.body.receptive_field,
         "backends": {name: layer.backend_used for name, layer in layers.items()},
+        "plan": trainer.plan().describe(),
         "seconds_per_step": statistics.median(row["seconds_per_step"] for row in trainer.history),
         "seconds": sum(row["seconds"] for row in trainer.history),
         "device": str(trainer.device),

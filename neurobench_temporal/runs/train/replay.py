@@ -28,13 +28,13 @@ Step = Callable[[Batch, Any], tuple[Tensor, Any]]
 
 
 class CudaRecorder:
-    """All that touches CUDA."""
+    """Warms up, records and replays work as a CUDA graph."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
 
-    def rehearse(self, work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-        """Do the work on the recording stream. Also return whether a graph would suit it."""
+    def warm_up(self, work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+        """Do the work on the recording stream. Return its result, and whether to record it."""
         with self._own_stream(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             mode = torch.cuda.get_sync_debug_mode()
@@ -49,7 +49,7 @@ class CudaRecorder:
         return result, not waited and torch.cuda.max_memory_allocated(self.device) < room
 
     def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A function that does the work. Recording does not."""
+        """Record the work without doing it, and return a function that replays it."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=self.stream):
             result = work()
@@ -69,13 +69,13 @@ class CudaRecorder:
 
 
 class Replayed:
-    """`step` on one batch after another, from a recording for batches of the first one's shape."""
+    """Runs `step` on batch after batch, replaying a graph for those of the first one's shape."""
 
     def __init__(self, step: Step, recorder: CudaRecorder | None, continuous: bool) -> None:
         self.step, self.recorder, self.continuous = step, recorder, continuous
         self.state: Any = None
         self.fixed: Batch | None = None
-        self.rehearsals = 0
+        self.warm_ups = 0
         self.replay: Callable[[], Tensor] | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -88,13 +88,13 @@ class Replayed:
             return self._advance(batch)
         fixed.inputs.copy_(batch.inputs)
         fixed.targets.copy_(batch.targets)
-        if self.rehearsals < WARM_UP_STEPS:
+        if self.warm_ups < WARM_UP_STEPS:
             before = _host_randomness()
-            result, suits = recorder.rehearse(lambda: self._advance(fixed))
+            result, suits = recorder.warm_up(lambda: self._advance(fixed))
             # The first step may compile kernels and try them, which waits.
-            if self.rehearsals and not (suits and before == _host_randomness()):
+            if self.warm_ups and not (suits and before == _host_randomness()):
                 self.recorder = None
-            self.rehearsals += 1
+            self.warm_ups += 1
             return result
         self.replay = self.replay or recorder.record(lambda: self._advance(fixed))
         return self.replay()
@@ -106,10 +106,10 @@ class Replayed:
         return result
 
     def _keep(self, state: Any, device: torch.device) -> None:
-        """A recording reads the state where it lay, so the next one must be written there."""
+        """Store the carried state in place, since a graph reads it from fixed addresses."""
         if self.recorder is not None:
             state = tree_map_only((Tensor, State), _copied, state)
-        if self.recorder is None or not self.rehearsals:
+        if self.recorder is None or not self.warm_ups:
             self.state = state
             return
         old, new = _parts(self.state), _parts(state)

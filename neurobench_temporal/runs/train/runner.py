@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from ...base.devices import forked_random
 from ...base.errors import RunError, UserError
 from ...base.files import PathLike
 from ...contracts.rule import LearningRule
 from ...plugin.registry import PluginRef
-from ..config.assembly import build_network, check_fit, load_task, rehearse
+from ..config.assembly import build_network, check_fit, load_task, try_samples
 from ..config.grid import as_list, expand
 from ..config.settings import Settings, Source, resolve
 from ..config.stored import stored_settings
@@ -111,7 +112,7 @@ def _finish(
     files: FileAccess,
     path: Path | None = None,
 ) -> Result:
-    with torch.random.fork_rng(devices=[]):
+    with forked_random():
         trainer = prepare(settings, data_dir)
         folder = RunFolder(out, settings, trainer.data.describe(), files)
         folder.path = path or folder.path
@@ -122,7 +123,7 @@ def _finish(
         if notice := receptive_field_notice(trainer.network.body, trainer.data.steps):
             progress.say(notice)
         check_fit(trainer.network, trainer.data, settings.keys.batch_size)
-        rehearse(trainer.network, trainer.data)
+        try_samples(trainer.network, trainer.data)
         with folder.locked():
             if finished := folder.result():  # Another process has just finished it.
                 return finished

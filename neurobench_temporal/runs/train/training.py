@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import math
+import random
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,10 +19,10 @@ from ...base.precision import without_tf32
 from ...base.torch_private import skip_steps_while, tree_map_only
 from ...contracts.rule import LearningRule
 from ...data.batches import Batch, Data
-from ...layers.backend_choice import candidates
 from ...network.network import Network
-from ...network.online import OnlineRule
+from ...network.plan import StepPlan
 from ...plugin.component import Component
+from ..config.assembly import training_plan
 from ..config.keys import RunKeys
 from .divergence import explain_forward_pass, require_finite_gradients
 from .evaluation import evaluate, metric_and_loss
@@ -36,12 +37,15 @@ Row = dict[str, float]
 
 
 def seed_everything(seed: int, epoch: int) -> torch.Generator:
-    """Seed PyTorch for an epoch, so that resuming needs no random state. Epoch 0 is initialisation.
+    """Seed PyTorch, NumPy and Python for an epoch, so that resuming needs no random state.
 
-    Returns a separate generator for shuffling, so the methods' draws do not change the order.
+    Epoch 0 is initialisation. Returns a separate generator for shuffling, so that the methods'
+    draws do not change the order.
     """
     for_methods, for_order = np.random.SeedSequence([seed, epoch]).generate_state(2).tolist()
     torch.manual_seed(for_methods)
+    np.random.seed(for_methods)
+    random.seed(for_methods)
     return torch.Generator().manual_seed(for_order)
 
 
@@ -69,7 +73,7 @@ class Trainer:
         self.recorder: CudaRecorder | None = None
         if self.device.type == "cuda":
             self.steps_ahead = _STEPS_AHEAD_ON_CUDA
-            self.recorder = CudaRecorder(self.device) if self._is_replayable() else None
+            self.recorder = CudaRecorder(self.device) if self.plan().replayable else None
             self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
         self._diverged = torch.zeros((), device=self.device)
         """1 once a queued step has had a gradient that is not finite."""
@@ -90,12 +94,9 @@ class Trainer:
         choose = max if self.network.task.higher_is_better else min
         return choose(self.history, key=lambda row: row[column])
 
-    def _is_replayable(self) -> bool:
-        """Whether a CUDA graph may replay the step. A custom `train_step` may vary its work."""
-        known = type(self.rule).train_step in (LearningRule.train_step, OnlineRule.train_step)
-        backends = candidates(self.keys.backend)
-        replayable = all(b.replayable for b in backends if b.device_type in (None, "cuda"))
-        return self.keys.cuda_graph and known and replayable
+    def plan(self) -> StepPlan:
+        """How a training step on a full batch runs."""
+        return training_plan(self.network, self.rule, self.data, self.keys.batch_size)
 
     def update(self) -> None:
         """Check, clip and apply the accumulated gradients, then clear them."""

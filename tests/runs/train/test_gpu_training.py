@@ -92,7 +92,7 @@ class CountingRecorder:
 
     replays = 0
 
-    def rehearse(self, work):
+    def warm_up(self, work):
         return work(), True
 
     def record(self, work):

@@ -1,0 +1,296 @@
+"""Records the Python values that code can reach, to tell later whether any has changed.
+
+The compiler keeps a program for as long as a snapshot of what the step reads stays the same.
+`undoing` uses one to leave a model as it was after a trial run.
+"""
+
+import functools
+import inspect
+import operator
+import pickle
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from enum import Enum
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic.fields import FieldInfo
+from torch import Tensor, nn
+
+from .torch_private import MODULE_INTERNALS, registered, tensor_version
+
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", __name__.partition(".")[0]}
+_VALUES = (int, float, complex, str, bytes, torch.Size, torch.dtype, np.generic, Enum)
+_INERT = (FieldInfo, types.GetSetDescriptorType, types.MemberDescriptorType)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+_WRAPPED = ("__func__", "__self__", "__wrapped__", "__defaults__", "__kwdefaults__", "__closure__")
+_ITEM_ACCESS: Any = (operator.setitem, operator.delitem)
+_MISSING = object()
+ANY_ATTRIBUTE = "__dict__"
+"""Among a snapshot's names, this stands for attributes whose names are computed."""
+
+
+class Opaque(Exception):
+    """An object's state cannot be read, as that of an open file or a generator cannot."""
+
+
+class _Watch(NamedTuple):
+    label: str
+    read: Callable[[], Any]
+    saved: tuple[Any, ...]
+    write: Callable[[tuple[Any, ...]], Any] | None
+    names: tuple[str, ...] = ()
+
+
+def is_library(module_name: Any) -> bool:
+    """Whether a module is part of Python, NumPy, PyTorch or this package, and not a user's."""
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+class Snapshot:
+    """The present contents of all that `add` is given, however deeply nested.
+
+    Of classes, Python modules and `nn.Module`s, only the attributes in `names` are followed.
+    An `undoable` snapshot follows all of an `nn.Module`, includes random generators, and passes
+    over what it cannot read. Any other raises `Opaque` for that. Neither holds the values of
+    parameters and buffers.
+    """
+
+    def __init__(self, names: Collection[str] = (), *, undoable: bool = False) -> None:
+        self.names, self.undoable = set(names), undoable
+        self._spaces: list[Any] = []
+        self._watches: list[_Watch] = []
+        self._seen: dict[int, Any] = {}
+        if undoable:
+            self._watch_state("Python's random state", random.getstate, random.setstate)
+            self._watch_state("NumPy's random state", np.random.get_state, np.random.set_state)
+
+    def changed(self) -> str | None:
+        """The name of something that differs from when it was added, or None."""
+        for label, read, saved, _, names in self._watches:
+            if not _same(now := tuple(read()), saved):
+                return f"`{names[[*map(_same, now, saved)].index(False)]}`" if names else label
+        return None
+
+    def restore(self) -> None:
+        """Put back what has changed."""
+        for watch in reversed(self._watches):
+            if watch.write and not _same(tuple(watch.read()), watch.saved):
+                watch.write(watch.saved)
+
+    def follow(self, names: set[str]) -> None:
+        """Also add these attributes of the classes and Python modules that have been reached."""
+        new = names - self.names
+        self.names |= new
+        for space in list(self._spaces):
+            self.add_variables(space, new)
+
+    def add_variables(self, owner: Any, names: Iterable[str]) -> None:
+        """Add these variables, defined or not, of a class or of a namespace's dictionary."""
+        names = tuple(names)
+        space = vars(owner) if isinstance(owner, type) else owner
+
+        def write(saved: tuple[Any, ...]) -> None:
+            put, remove = (setattr, delattr) if space is not owner else _ITEM_ACCESS
+            for name, value in zip(names, saved, strict=True):
+                if space.get(name, _MISSING) is not value:
+                    remove(owner, name) if value is _MISSING else put(owner, name, value)
+
+        if names:
+            self._watch("", lambda: map(space.get, names, repeat(_MISSING)), write, names)
+        for name in names:
+            self.add(space.get(name), f"`{name}`")
+
+    def add(self, value: Any, label: str = "") -> None:
+        """Add a value and all that it refers to. `label` names it in messages."""
+        if value is None or isinstance(value, (*_VALUES, *_INERT)) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        parts: Iterable[Any] = ()
+        if isinstance(value, nn.Module):
+            self._add_module(value)
+        elif isinstance(value, Tensor | np.ndarray):
+            self._add_array(value, label)
+        elif isinstance(value, type | types.ModuleType):
+            self._add_namespaces(value)
+        elif isinstance(value, dict):
+            parts = self._add_dictionary(value, label)
+        elif isinstance(value, list | set | deque):
+            self._watch(label, value.__iter__, functools.partial(_refill, value))
+            parts = list(value)
+        elif isinstance(value, tuple | frozenset):
+            parts = value
+        elif isinstance(value, types.CellType):
+            self._watch(label, lambda: [_contents(value)], functools.partial(_set_cell, value))
+            parts = [_contents(value)]
+        elif isinstance(value, property):
+            parts = [value.fget]
+        elif isinstance(value, functools.partial):
+            parts = [value.func, value.args, value.keywords]
+        elif isinstance(value, types.FunctionType) and is_library(value.__module__):
+            return
+        elif inspect.isroutine(value):
+            parts = [getattr(value, name, None) for name in _WRAPPED]
+            parts.append(getattr(value, "__dict__", None) or None)
+        else:
+            parts = self._add_object(value, label)
+        for part in parts:
+            self.add(part, label)
+
+    def _watch(self, label: str, read: Any, write: Any, names: tuple[str, ...] = ()) -> None:
+        self._watches.append(_Watch(label, read, tuple(read()), write, names))
+
+    def _watch_state(self, label: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
+        self._watch(label, lambda: [pickle.dumps(get())], lambda saved: put(pickle.loads(*saved)))
+
+    def _add_dictionary(self, value: dict[Any, Any], label: str) -> Iterable[Any]:
+        def write(saved: tuple[Any, ...]) -> None:
+            _refill(value, zip(saved[: len(saved) // 2], saved[len(saved) // 2 :], strict=True))
+
+        self._watch(label, lambda: (*value, *value.values()), write)
+        return list(value.values())
+
+    def _add_namespaces(self, owner: Any) -> None:
+        if isinstance(owner, type):
+            spaces = [kind for kind in owner.__mro__ if not _is_library_class(kind)]
+        else:
+            spaces = [] if is_library(owner.__name__) else [vars(owner)]
+        self._spaces += spaces
+        for space in spaces:
+            self.add_variables(space, self._names_on(owner))
+
+    def _names_on(self, owner: Any) -> set[str]:
+        """The names worth watching there: all, if the code may ask for one that is not defined."""
+        if self.undoable or ANY_ATTRIBUTE in self.names:
+            return self.names
+        return self.names.intersection(dir(owner))
+
+    def _add_module(self, module: nn.Module) -> None:
+        children, parameters, buffers = registered(module)
+        own = {*vars(module), *self._names_on(type(module))}
+        own -= {*MODULE_INTERNALS, *getattr(module, "unwatched", ())}
+        # PyTorch's own code is not followed, so it may read any attribute of its modules.
+        whole = self.undoable or any(map(_is_torch_module, type(module).__mro__))
+        followed = own if whole or ANY_ATTRIBUTE in self.names else own.intersection(self.names)
+        attributes, others = vars(module), tuple(own - followed)
+        self.add_variables(attributes, followed)
+        self._watch("", lambda: map(attributes.get, others), None, others)
+        self.add(type(module))
+        for name, child in children.items():
+            if followed is own or name in self.names:
+                self.add(child)
+        if self.undoable:
+            self._add_dictionary(children, "a submodule")
+            for kind, tensors in (("a parameter", parameters), ("a buffer", buffers)):
+                held = [t for t in self._add_dictionary(tensors, kind) if t is not None]
+                self._watch(f"the `.data` of {kind}", lambda h=held: map(Tensor.data_ptr, h), None)
+
+    def add_structure(self, root: nn.Module) -> None:
+        """Add the submodules of `root`, and the names and shapes of its parameters and buffers."""
+        tables = [registered(module) for module in root.modules()]
+        modules = [children for children, *_ in tables]
+        tensors = [table for _, *both in tables for table in both]
+        self._watch("a submodule", lambda: [m for t in modules for m in t.values()], None)
+
+        def shapes() -> list[int]:
+            return [hash((k, v is None or v.shape)) for table in tensors for k, v in table.items()]
+
+        self._watch("a parameter or buffer", lambda: [sum(shapes())], None)
+
+    def _add_array(self, array: Any, label: str) -> None:
+        if isinstance(array, np.ndarray):
+            copy = array.copy()
+            self._watch(label, lambda: [array.tobytes()], lambda _: np.copyto(array, copy))
+            self.add(array.tolist() if array.dtype.hasobject else None, label)
+        elif not array.requires_grad and array.layout == torch.strided:
+            copy = array.clone() if self.undoable else array
+            self._watch(label, lambda: _tensor_state(array), lambda _: array.copy_(copy))
+
+    def _add_object(self, value: Any, label: str) -> Iterable[Any]:
+        kind = type(value)
+        if isinstance(value, np.random.Generator):
+            return [value.bit_generator]
+        if isinstance(value, _GENERATORS) and not self.undoable:
+            return ()
+        if isinstance(value, torch.Generator):
+            self._watch_state(
+                label, lambda: value.get_state().numpy(), lambda s: value.set_state(torch.tensor(s))
+            )
+            return ()
+        try:
+            # Pickling refuses an object that has state which Python cannot see.
+            state = [*value.__reduce_ex__(pickle.DEFAULT_PROTOCOL), None][2]
+            if kind.__reduce__ not in (object.__reduce__, types.SimpleNamespace.__reduce__):
+                can_restore = state is not None and hasattr(value, "__setstate__")
+                write = (lambda _: value.__setstate__(state)) if can_restore else None
+                self._watch(label, lambda: [pickle.dumps(value)], write)
+                return ()
+        except Exception:
+            if self.undoable:
+                return ()
+            raise Opaque(f"{label}, a {kind.__name__}") from None
+        members = inspect.getmembers_static(kind, inspect.ismemberdescriptor)
+        slots = [name for name, _ in members if not name.startswith("__")]
+        if slots:
+            self._watch(label, lambda: [getattr(value, name, None) for name in slots], None)
+        return [kind, getattr(value, "__dict__", None), *(getattr(value, n, None) for n in slots)]
+
+
+@contextmanager
+def undoing(*values: Any) -> Iterator[Snapshot]:
+    """Undo what the block does to these objects, and to Python's and NumPy's random state.
+
+    The values of parameters and buffers are not restored: run the block on copies of them.
+    """
+    snapshot = Snapshot(undoable=True)
+    snapshot.add(values)
+    try:
+        yield snapshot
+    finally:
+        snapshot.restore()
+
+
+def _same(first: Any, second: Any) -> bool:
+    if type(first) is type(second) is tuple:
+        return len(first) == len(second) and (
+            all(map(operator.is_, first, second)) or all(map(_same, first, second))
+        )
+    is_value = type(first) is type(second) and isinstance(first, _VALUES)
+    return first is second or (is_value and bool(first == second))
+
+
+def _tensor_state(tensor: Tensor) -> tuple[Any, ...]:
+    if not tensor.is_cpu:  # Reading the values would wait for the device.
+        return tensor.data_ptr(), tensor_version(tensor)
+    values = tensor.resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+    return tensor.shape, values.view(torch.uint8).numpy().tobytes()
+
+
+def _is_library_class(kind: type) -> bool:
+    """A class made by `type(...)` may name a library as its module, which then does not have it."""
+    is_there = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+    return is_library(kind.__module__) and is_there
+
+
+def _is_torch_module(kind: type) -> bool:
+    return kind.__module__.startswith("torch.") and kind is not nn.Module
+
+
+def _refill(container: Any, items: Iterable[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
+
+
+def _contents(cell: types.CellType) -> Any:
+    with suppress(ValueError):  # The cell is empty.
+        return cell.cell_contents
+
+
+def _set_cell(cell: types.CellType, saved: tuple[Any, ...]) -> None:
+    cell.cell_contents = saved[0]

@@ -1,0 +1,57 @@
+"""Where a layer's input synapses run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import Tensor
+
+from ..contracts.backend import LayerCall
+from ..contracts.handles import SpikingLayer
+from ..contracts.state import State
+
+SCALE, SHIFT = "folded.scale", "folded.shift"
+
+InputPlace = Literal["loop", "outside", "folded"]
+"""Inside the time loop; before it; or inside it, with a batch norm as the signals above."""
+
+
+@dataclass(frozen=True)
+class PlacedLayer:
+    """A proxy that backends get for a layer whose input synapses are not in their usual place."""
+
+    layer: SpikingLayer
+    input_place: InputPlace
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
+
+    @property
+    def fuses_input(self) -> bool:
+        return self.input_place != "outside"
+
+    def plan(
+        self, steps: int, batch: int, state: Mapping[str, Tensor] | None, like: Tensor
+    ) -> LayerCall:
+        call = self.layer.plan(steps, batch, state, like)
+        signals = dict(call.signals)
+        if self.input_place == "folded":  # Placeholders, until the batch statistics are known.
+            signals |= dict.fromkeys((SCALE, SHIFT), like.new_ones(1, 1, *self.current_shape))
+        return replace(call, layer=self, signals=signals)
+
+    def feed(self, x: Tensor, state: State, *more: Any) -> tuple[Tensor, State]:
+        if self.input_place == "folded":
+            current, state = self.layer.input_current(x, state)
+            return current.unflatten(-1, self.current_shape), state
+        return self.layer.feed(x, state, *more)
+
+
+def placed(layer: SpikingLayer, place: InputPlace) -> SpikingLayer:
+    """The layer, or its proxy, with the input synapses in that place."""
+    layer = unplaced(layer)
+    return layer if layer.input_place == place else PlacedLayer(layer, place)
+
+
+def unplaced(layer: SpikingLayer) -> SpikingLayer:
+    """The module behind a proxy."""
+    return layer.layer if isinstance(layer, PlacedLayer) else layer

@@ -1,0 +1,223 @@
+"""Decides how one step runs. A shortcut is taken only where it gives the plain route's result."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from ..base.torch_private import has_hooks
+from ..compiler.cache import impurity
+from ..contracts.backend import StackBackend
+from ..contracts.rule import LearningRule, OnlineRule
+from ..contracts.shortcuts import lapse, runs_as
+from ..contracts.task import Task
+from ..data.batches import Batch
+from ..layers.backend_choice import LayerPlan, plan_layer
+from ..layers.layer import SpikingLayer
+from ..layers.placement import placed
+from ..layers.synapses import is_dense
+from .folding import fold_refusal
+from .model import Model
+from .step_loss import IGNORED
+
+STACK, LAST_STEP, TIME_CHUNKS = "stack", "last step", "time chunks"
+FUSED_LOSS, LOSS_CHUNKS, REPLAY = "fused loss", "loss chunks", "graph replay"
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """How a network runs one batch. `network.plan(batch, rule)` makes it."""
+
+    layers: Mapping[str, LayerPlan]
+    """The backend of each spiking layer, and the place of its input synapses."""
+    body: Literal["stack", "last step", "layers"]
+    """All layers in one fused kernel; `last_output`; or the body's `forward`."""
+    time: Literal["whole", "chunks", "steps"]
+    """The sequence at once; in chunks, to bound memory; or with an update at every step."""
+    loss: Literal["fused", "chunks", "task"]
+    """Inside the stack; on a part of the logits at a time; or the task's `loss` on all of them."""
+    replayable: bool
+    """Whether a CUDA graph may stand in for the step."""
+    taken: tuple[str, ...]
+    declined: Mapping[str, str]
+    """The reason for each shortcut that is not taken."""
+
+    def describe(self) -> dict[str, Any]:
+        """The plan as `result.json` has it."""
+        layers = self.layers.items()
+        return {
+            "layers": {
+                name: {"backend": plan.backend.name, "input": plan.layer.input_place}
+                for name, plan in layers
+            },
+            **{key: getattr(self, key) for key in ("body", "time", "loss", "replayable")},
+            "declined": {
+                **{f"{n} on {b}": why for n, plan in layers for b, why in plan.declined.items()},
+                **self.declined,
+            },
+        }
+
+
+def plan_step(model: Model, batch: Batch, rule: LearningRule | None) -> StepPlan:
+    """The plan for training on this batch under `rule`, or without one for predicting it.
+
+    It is made anew for every step, since hooks and attributes may change at any time. What is
+    costly, tracing a layer and trying its kernel, is cached.
+    """
+    facts = _Facts(model, batch, rule)
+    taken: list[str] = []
+    declined: dict[str, str] = {}
+
+    def takes(shortcut: str, refusal: Callable[[], str | None]) -> bool:
+        if reason := "it is switched off" if shortcut in model.switched_off else refusal():
+            declined[shortcut] = reason
+        else:
+            taken.append(shortcut)
+        return not reason
+
+    body: Any = "layers"
+    time: Any = "whole"
+    loss: Any = "task"
+    if getattr(rule, "update_every_step", False):
+        time = "steps"
+    elif takes(STACK, facts.stack_refusal):
+        body = STACK
+        loss = "fused" if rule is not None and takes(FUSED_LOSS, facts.fused_loss_refusal) else loss
+    elif takes(LAST_STEP, facts.last_step_refusal):
+        body = LAST_STEP
+    elif takes(TIME_CHUNKS, facts.time_chunks_refusal):
+        time = "chunks"
+    elif rule is not None and model.task.per_step and takes(LOSS_CHUNKS, facts.loss_chunks_refusal):
+        loss = "chunks"
+    replayable = takes(REPLAY, facts.replay_refusal)
+    layers = facts.stacked if body == STACK else facts.layers
+    return StepPlan(layers, body, time, loss, replayable, tuple(taken), declined)
+
+
+def chunk_refusal(model: Model) -> str | None:
+    """Why a sequence might give another result in chunks than whole, or None."""
+    if not model.body.streams:
+        return f"{model.body.name} needs the whole sequence"
+    if reason := lapse(model.body, "streams") or _hook(model):
+        return reason
+    for name, layer in model.spiking_layers().items():
+        if not layer.streams:
+            return f"{name} needs the whole sequence"
+        if reason := impurity(layer, model.decoder.weight):
+            return f"{name} may keep state of its own: {reason}"
+    return None
+
+
+def _hook(model: Model) -> str | None:
+    for path, module in model.named_modules():
+        if has_hooks(module):
+            return f"{path or 'the network'} has a hook"
+    return None
+
+
+class _Facts:
+    """Each method says why a shortcut does not hold for this step, or returns None."""
+
+    def __init__(self, model: Model, batch: Batch, rule: LearningRule | None) -> None:
+        self.model, self.batch, self.rule, self.task = model, batch, rule, model.task
+        self.like = model.decoder.weight.new_empty(()).expand(*batch.inputs.shape[:2], 1)
+        self.modules = model.spiking_layers()
+        self.layers = {name: plan_layer(layer, self.like) for name, layer in self.modules.items()}
+        self.stacked: dict[str, LayerPlan] = {}
+
+    @cached_property
+    def skipped_code(self) -> str | None:
+        """User code that only the network's own `forward` would call."""
+        if reason := _hook(self.model):
+            return reason
+        if not runs_as(self.model, Model):
+            return "the network has a forward of its own"
+        is_linear = self.model.body.has_readout or is_dense(self.model.decoder)
+        return None if is_linear else "the decoder has a forward of its own"
+
+    def stack_refusal(self) -> str | None:
+        body, names = self.model.body, {layer: name for name, layer in self.modules.items()}
+        if self.task.per_step:
+            return "the task has a target at every step"
+        if reason := lapse(body, "chain") or self.skipped_code:
+            return reason
+        if not (chain := body.chain()):
+            return f"{body.name} is no plain chain of spiking layers, or has dropout between them"
+        if len(set(chain)) < len(chain) or not all(runs_as(a, SpikingLayer) for a in chain):
+            return "a layer of the chain is repeated, or has a forward of its own"
+        plans = {names[layer]: self.layers[names[layer]] for layer in chain}
+        backend = plans[names[chain[0]]].backend
+        for name, plan in plans.items():
+            layer = self.modules[name]
+            if plan.backend is not backend or not isinstance(backend, StackBackend):
+                return f"{name} runs on {plan.backend.name}, which cannot take the whole stack"
+            if not plan.layer.fuses_input:
+                plan = plan._replace(layer=placed(layer, "folded"))
+                reason = fold_refusal(layer, chain, self.batch)
+                if reason := reason or backend.refusal(plan.layer, self.like):
+                    return f"{name}: {reason}"
+            self.stacked[name] = plan
+        return None
+
+    def last_step_refusal(self) -> str | None:
+        model = self.model
+        if self.task.per_step or model.readout != "last" or model.readout_decay:
+            return "more than the last step counts"
+        if self.batch.lengths is not None:
+            return "the samples have lengths of their own"
+        if model.rate_penalty or any(a.activity is not None for a in self.modules.values()):
+            return "firing rates need every step"
+        return lapse(model.body, "last_output") or self.skipped_code
+
+    def time_chunks_refusal(self) -> str | None:
+        if self.rule is None:
+            if self.task.per_step or torch.is_grad_enabled():
+                return "every step's output or gradient is kept"
+        elif not self.rule.cuts_every_step:
+            return f"{self.rule.name} is no online rule"
+        elif reason := lapse(self.rule, "cuts_every_step"):
+            return reason
+        if self.task.per_step and (reason := self.own_loss or self.leaky_readout):
+            return reason
+        return self.skipped_code or chunk_refusal(self.model)
+
+    def fused_loss_refusal(self) -> str | None:
+        if self.model.rate_penalty:
+            return "the loss has a rate penalty"
+        reason = self.own_loss or self.unusual_logits
+        return reason or ("some targets are ignored" if IGNORED in self.batch.targets else None)
+
+    def loss_chunks_refusal(self) -> str | None:
+        return self.own_loss or self.unusual_logits or self.leaky_readout or self.skipped_code
+
+    def replay_refusal(self) -> str | None:
+        if not self.like.is_cuda:
+            return "it needs an NVIDIA GPU"
+        if self.batch.lengths is not None:
+            return "the samples have lengths of their own"
+        known = (LearningRule.train_step, OnlineRule.train_step)
+        if self.rule is not None and type(self.rule).train_step not in known:
+            return f"{self.rule.name} has a training step of its own"
+        for name, plan in self.layers.items():
+            if not plan.backend.replayable:
+                return f"{name} runs on {plan.backend.name}"
+            if reason := impurity(plan.layer, self.like):
+                return f"{name}: {reason}"
+        return _hook(self.model)
+
+    @property
+    def own_loss(self) -> str | None:
+        is_plain = getattr(self.task.loss, "__func__", None) is Task.loss
+        return None if is_plain else f"{self.task.name} has a loss of its own"
+
+    @property
+    def unusual_logits(self) -> str | None:
+        if self.batch.targets.dtype != torch.int64:
+            return "the targets are not class indices"
+        return "the body has a readout of its own" if self.model.body.has_readout else None
+
+    @property
+    def leaky_readout(self) -> str | None:
+        return "the readout integrates over time" if self.model.readout_decay else None

@@ -1,0 +1,172 @@
+"""Carries out a `StepPlan`. Nothing here decides which route is taken."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.devices import forked_random
+from ..base.draws import one_sequence
+from ..base.precision import dense_products
+from ..base.snapshot import undoing
+from ..contracts.backend import CrossEntropyHead, Pool, Stack
+from ..contracts.state import detached
+from ..data.batches import Batch, padding_mask
+from .folding import with_scales
+from .model import Model, NetworkState
+from .plan import LAST_STEP, STACK, StepPlan
+from .readout import pool
+from .step_loss import IGNORED, loss_and_gradient
+
+Carried = NetworkState | None
+_LONGER_CHUNKS_ON_A_GPU = 5
+
+
+def inference_chunk(model: Model) -> int:
+    """The chunk length without gradients. On a GPU, launch overhead dominates short chunks."""
+    return model.chunk_steps * (1 if model.decoder.weight.is_cpu else _LONGER_CHUNKS_ON_A_GPU)
+
+
+def predict(
+    model: Model, plan: StepPlan, batch: Batch, state: Carried
+) -> tuple[Tensor, Tensor, Carried]:
+    """Logits [n, classes], their n targets without padding, and the state of a per-step task."""
+    if model.task.per_step:
+        logits, state = model(batch.inputs, state, batch.lengths)
+        if (mask := padding_mask(batch.lengths, len(logits))) is not None:
+            return logits[mask], batch.targets[mask], state
+        return logits.flatten(0, 1), batch.targets.flatten(0, 1), state
+    if plan.body == "layers" and plan.time == "whole":
+        return model(batch.inputs, None, batch.lengths)[0], batch.targets, None
+    weights = model.time_weights(batch.inputs, batch.lengths)
+    if plan.body == STACK:
+        backend, stack = _stack(model, plan, batch, weights, None)
+        (pooled,) = backend.pool_stack(stack)
+    elif plan.body == LAST_STEP:
+        x = model.encode(batch.inputs)
+        with dense_products(model.precision, x.device):
+            pooled = model.body.last_output(x).to(model.decoder.weight.dtype)
+    else:
+        pooled = _pool_in_chunks(model, batch, weights, inference_chunk(model))
+    return model.decode(pooled, weights), batch.targets, None
+
+
+def backward(
+    model: Model, plan: StepPlan, batch: Batch, state: Carried, update: Callable[[], None]
+) -> tuple[Tensor, Carried]:
+    """Add the gradient of the batch's loss to `.grad`, and return that loss and the state."""
+    if plan.time != "whole" and model.task.per_step:
+        return _per_step_in_chunks(model, plan, batch, state, update)
+    if plan.time != "whole":
+        return _pooled_in_chunks(model, batch), None
+    if plan.loss == "chunks":
+        return _loss_in_chunks(model, batch, state)
+    if plan.body == STACK:
+        loss = _stack_loss(model, plan, batch)
+    else:
+        with model.penalties(model.rate_weights(batch)) as penalties:
+            logits, targets, state = predict(model, plan, batch, state)
+        loss = sum(penalties, model.task.loss(logits, targets))
+    loss.backward()
+    return loss.detach(), state
+
+
+def _stack(
+    model: Model, plan: StepPlan, batch: Batch, weights: Tensor, rate_weights: Tensor | None
+) -> tuple[Any, Stack]:
+    """The backend, and the stack with the last layer's pool first and then each layer's rate."""
+    x, layers = model.encode(batch.inputs), list(plan.layers.values())
+    layers[0].layer.check_input(x)
+    for layer in layers:
+        layer.announce()
+    backend: Any = layers[0].backend
+    calls = with_scales([a.layer.plan(len(x), x.shape[1], None, x) for a in layers], x, backend)
+    rates = [] if rate_weights is None else [Pool(n, rate_weights) for n in range(len(calls))]
+    return backend, Stack(calls, x, batch.lengths, [Pool(len(calls) - 1, weights), *rates])
+
+
+def _stack_loss(model: Model, plan: StepPlan, batch: Batch) -> Tensor:
+    weights = model.time_weights(batch.inputs, batch.lengths)
+    backend, stack = _stack(model, plan, batch, weights, model.rate_weights(batch))
+    rates: list[Tensor] = []
+    if plan.loss == "fused":  # The backend back-propagates through all but the decoder.
+        bias, smoothing = model.pooled_bias(weights).detach(), model.task.label_smoothing
+        head = CrossEntropyHead(model.decoder.weight, bias, batch.targets, smoothing)
+        pooled = backend.train_stack(stack, head)
+    else:
+        pooled, *rates = backend.pool_stack(stack)
+    loss = model.task.loss(model.decode(pooled, weights), batch.targets)
+    return sum((rate.mean(-1).sum() for rate in rates), loss)
+
+
+def _loss_in_chunks(model: Model, batch: Batch, state: Carried) -> tuple[Tensor, NetworkState]:
+    with model.penalties(model.rate_weights(batch)) as penalties:
+        features, final = model.features(batch.inputs, state and state.body, batch.lengths)
+    targets = batch.targets
+    if (mask := padding_mask(batch.lengths, len(targets))) is not None:
+        targets = targets.where(mask, IGNORED)
+    classes, smoothing = model.decoder.out_features, model.task.label_smoothing
+    loss, gradient = loss_and_gradient(model.decode_steps, features, targets, classes, smoothing)
+    if features.requires_grad:  # The body may be frozen.
+        sum(penalties, (features * gradient).sum()).backward()
+    return sum(penalties, loss).detach(), NetworkState(final)
+
+
+def _per_step_in_chunks(
+    model: Model, plan: StepPlan, batch: Batch, state: Carried, update: Callable[[], None]
+) -> tuple[Tensor, Carried]:
+    """Each chunk's loss counts by its share of the targets, also if an update follows it."""
+    mask = padding_mask(batch.lengths, len(batch.inputs))
+    counted = (batch.targets != IGNORED).reshape(*batch.inputs.shape[:2], -1).all(2)
+    counts = (counted if mask is None else counted & mask).sum(1)
+    shares, rate_weights, losses = counts / counts.sum(), model.rate_weights(batch), []
+    with one_sequence():
+        for steps, chunk in batch.pieces(1 if plan.time == "steps" else model.chunk_steps):
+            if mask is not None and not mask[steps].any():
+                break
+            chunk, share = chunk._replace(targets=batch.targets[steps]), shares[steps].sum()
+            with model.penalties(rate_weights, steps) as penalties:
+                logits, targets, state = predict(model, plan, chunk, state)
+            # The mean loss of a chunk whose targets are all ignored is NaN.
+            loss = sum(penalties, model.task.loss(logits, targets).where(share > 0, 0) * share)
+            loss.backward()
+            losses.append(loss.detach())
+            state = detached(state)
+            if plan.time == "steps":
+                update()
+    return torch.stack(losses).sum(), state
+
+
+def _pool_in_chunks(model: Model, batch: Batch, weights: Tensor, size: int) -> Tensor:
+    pooled: Any = 0
+    state = None
+    with one_sequence():
+        for steps, chunk in batch.pieces(size):
+            features, state = model.features(chunk.inputs, state, chunk.lengths)
+            pooled = pooled + pool(features, weights[steps])
+    return pooled
+
+
+def _pooled_in_chunks(model: Model, batch: Batch) -> Tensor:
+    """The loss is known only at the end, so a first pass finds it and a second learns from it."""
+    weights, size = model.time_weights(batch.inputs, batch.lengths), model.chunk_steps
+    # Both passes must draw the same random numbers.
+    with forked_random(weights.device), undoing(model.body), torch.no_grad():
+        pooled = _pool_in_chunks(model, batch, weights, size)
+    loss = model.task.loss(model.decode(pooled.requires_grad_(), weights), batch.targets)
+    loss.backward()
+    total, state, rate_weights = loss.detach(), None, model.rate_weights(batch)
+    only_the_end_counts = model.readout == "last" and not (
+        model.readout_decay or model.rate_penalty or batch.lengths is not None
+    )
+    with one_sequence():
+        for steps, chunk in batch.pieces(size):
+            counts = not only_the_end_counts or steps.stop >= len(weights)
+            with torch.set_grad_enabled(counts), model.penalties(rate_weights, steps) as penalties:
+                features, state = model.features(chunk.inputs, state, chunk.lengths)
+            if features.requires_grad:
+                assert pooled.grad is not None
+                sum(penalties, (pool(features, weights[steps]) * pooled.grad).sum()).backward()
+            total, state = sum(map(Tensor.detach, penalties), total), detached(state)
+    return total
