@@ -47,7 +47,12 @@ from .data.batches import Split as Split
 from .data.batches import TensorSplit as TensorSplit
 from .data.batches import padding_mask as padding_mask
 from .data.downloads import DataFile as DataFile
+from .data.schema import UNLABELLED as UNLABELLED
+from .data.schema import Schema as Schema
+from .data.schema import Target as Target
 from .datasets.events import bin_events as bin_events
+from .datasets.recordings import Reading as Reading
+from .datasets.recordings import Recordings as Recordings
 from .datasets.task import Datasets as Datasets
 from .datasets.task import DatasetTask as DatasetTask
 from .energy import Costs as Costs

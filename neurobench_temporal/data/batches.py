@@ -4,11 +4,13 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from .schema import Scaling, Schema, Target
 
 
 class Batch(NamedTuple):
@@ -136,8 +138,12 @@ class Data:
     """Why a score on these data cannot be compared with a published one, if it cannot."""
     class_names: tuple[str, ...] = ()
     """In the order of the logits, if the classes have names."""
-    scaling: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    scaling: Scaling | None = None
     """What was subtracted from each feature of a user's files, and what it was then divided by."""
+    target: Target | None = None
+    """What is predicted, if not a class as the task declares. `classes` is then its `outputs`."""
+    schema: Schema | None = None
+    """How a user's file was read."""
 
     def to(self, device: torch.device, room: float) -> "Data":
         """Return these data with each split that fits in `room` bytes moved to the device."""
@@ -160,5 +166,8 @@ class Data:
             "steps": self.steps,
             "caveat": self.caveat,
             "class_names": list(self.class_names),
+            "channels": self.schema and list(self.schema.channels),
+            "target": self.target and asdict(self.target),
+            "schema": self.schema and asdict(self.schema),
             "hash": hashlib.sha256(digests.encode()).hexdigest(),
         }

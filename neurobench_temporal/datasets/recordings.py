@@ -1,0 +1,55 @@
+"""What a reader is asked for, and what it hands to the data pipeline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..data.schema import ObjectiveName, Schema
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's instructions for reading a file. What is left empty, the reader must settle."""
+
+    objective: ObjectiveName | None = None
+    label_column: tuple[str, ...] = ()
+    input_columns: tuple[str, ...] = ()
+    sample_columns: tuple[str, ...] = ()
+    time_column: str = ""
+    group_column: str = ""
+    windowed: bool = False
+    """Whether recordings will be cut into windows, so that a table needs no sample column."""
+    schema: Schema | None = None
+    """To predict: the training file's schema, which the file must fit. Labels may be missing."""
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """A file's sequences in its own units, before splitting, windowing and scaling.
+
+    Every sequence field has one entry for each recording.
+    """
+
+    inputs: Sequence[NDArray[Any]]
+    """Each [steps, channels], finite and without padding. The sequence may read them lazily."""
+    targets: Sequence[NDArray[Any]] | None
+    """Each [columns], or [steps, columns] if `per_step`; None if the file has no labels.
+
+    Classes are strings as written, and "" at an unlabelled step. All else is floats, with NaN
+    there. A forecast's are the predicted columns at each step, which the pipeline shifts.
+    """
+    schema: Schema
+    places: Sequence[str]
+    """Where each is, for messages, such as "a.csv, line 3"."""
+    objective: ObjectiveName = "classify"
+    target_names: tuple[str, ...] = ("label",)
+    """The name of each column of the targets."""
+    per_step: bool = False
+    ids: Sequence[str] | None = None
+    """What the file calls each recording."""
+    groups: Sequence[str] | None = None
+    """Who or what each comes from. A group is never on two sides of a split that we draw."""
+    parts: Sequence[str] | None = None
+    """Each one's split, train, valid or test, where the file says."""
