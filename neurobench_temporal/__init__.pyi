@@ -51,6 +51,7 @@ from .data.schema import UNLABELLED as UNLABELLED
 from .data.schema import Schema as Schema
 from .data.schema import Target as Target
 from .datasets.events import bin_events as bin_events
+from .datasets.events import bin_times as bin_times
 from .datasets.recordings import Reading as Reading
 from .datasets.recordings import Recordings as Recordings
 from .datasets.task import Datasets as Datasets

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -54,6 +55,8 @@ class Dvs128Task(ntb.DatasetTask):
     def frames(self, events: NDArray[Any]) -> Tensor:
         if not len(events):
             raise ValueError("a sample has no events, so the file may be cut short")
+        events = events.copy()
+        events["t"] = np.arange(len(events))  # SpikingJelly cuts them in the file's order.
         counts = ntb.bin_events(events, (SIDE, SIDE, 2), self.steps, by_count=True)
         if self.side == SIDE:
             return torch.from_numpy(counts)

@@ -46,6 +46,7 @@ class NeuromorphicMNIST(ntb.DatasetTask):
             if (size := recording.path.stat().st_size) % _EVENT_BYTES or not size:
                 raise ValueError(f"it has {size:,} bytes, and an event has 5. It may be cut short")
             events = io.read_mnist_file(str(recording.path), io.events_struct)
+            events = events[events["t"] < WINDOW_MICROSECONDS]
             frames = ntb.bin_events(events, SENSOR, self.steps, duration=WINDOW_MICROSECONDS)
             return frames, recording.label
 

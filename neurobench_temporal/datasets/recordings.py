@@ -1,7 +1,7 @@
 """What a reader is asked for, and what it hands to the data pipeline."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
@@ -53,3 +53,9 @@ class Recordings:
     """Who or what each comes from. A group is never on two sides of a split that we draw."""
     parts: Sequence[str] | None = None
     """Each one's split, train, valid or test, where the file says."""
+    class_names: Mapping[str, str] = field(default_factory=dict)
+    """The names that a file gives to numbered classes, which keep the order of their numbers."""
+    is_spikes: bool = False
+    """Whether the inputs are counts of spikes, which are never scaled."""
+    warnings: Sequence[str] = ()
+    """What the user must be told, such as how many spikes the bins leave out."""

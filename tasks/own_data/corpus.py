@@ -118,11 +118,19 @@ def _read(path: Path, label_column: str, axes: str) -> dict[str, Samples]:
 
 @functools.lru_cache(maxsize=3)  # Every run of a grid reads the same files.
 def _read_version(path: Path, _: object, label_column: str, axes: str) -> dict[str, Samples]:
-    if path.suffix.lower() == ".npz":
-        return read_npz(path, axes)
-    if path.suffix.lower() == ".ts":
-        return {TRAIN: read_ts(path)}
-    return read_samples(path, label_column)
+    if path.suffix.lower() not in (".npz", ".ts"):
+        return read_samples(path, label_column)
+    reading = ntb.Reading("classify")
+    found = (
+        read_ts(path, reading) if path.suffix.lower() == ".ts" else read_npz(path, reading, axes)
+    )
+    parts = found.parts or [TRAIN] * len(found.places)
+    columns = found.inputs, [str(own[0]) for own in found.targets or ()], found.places
+    series, labels, places = (
+        {part: [v for v, p in zip(column, parts, strict=True) if p == part] for part in parts}
+        for column in columns
+    )
+    return {part: Samples(series[part], labels[part], places[part]) for part in series}  # type: ignore[arg-type]
 
 
 def _check_channels(first: Samples, own: Samples) -> None:

@@ -1,13 +1,15 @@
-"""The samples that every reader returns, and the parsing of numbers in text files."""
+"""What the readers share: parsing numbers, and checking samples, targets and options."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import neurobench_temporal as ntb
 
+Array = np.typing.NDArray[Any]
 Floats = np.typing.NDArray[np.float64]
 MISSING = frozenset({"", "?", "nan", "na", "n/a", "#n/a", "null", "none"})
 _BYTES_PER_CHARACTER = 30
@@ -64,3 +66,63 @@ def without_padding(series: Floats, place: str) -> Floats:
         state = "missing" if np.isnan(series[step, channel]) else "infinite or too large"
         raise ntb.UserError(f"{place}: {which} is {state}. Fill it in, or remove the sample.")
     return series
+
+
+def refuse_options(reading: ntb.Reading, path: Path, *, besides: Sequence[str] = ()) -> None:
+    """Refuse the options that name a table's columns, `besides` those that a format has."""
+    for key in ("label_column", "input_columns", "sample_columns", "time_column", "group_column"):
+        if key not in besides and getattr(reading, key):
+            raise ntb.UserError(f"{key} does not apply to {path}. Leave it out.")
+
+
+def channel_names(
+    series: Sequence[Array], places: Sequence[str], reading: ntb.Reading
+) -> tuple[str, ...]:
+    """Name channels that a file only numbers. All samples, and a stored schema, must agree."""
+    names = tuple(f"channel_{n + 1}" for n in range(series[0].shape[1]))
+    names, model = (reading.schema.channels, "the model") if reading.schema else (names, places[0])
+    for one, place in zip(series, places, strict=True):
+        if one.shape[1] != len(names):
+            raise ntb.UserError(
+                f"{place} has {one.shape[1]} channels, and {model} has {len(names)}. "
+                "Save every sample with the same channels."
+            )
+    return names
+
+
+def written_targets(labels: Sequence[str], places: Sequence[str], objective: str) -> list[Array]:
+    """Return one target for each sample, from a class or a real value as it was written."""
+    if objective == "classify":
+        return list(np.array(labels, str)[:, None])
+    if objective != "regress":
+        raise ntb.UserError(
+            f"{places[0]} has one label, so objective={objective} does not apply. "
+            "Choose classify or regress."
+        )
+    values = [number(label) for label in labels]
+    for value, label, place in zip(values, labels, places, strict=True):
+        if value is None or not np.isfinite(value):
+            raise ntb.UserError(
+                f"{place}: the target is {label[:40]!r}, and regression needs a number. "
+                "Correct it, or remove the sample."
+            )
+    return list(np.array(values, np.float64)[:, None])
+
+
+def to_forecast(recordings: ntb.Recordings, reading: ntb.Reading) -> ntb.Recordings:
+    """Make the channels that `label_column` names or numbers the targets; by default all."""
+    channels = recordings.schema.channels
+    index = {key: n for n, name in enumerate(channels) for key in (name, str(n + 1))}
+    if unknown := [name for name in reading.label_column if name not in index]:
+        raise ntb.UserError(
+            f"label_column is {unknown[0]!r}. To forecast {recordings.places[0]}, give channels "
+            f"by their number, from 1 to {len(channels)}."
+        )
+    chosen = [index[name] for name in reading.label_column] or list(range(len(channels)))
+    return replace(
+        recordings,
+        targets=[one[:, chosen] for one in recordings.inputs],
+        objective="forecast",
+        target_names=tuple(channels[n] for n in chosen),
+        per_step=True,
+    )

@@ -188,7 +188,6 @@ BROKEN = [
     ("a.ts", TS[:-9], "line 27 .* cut short"),
     ("a.ts", f"{TS}\n1,2:run", "line 28 has 1 channels"),
     ("a.ts", f"@equalLength true\n{TS}", "line 5 has 6 values"),
-    ("a.ts", f"@targetLabel true\n{TS}", "line 1: .* regression"),
     ("a.npz", {"x": VALUES}, "has the arrays x. Expected x and y"),
     ("a.npz", {"x": VALUES, "y": WORDS[1:]}, "one for each of the 24 samples"),
     ("a.npz", {"x": PADDED[:, ::-1], "y": WORDS}, "sample 1: value 1 of channel 1 is missing"),

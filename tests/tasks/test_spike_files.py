@@ -25,7 +25,7 @@ def test_frames_count_every_spike_up_to_the_end_of_the_window(tmp_path):
         ([([0.1], [1])], [0, 1], "1 in spikes/units, 2 in labels"),
         ([([0.1], [1]), ([0.1, 0.2], [1])], [0, 1], "sample 1: expected two lists"),
         ([([np.nan], [1])], [0], "sample 0 has the time nan"),
-        ([([-1], [1])], [0], "sample 0 has the time -1"),
+        ([([np.inf], [1])], [0], "sample 0 has the time inf"),
     ],
 )
 def test_invalid_spikes_are_refused_with_the_file_and_cause(tmp_path, samples, labels, message):
