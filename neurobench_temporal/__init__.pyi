@@ -30,6 +30,8 @@ from .contracts.neuron import Neuron as Neuron
 from .contracts.neuron import Operations as Operations
 from .contracts.neuron import ResettingNeuron as ResettingNeuron
 from .contracts.normalization import Normalization as Normalization
+from .contracts.objective import Metric as Metric
+from .contracts.objective import Objective as Objective
 from .contracts.path_task import PathTask as PathTask
 from .contracts.rule import LearningRule as LearningRule
 from .contracts.rule import OnlineRule as OnlineRule

@@ -6,23 +6,33 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torch.nn import functional
 
+from ..base.errors import UserError
 from ..data.batches import Data
 from ..data.downloads import DataFile
+from ..data.schema import Target
 from ..plugin.component import Component, option
+from .class_objectives import Classes, Labels
+from .objective import Metric, Objective
+from .value_objectives import Values
+
+_OBJECTIVES = {"classify": Classes, "multi-label": Labels, "regress": Values, "forecast": Values}
 
 
 class Task(Component, ABC):
-    """Base of tasks: data, a loss and a metric. By default, a class a sequence and accuracy."""
+    """Base of tasks: data, a loss and a metric. By default, a class a sequence and accuracy.
+
+    For another objective, `load` sets `Data.target`. For a loss or a metric of your own, override
+    `loss`, or `score` and `metric_from` together with `metric` and `higher_is_better`.
+    """
 
     kind = "task"
     takes_path: ClassVar[bool] = False
     """True for a `PathTask`, which is asked whether it reads the file in `--task PATH`."""
-    metric: ClassVar[str] = "accuracy"
-    higher_is_better: ClassVar[bool] = True
-    per_step: ClassVar[bool] = False
-    """True if each step has a target: targets are then [T, B], not [B]."""
+    metric: str = "accuracy"
+    higher_is_better: bool = True
+    per_step: bool = False
+    """True if each step has a target, which makes them [T, B]. `Data.target` overrides it."""
     continuous: ClassVar[bool] = False
     """True if each batch of a per-step task goes on from the state that the last one left."""
     files: ClassVar[tuple[DataFile, ...]] = ()
@@ -33,6 +43,9 @@ class Task(Component, ABC):
     """Default methods by kind, such as `{"architecture": "resnet18"}`."""
     training: ClassVar[Mapping[str, Any]] = {}
     """Defaults for training keys such as `lr`, `hidden` and `readout`."""
+    target_objective: Objective = Classes(Target("classify", ()), 0)
+    """The loss and metrics that suit the data's targets, once `adopt` has been called."""
+    _has_target = False
 
     label_smoothing: float = option(0.0, "Share of the target spread over all classes", ge=0, lt=1)
 
@@ -45,6 +58,45 @@ class Task(Component, ABC):
     def load(self, data_dir: Path) -> Data:
         """Read or generate the three splits. The result must depend on the options alone."""
 
+    def adopt(self, target: Target | None, outputs: int) -> None:
+        """Take the objective of loaded data, from their `target` and `classes`. Runs call this."""
+        self._has_target = target is not None
+        target = target or Target("classify", (), self.per_step)
+        self.target_objective = _OBJECTIVES[target.objective](target, outputs)
+        self.per_step = target.per_step
+        if self._has_target and not self.defines("score", "metric_from"):
+            self.metric, self.higher_is_better, _ = self.target_objective.metrics[0]
+        if target.names and target.outputs != outputs:
+            raise UserError(
+                f"{self.name} gives Data.classes = {outputs}, and a target of {target.outputs} "
+                "values. Set classes to target.outputs."
+            )
+        if self.label_smoothing and isinstance(self.target_objective, Values):
+            raise UserError(
+                f"label_smoothing needs classes, and the objective is {target.objective}. "
+                "Leave it out."
+            )
+
+    def defines(self, *methods: str) -> bool:
+        """Whether the task replaces any of these methods, such as "loss", with its own."""
+        return any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(Task, name)
+            for name in methods
+        )
+
+    @property
+    def follows_objective(self) -> bool:
+        """False if the task declares no target, and only its own `loss` and `score` can read it."""
+        return self._has_target or not (self.defines("loss") and self.defines("score"))
+
+    def offered_metrics(self) -> dict[str, Metric]:
+        """The task's `metric` and those of its objective, by name: the choices of `select_by`."""
+        standard = self.target_objective.metrics
+        is_standard = self.metric == standard[0].name or not self.defines("score", "metric_from")
+        own = Metric(self.metric, self.higher_is_better, standard[0].unit if is_standard else "")
+        others = standard if self.follows_objective else ()
+        return {own.name: own} | {m.name: m for m in others if m.name != own.name}
+
     def encoder(self, data: Data, hidden: tuple[int, ...]) -> nn.Module | None:
         """A module from a batch's inputs to [T, B, its `out_features`], as tokens need."""
         return None
@@ -55,12 +107,20 @@ class Task(Component, ABC):
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The mean loss of logits [n, classes] against n targets."""
-        return functional.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)
+        return self.target_objective.loss(logits, targets, self.label_smoothing)
 
     def score(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return a score [n] for logits [n, classes]; `metric_from` gets the mean over a split."""
-        return logits.argmax(-1) == targets
+        return self.target_objective.score(logits, targets)
 
     def metric_from(self, mean_score: float) -> float:
         """The metric, given the mean of `score` over a split."""
-        return 100 * mean_score
+        return self.target_objective.metric_from(mean_score)
+
+    def score_sums(
+        self, logits: Tensor, targets: Tensor, repeats: Tensor | int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """Return the sum of `score` over the labelled targets, and their number."""
+        weights = repeats * self.target_objective.labelled(targets)
+        scores = self.score(logits, targets).reshape(len(targets), -1).sum(1)
+        return (scores * weights).where(weights > 0, 0).sum(), weights.sum()

@@ -1,5 +1,6 @@
 """The data that a task gives the training loop: batches, splits and their description."""
 
+import copy
 import hashlib
 import math
 from abc import ABC, abstractmethod
@@ -88,11 +89,14 @@ class TensorSplit(Split):
     inputs: Tensor
     """[samples, T, F]"""
     targets: Tensor
-    """[samples] or [samples, T]"""
+    """[samples] or [samples, K]; with a target at each step, [samples, T] or [samples, T, K]."""
     lengths: Tensor | None = None
     """[samples], if some end in padding."""
     divisor: float = 1.0
     """Divides the inputs of each batch, such as 255 for pixels."""
+    per_step: bool | None = None
+    """Whether the targets have an axis T. If None, a run takes this from its task; outside a run,
+    they have one if their second axis is T long."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -100,11 +104,15 @@ class TensorSplit(Split):
     def batches(self, size: int, shuffle: torch.Generator | None = None) -> Iterator[Batch]:
         count = len(self)
         order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
+        per_step = self.per_step
+        if per_step is None:
+            per_step = self.targets.shape[1:2] == self.inputs.shape[1:2]
         for index in order.to(self.inputs.device).split(size):
             inputs = self.inputs.index_select(0, index).float()
             inputs = inputs if self.divisor == 1 else inputs.div_(self.divisor)
             lengths = None if self.lengths is None else self.lengths[index]
-            yield Batch(inputs.transpose(0, 1), self.targets[index].transpose(0, -1), lengths)
+            targets = self.targets[index].transpose(0, 1) if per_step else self.targets[index]
+            yield Batch(inputs.transpose(0, 1), targets, lengths)
 
     def to(self, device: torch.device, room: float) -> "TensorSplit":
         if self.inputs.nbytes + self.targets.nbytes > room:
@@ -148,6 +156,18 @@ class Data:
     def to(self, device: torch.device, room: float) -> "Data":
         """Return these data with each split that fits in `room` bytes moved to the device."""
         train, valid, test = (s.to(device, room) for s in (self.train, self.valid, self.test))
+        return replace(self, train=train, valid=valid, test=test)
+
+    def declaring(self, per_step: bool) -> "Data":
+        """Return these data with `per_step` set on each `TensorSplit` that leaves it open."""
+
+        def declared(split: Split) -> Split:
+            if isinstance(split, TensorSplit) and split.per_step is None:
+                split = copy.copy(split)  # A subclass may have a constructor of its own.
+                object.__setattr__(split, "per_step", per_step and split.targets.dim() > 1)
+            return split
+
+        train, valid, test = map(declared, (self.train, self.valid, self.test))
         return replace(self, train=train, valid=valid, test=test)
 
     def describe(self) -> dict[str, Any]:

@@ -38,6 +38,12 @@ class Target:
         """The number of values that the network gives for one prediction."""
         return len(self.names) * max(1, self.horizon)
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Target":
+        """Rebuild a target from `data.target` in a run's `result.json`."""
+        scaling: Any = stored["scaling"] and tuple(map(tuple, stored["scaling"]))
+        return cls(**{**stored, "names": tuple(stored["names"]), "scaling": scaling})
+
 
 @dataclass(frozen=True)
 class Schema:

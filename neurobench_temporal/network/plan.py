@@ -12,15 +12,14 @@ from ..compiler.cache import impurity
 from ..contracts.backend import StackBackend
 from ..contracts.rule import LearningRule, OnlineRule
 from ..contracts.shortcuts import lapse, runs_as
-from ..contracts.task import Task
 from ..data.batches import Batch
+from ..data.schema import UNLABELLED
 from ..layers.backend_choice import LayerPlan, plan_layer
 from ..layers.layer import SpikingLayer
 from ..layers.placement import placed
 from ..layers.synapses import is_dense
 from .folding import fold_refusal
 from .model import Model
-from .step_loss import IGNORED
 
 STACK, LAST_STEP, TIME_CHUNKS = "stack", "last step", "time chunks"
 FUSED_LOSS, LOSS_CHUNKS, REPLAY = "fused loss", "loss chunks", "graph replay"
@@ -187,7 +186,7 @@ class _Facts:
         if self.model.rate_penalty:
             return "the loss has a rate penalty"
         reason = self.own_loss or self.unusual_logits
-        return reason or ("some targets are ignored" if IGNORED in self.batch.targets else None)
+        return reason or ("some targets are ignored" if UNLABELLED in self.batch.targets else None)
 
     def loss_chunks_refusal(self) -> str | None:
         return self.own_loss or self.unusual_logits or self.leaky_readout or self.skipped_code
@@ -209,11 +208,12 @@ class _Facts:
 
     @property
     def own_loss(self) -> str | None:
-        is_plain = getattr(self.task.loss, "__func__", None) is Task.loss
-        return None if is_plain else f"{self.task.name} has a loss of its own"
+        return f"{self.task.name} has a loss of its own" if self.task.defines("loss") else None
 
     @property
     def unusual_logits(self) -> str | None:
+        if not self.task.target_objective.is_cross_entropy:
+            return "the loss is not plain cross-entropy"
         if self.batch.targets.dtype != torch.int64:
             return "the targets are not class indices"
         return "the body has a readout of its own" if self.model.body.has_readout else None

@@ -13,11 +13,12 @@ from ..base.snapshot import undoing
 from ..contracts.backend import CrossEntropyHead, Pool, Stack
 from ..contracts.state import detached
 from ..data.batches import Batch, padding_mask
+from ..data.schema import UNLABELLED
 from .folding import with_scales
 from .model import Model, NetworkState
 from .plan import LAST_STEP, STACK, StepPlan
 from .readout import pool
-from .step_loss import IGNORED, loss_and_gradient
+from .step_loss import loss_and_gradient
 
 Carried = NetworkState | None
 _LONGER_CHUNKS_ON_A_GPU = 5
@@ -105,7 +106,7 @@ def _loss_in_chunks(model: Model, batch: Batch, state: Carried) -> tuple[Tensor,
         features, final = model.features(batch.inputs, state and state.body, batch.lengths)
     targets = batch.targets
     if (mask := padding_mask(batch.lengths, len(targets))) is not None:
-        targets = targets.where(mask, IGNORED)
+        targets = targets.where(mask, UNLABELLED)
     classes, smoothing = model.decoder.out_features, model.task.label_smoothing
     loss, gradient = loss_and_gradient(model.decode_steps, features, targets, classes, smoothing)
     if features.requires_grad:  # The body may be frozen.
@@ -118,9 +119,11 @@ def _per_step_in_chunks(
 ) -> tuple[Tensor, Carried]:
     """Each chunk's loss counts by its share of the targets, also if an update follows it."""
     mask = padding_mask(batch.lengths, len(batch.inputs))
-    counted = (batch.targets != IGNORED).reshape(*batch.inputs.shape[:2], -1).all(2)
-    counts = (counted if mask is None else counted & mask).sum(1)
-    shares, rate_weights, losses = counts / counts.sum(), model.rate_weights(batch), []
+    weights = model.task.target_objective.loss_weights(batch.targets.flatten(0, 1))
+    weights = weights.view(batch.targets.shape[:2])
+    counts = (weights if mask is None else weights * mask).sum(1)
+    shares = (counts / counts.sum()).nan_to_num()  # The whole batch may be unlabelled.
+    rate_weights, losses = model.rate_weights(batch), []
     with one_sequence():
         for steps, chunk in batch.pieces(1 if plan.time == "steps" else model.chunk_steps):
             if mask is not None and not mask[steps].any():
@@ -128,7 +131,7 @@ def _per_step_in_chunks(
             chunk, share = chunk._replace(targets=batch.targets[steps]), shares[steps].sum()
             with model.penalties(rate_weights, steps) as penalties:
                 logits, targets, state = predict(model, plan, chunk, state)
-            # The mean loss of a chunk whose targets are all ignored is NaN.
+            # A task's own loss may be NaN for a chunk without labels.
             loss = sum(penalties, model.task.loss(logits, targets).where(share > 0, 0) * share)
             loss.backward()
             losses.append(loss.detach())

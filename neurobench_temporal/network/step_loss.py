@@ -7,11 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.draws import one_sequence
+from ..data.schema import UNLABELLED
 
 MOST_LOGITS = 1 << 24
 _CACHED_LOGITS = 1 << 18
-IGNORED = -100
-"""The target that PyTorch's cross-entropy leaves out."""
 
 
 def loss_and_gradient(
@@ -23,7 +22,8 @@ def loss_and_gradient(
 ) -> tuple[Tensor, Tensor]:
     """The mean loss of features [T, B, N], and their gradient. The decoder's goes to `.grad`."""
     features = features.detach().requires_grad_()
-    share, loss = 1 / (targets != IGNORED).sum().to(features), features.new_zeros(())
+    share = 1 / (targets != UNLABELLED).sum().clamp(min=1).to(features)
+    loss = features.new_zeros(())
     steps = max(1, MOST_LOGITS // (features.shape[1] * classes))
     with one_sequence():
         for start in range(0, len(features), steps):

@@ -9,6 +9,7 @@ import torch
 
 from ..base.errors import UserError
 from ..base.files import PathLike
+from ..data.schema import Target
 from ..layers.backend_choice import AUTO
 from ..network.network import Network
 from ..plugin.component import Component, code_digest
@@ -85,7 +86,8 @@ def _build(
     shape = {
         k: tuple(v) if isinstance(v, list) else v for k, v in described.items() if k in _SHAPE_KEYS
     }
-    data: Any = SimpleNamespace(**shape)
+    target = described.get("target")
+    data: Any = SimpleNamespace(**shape, target=target and Target.from_stored(target))
     try:
         return build_network(settings, settings.task.create(), data), data
     except AttributeError:  # The stored shape is incomplete, or the task needs the data itself.

@@ -7,6 +7,7 @@ from twins import assert_same, coarse, coarsen_weights, network_outcome, tiny_tr
 
 import neurobench_temporal as ntb
 from neurobench_temporal.runs.config.grid import expand
+from neurobench_temporal.runs.train.runner import prepare
 from ntb_backends.numba_cpu.plan import workspace
 from ntb_tasks.binary_adding import BinaryAdding
 
@@ -84,7 +85,7 @@ def test_updating_at_every_step_equals_a_loop_over_steps():
 )
 def test_updating_at_every_step_is_refused_where_it_cannot_work(task, plugin, reason):
     with pytest.raises(ntb.UserError, match=reason):
-        expand([task], ["sltt", plugin], {"update_every_step": True})
+        prepare(expand([task], ["sltt", plugin], {"update_every_step": True}).cells[0], None)
 
 
 @pytest.mark.parametrize("readout", ["last", "mean", "sum"])

@@ -32,13 +32,16 @@ def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data
     task = settings.task.create()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # A task that draws from this generator still has one data set.
-        return task, task.load(data_directory(data_dir))
+        data = task.load(data_directory(data_dir))
+    task.adopt(data.target, data.classes)
+    return task, data.declaring(task.per_step)
 
 
 def build_network(settings: Settings, task: Task, data: Data) -> Network:
     """The run's untrained network, on its device."""
     keys = settings.keys
     candidates(keys.backend)
+    task.adopt(data.target, data.classes)
     choices: dict[str, Any] = {"rule": Choice(LearningRule), **settings.methods}
     architecture = choices.pop("architecture")
     shared: dict[str, Any] = {}

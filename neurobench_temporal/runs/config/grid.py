@@ -150,12 +150,22 @@ def _at_point(sources: Sequence[Source], point: Mapping[str, Any]) -> list[Sourc
     ]
 
 
+def check_steps(settings: Settings, per_step: bool) -> None:
+    """Raise `Incompatible` for keys that do not suit a target at every step, or a single one."""
+    name, rule = settings.task_name, settings.methods.get("rule")
+    is_default = settings.keys.readout == RunKeys.model_fields["readout"].default
+    if per_step and not is_default:
+        raise Incompatible(f"{name} has a target at every step, so readout does not apply.")
+    if not per_step and rule and rule.options.get("update_every_step"):
+        raise Incompatible(f"update_every_step needs a target at every step; {name} has only one.")
+
+
 def _check_compatible(settings: Settings) -> None:
     """Raise `Incompatible` for methods and keys that cannot be combined."""
     task, keys = settings.task.component, settings.keys
     methods = {kind: choice.component for kind, choice in settings.methods.items()}
-    if task.per_step and keys.readout != RunKeys.model_fields["readout"].default:
-        raise Incompatible(f"{task.name} has a target at every step, so readout does not apply.")
+    if task.per_step:  # Otherwise only its data can tell.
+        check_steps(settings, per_step=True)
     if keys.optimizer != "sgd" and settings.origins.get("momentum") == "argument" and keys.momentum:
         raise Incompatible(f"momentum is for sgd, and the optimizer is {keys.optimizer}.")
     file_imports([task, *methods.values()])  # Refuses two modules of one name.
@@ -170,10 +180,6 @@ def _check_compatible(settings: Settings) -> None:
     ):
         check_trace_decay(neuron, rule)
     if options.get("update_every_step"):
-        if not task.per_step:
-            raise Incompatible(
-                f"update_every_step needs a target at every step; {task.name} has only one."
-            )
         architecture = methods["architecture"]
         blocker = (
             whole_sequence_method(neuron, methods.get("normalization"))

@@ -13,6 +13,7 @@ from ...plugin.component import option
 from ...plugin.options import Options
 
 COMMON_RECIPE = "common"
+OWN_METRIC = "auto"
 
 
 class TrainingKeys(Options):
@@ -39,6 +40,12 @@ class TrainingKeys(Options):
     dropout: float = option(0.0, "Between hidden layers, with one mask for all steps", ge=0, lt=1)
     recurrent_last: bool = option(
         False, "In a recurrent network, make the last layer recurrent too"
+    )
+    select_by: str = option(
+        OWN_METRIC, "The metric that chooses the epoch and is reported, such as macro_f1 or mae"
+    )
+    class_weights: Literal["none", "balanced"] = option(
+        "none", "balanced weighs each class in the loss by the inverse of its share in training"
     )
 
 

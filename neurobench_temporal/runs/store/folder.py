@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import tomllib
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -130,6 +131,8 @@ class RunFolder:
             warning = f"The code changed after epoch {changed_after}: see sources in {RESULT_FILE}."
             content["warnings"] = [*content["warnings"], warning]
         text = json.dumps(self._with_provenance(content), indent=2)
+        # A row of counts takes one line. No string is touched, since none has a raw line break.
+        text = re.sub(r"\[\n[\d\s,]+\]", lambda row: json.dumps(json.loads(row[0])), text)
         self.files.write(self.path / RESULT_FILE, f"{text}\n".encode())
         return Result(json.loads(text), self.path)
 

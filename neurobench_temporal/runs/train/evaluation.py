@@ -20,29 +20,60 @@ class Evaluation(NamedTuple):
     activities: list[Activity]
 
 
-def evaluate(network: Network, split: Split, batch_size: int) -> Evaluation:
-    """The metric and mean loss on a split, with the spike counts of each layer."""
+def evaluate(network: Network, split: Split, batch_size: int, metric: str = "") -> Evaluation:
+    """A metric, by default the task's, and the mean loss on a split, with each layer's spikes."""
     with recording(list(network.spiking_layers().values())) as activities:
-        return Evaluation(*metric_and_loss(network, split, batch_size), activities)
+        return Evaluation(*metric_and_loss(network, split, batch_size, None, metric), activities)
+
+
+def metric_and_loss(
+    network: Network,
+    split: Split,
+    batch_size: int,
+    recorder: CudaRecorder | None = None,
+    metric: str = "",
+) -> tuple[float, float]:
+    """A metric and the mean loss on a split. With a `recorder`, a long split may replay a graph."""
+    if metric in ("", network.task.metric):
+        return _means(network, split, batch_size, recorder, None)
+    _, loss, predictions, targets = predict_split(network, split, batch_size)
+    return network.task.target_objective.measure(metric, predictions, targets), loss
+
+
+def predict_split(
+    network: Network, split: Split, batch_size: int
+) -> tuple[float, float, Tensor, Tensor]:
+    """The task's metric and the mean loss on a split, and all its predictions and targets."""
+    kept: list[tuple[Tensor, Tensor]] = []
+    metric, loss = _means(network, split, batch_size, None, kept)
+    predictions, targets = (torch.cat(parts).cpu() for parts in zip(*kept, strict=True))
+    return metric, loss, predictions, targets
 
 
 @torch.no_grad()
-def metric_and_loss(
-    network: Network, split: Split, batch_size: int, recorder: CudaRecorder | None = None
+def _means(
+    network: Network,
+    split: Split,
+    batch_size: int,
+    recorder: CudaRecorder | None,
+    kept: list[tuple[Tensor, Tensor]] | None,
 ) -> tuple[float, float]:
-    """The metric and mean loss on a split. With a `recorder`, a long split replays a graph."""
     network.eval()
     task, device = network.task, network.decoder.weight.device
+    objective = task.target_objective
 
     def score_batch(batch: Batch, state: Any) -> tuple[Tensor, Any]:
         logits, targets, state = network.predict(batch, state)
-        loss = task.loss(logits, targets).reshape(())
-        sums = [task.score(logits, targets).sum(), loss, torch.full_like(loss, len(targets))]
+        if kept is not None:
+            kept.append((objective.decide(logits), targets))
+        loss, weight = task.loss(logits, targets).reshape(()), objective.loss_weights(targets).sum()
+        sums = [*task.score_sums(logits, targets), loss.where(weight > 0, 0), weight]
         return torch.stack(sums), state
 
     is_long = recorder is not None and split.batch_count(batch_size) >= _FEWEST_TO_REPLAY
     step = Replayed(score_batch, recorder if is_long else None, task.continuous)
     # Read at the end, so that no batch waits for the device.
     batches = [step(batch.to(device)) for batch in split.batches(batch_size)]
-    scores, losses, counts = torch.stack(batches).T.tolist()
-    return task.metric_from(sum(scores) / sum(counts)), fmean(losses, counts)
+    scores, counts, losses, weights = torch.stack(batches).T.tolist()
+    loss = fmean(losses, weights) if any(weights) else 0.0
+    return task.metric_from(sum(scores) / (sum(counts) or 1)), loss

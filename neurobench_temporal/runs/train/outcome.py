@@ -11,7 +11,9 @@ from ...contracts.architecture import Architecture
 from ...energy import estimate_energy
 from ...plugin.registry import DISTRIBUTION, installed
 from ..config.settings import Settings
-from .training import Trainer, seed_everything
+from .chance import chance_scores, last_value_scores
+from .evaluation import predict_split
+from .training import Trainer
 
 SILENT_BELOW = 1e-4
 _SATURATED_ABOVE = 0.95
@@ -20,19 +22,21 @@ _SATURATED_ABOVE = 0.95
 def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
     """Scores and energy at the epoch with the best validation score."""
     network, best, test = trainer.network, trainer.best, trainer.data.test
-    network.load_state_dict(trainer.best_weights)
-    seed_everything(settings.keys.seed, settings.keys.epochs + 1)
+    trainer.return_to_best()
+    trainer.seed_test()
     energy = estimate_energy(network, test, settings.keys.batch_size, settings.keys)
     layers = network.spiking_layers()
     cell = None if trainer.data.caveat else settings.published
     return {
         "methods": {kind: choice.component.name for kind, choice in settings.methods.items()},
-        "metric": network.task.metric,
-        "higher_is_better": network.task.higher_is_better,
+        "metric": trainer.metric.name,
+        "higher_is_better": trainer.metric.higher_is_better,
+        "unit": trainer.metric.unit,
         "valid": best["valid"],
         "test": best["test"],
         "test_best": trainer.best_by("test")["test"],
         "best_epoch": best["epoch"],
+        **_test_metrics(trainer),
         "published": cell
         and {
             "study": settings.keys.recipe,
@@ -55,6 +59,30 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
             and (warning := rate_warning(row["name"], row["firing_rate"]))
         ],
         "versions": _versions(settings),
+    }
+
+
+def _test_metrics(trainer: Trainer) -> dict[str, Any]:
+    """Every metric on the test split, each beside chance, and the counts that reports draw."""
+    task, data, size = trainer.network.task, trainer.data, trainer.keys.batch_size
+    objective, offered = task.target_objective, task.offered_metrics()
+    scores, tally = {trainer.metric.name: trainer.best["test"]}, {}
+    if task.follows_objective:
+        trainer.seed_test()
+        own, _, *pairs = predict_split(trainer.network, data.test, size)
+        measured = {n: own if n == task.metric else objective.measure(n, *pairs) for n in offered}
+        scores, tally = measured | scores, objective.tally(*pairs)
+    chance, last_value = chance_scores(task, data, size), last_value_scores(task, data, size)
+    return {
+        "chance": chance.get(trainer.metric.name),
+        "metrics": scores,
+        "chance_metrics": chance,
+        **({"last_value_metrics": last_value} if last_value else {}),
+        "metric_kinds": {
+            m.name: {"higher_is_better": m.higher_is_better, "unit": m.unit}
+            for m in offered.values()
+        },
+        **tally,
     }
 
 

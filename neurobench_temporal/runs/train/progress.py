@@ -12,6 +12,8 @@ import rich.live
 import rich.progress
 import rich.table
 
+from ...base.digits import score_text
+
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_UPDATES = 0.5
 
@@ -124,7 +126,7 @@ class Progress:
     def finish_epoch(self, row: Mapping[str, float], metric: str) -> None:
         self.line.log(
             f"epoch {row['epoch']}/{self.epochs}  loss {row['train_loss']:.4f}  "
-            f"valid {metric} {row['valid']:.2f}  {self._time_left()}"
+            f"valid {metric} {score_text(row['valid'])}  {self._time_left()}"
         )
 
     def _time_left(self) -> str:

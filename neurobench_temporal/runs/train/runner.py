@@ -14,7 +14,7 @@ from ...base.files import PathLike
 from ...contracts.rule import LearningRule
 from ...plugin.registry import PluginRef
 from ..config.assembly import build_network, check_fit, load_task, try_samples
-from ..config.grid import as_list, expand
+from ..config.grid import as_list, check_steps, expand
 from ..config.settings import Settings, Source, resolve
 from ..config.stored import stored_settings
 from ..store.files import FileAccess
@@ -22,6 +22,7 @@ from ..store.folder import DamagedCheckpoint, RunFolder, load_checkpoint
 from ..store.results import CHECKPOINT_FILE, Result
 from .outcome import receptive_field_notice, summarize
 from .progress import Progress
+from .targets import require_labels
 from .training import Trainer, seed_everything
 
 
@@ -84,6 +85,7 @@ def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
     """Load a run's data, and build its untrained network and optimiser."""
     settings.pin_imports()
     task, data = load_task(settings, data_dir)
+    check_steps(settings, task.per_step)
     seed_everything(settings.keys.seed, 0)
     network = build_network(settings, task, data)
     rule = settings.methods["rule"].create() if "rule" in settings.methods else LearningRule()
@@ -123,6 +125,7 @@ def _finish(
         if notice := receptive_field_notice(trainer.network.body, trainer.data.steps):
             progress.say(notice)
         check_fit(trainer.network, trainer.data, settings.keys.batch_size)
+        require_labels(trainer.network.task, trainer.data, settings.keys.batch_size)
         try_samples(trainer.network, trainer.data)
         with folder.locked():
             if finished := folder.result():  # Another process has just finished it.
@@ -177,4 +180,4 @@ def _train(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
                 raise RunError(f"{error}{kept if trainer.history else ''}") from None
             folder.write_checkpoint(trainer.checkpoint())
             folder.write_history(trainer.history)
-            progress.finish_epoch(row, trainer.network.task.metric)
+            progress.finish_epoch(row, trainer.metric.name)

@@ -29,6 +29,7 @@ from .evaluation import evaluate, metric_and_loss
 from .optimization import follow_schedule, make_optimizer
 from .progress import Progress
 from .replay import CudaRecorder, Replayed
+from .targets import balance_classes, chosen_metric
 
 _STEPS_AHEAD_ON_CUDA = 32
 
@@ -65,6 +66,9 @@ class Trainer:
 
     def __init__(self, network: Network, rule: LearningRule, data: Data, keys: RunKeys) -> None:
         self.network, self.rule, self.data, self.keys = network, rule, data, keys
+        self.metric = chosen_metric(network.task, keys)
+        """What the columns `valid` and `test` of the history hold."""
+        balance_classes(network.task, data, keys)
         self.parameters = [p for p in network.parameters() if p.requires_grad]
         self.device = network.decoder.weight.device
         rule.to(self.device)
@@ -91,7 +95,7 @@ class Trainer:
         return min((r for r in self.history if r["valid"] == score), key=lambda r: r["valid_loss"])
 
     def best_by(self, column: str) -> Row:
-        choose = max if self.network.task.higher_is_better else min
+        choose = max if self.metric.higher_is_better else min
         return choose(self.history, key=lambda row: row[column])
 
     def plan(self) -> StepPlan:
@@ -144,9 +148,7 @@ class Trainer:
         network, keys, epoch = self.network, self.keys, len(self.history) + 1
         order = seed_everything(keys.seed, epoch)
         lr = follow_schedule(self.optimizer, self.groups, keys, epoch - 1)
-        for module in (self.rule, *network.modules()):
-            if isinstance(module, Component):
-                module.start_epoch(epoch - 1, keys.epochs)
+        self._start_epoch(epoch)
         losses: list[float] = []
         clock = [time.perf_counter()]
         try:
@@ -157,11 +159,14 @@ class Trainer:
         except FloatingPointError as error:
             raise self._training_error(error, epoch, len(losses)) from None
 
-        valid = evaluate(network, self.data.valid, keys.batch_size)
+        metric = self.metric.name
+        valid = evaluate(network, self.data.valid, keys.batch_size, metric)
         if not math.isfinite(valid.loss + valid.metric):
-            found = f"loss is {valid.loss:.3g} and its {network.task.metric} {valid.metric:.3g}"
+            found = f"loss is {valid.loss:.3g} and its {metric} {valid.metric:.3g}"
             cause = explain_forward_pass(network, self.data.valid.batches(keys.batch_size))
             raise RunError(f"The validation {found} after epoch {epoch}. {cause} {self._advice()}")
+        self.seed_test()
+        test, _ = metric_and_loss(network, self.data.test, keys.batch_size, self.recorder, metric)
         rates = zip(network.spiking_layers(), valid.activities, strict=True)
         row = {
             "epoch": epoch,
@@ -169,7 +174,7 @@ class Trainer:
             "train_loss": statistics.fmean(losses),
             "valid_loss": valid.loss,
             "valid": valid.metric,
-            "test": metric_and_loss(network, self.data.test, keys.batch_size, self.recorder)[0],
+            "test": test,
             **{f"rate.{name}": activity.output.rate for name, activity in rates},
             "seconds_per_step": _median_step_seconds(clock, self.steps_ahead),
             "seconds": time.perf_counter() - started,
@@ -178,6 +183,20 @@ class Trainer:
         if self.best is row:
             self.best_weights = copy.deepcopy(network.state_dict())
         return row
+
+    def seed_test(self) -> None:
+        """Give every pass over the test split the same random numbers, so that its scores agree."""
+        seed_everything(self.keys.seed, self.keys.epochs + 1)
+
+    def return_to_best(self) -> None:
+        """Make the network what it was after the chosen epoch."""
+        self._start_epoch(int(self.best["epoch"]))
+        self.network.load_state_dict(self.best_weights)
+
+    def _start_epoch(self, epoch: int) -> None:
+        for module in (self.rule, *self.network.modules()):
+            if isinstance(module, Component):
+                module.start_epoch(epoch - 1, self.keys.epochs)
 
     def _training_error(self, error: FloatingPointError, epoch: int, index: int) -> RunError:
         """Diagnose the failure of the batch at `index`, by running it again."""
