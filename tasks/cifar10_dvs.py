@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import neurobench_temporal as ntb
 
-from .dvs128 import Dvs128Task, read_aedat
+from .dvs128 import Dvs128Task, figshare_archive, read_aedat
 from .recordings import Recording, Recordings, files_in, size_caveat
 
 RECORDINGS = 10_000
@@ -32,12 +32,7 @@ class Cifar10Dvs(Dvs128Task):
     name = "cifar10-dvs"
     citation = "Li et al., Frontiers in Neuroscience 2017"
     files = tuple(
-        ntb.DataFile(
-            f"cifar10dvs/{name}.zip",
-            f"https://ndownloader.figshare.com/files/{key}",
-            md5=md5,
-            unpacks_to=f"cifar10dvs/{name}",
-        )
+        figshare_archive(f"cifar10dvs/{name}", ".zip", key, md5)
         for name, (key, md5) in _ARCHIVES.items()
     )
     classes = len(_ARCHIVES)

@@ -1,5 +1,6 @@
 """The file reader and base class of the two tasks recorded with a DVS128 camera."""
 
+import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +15,19 @@ import neurobench_temporal as ntb
 
 SIDE = 128
 _EVENT_BYTES = 8
+_PACKET_HEADER = struct.Struct("<HHIIIIII")
+_POLARITY_PACKET = 1
+
+
+def figshare_archive(folder: str, suffix: str, key: int, md5: str) -> ntb.DataFile:
+    """Return the archive of `folder`, at the two addresses where figshare serves scripts."""
+    return ntb.DataFile(
+        folder + suffix,
+        f"https://ndownloader.figshare.com/files/{key}",
+        mirrors=(f"https://api.figshare.com/v2/file/download/{key}",),
+        md5=md5,
+        unpacks_to=folder,
+    )
 
 
 def read_aedat(io: Any, path: Path) -> NDArray[Any]:
@@ -28,15 +42,37 @@ def read_aedat(io: Any, path: Path) -> NDArray[Any]:
         if not file.readline(20).startswith(b"#!AER-DAT"):
             raise ValueError("it does not start with #!AER-DAT")
     version, start, _ = io.read_aedat_header_from_file(str(path))
-    raw = io.get_aer_events_from_file(str(path), version, start)
-    address = raw["address"]
     if version >= 3:
+        address, t = _polarity_events(path.read_bytes(), start)
         x, y, p = address >> 17 & 0x1FFF, address >> 2 & 0x1FFF, address >> 1 & 1
-    elif (path.stat().st_size - start) % _EVENT_BYTES:
+        return io.make_structured_array(x, y, t, p)
+    if (path.stat().st_size - start) % _EVENT_BYTES:
         raise ValueError("it ends inside an event, so it may be cut short")
-    else:  # Turned upright, as SpikingJelly does.
-        x, y, p = ~address >> 8 & 0x7F, ~address >> 1 & 0x7F, ~address & 1
+    raw = io.get_aer_events_from_file(str(path), version, start)
+    address = ~raw["address"]  # Turned upright, as SpikingJelly does.
+    x, y, p = address >> 8 & 0x7F, address >> 1 & 0x7F, address & 1
     return io.make_structured_array(x, y, raw["timeStamp"], p)
+
+
+def _polarity_events(content: bytes, offset: int) -> NDArray[np.int64]:
+    """Return the addresses and times of the valid pixel events in AEDAT 3.1 packets.
+
+    tonic reads every packet as pixels, though others hold triggers, frames or motion data.
+    """
+    packets = [np.empty((0, 2), np.int64)]
+    while offset + _PACKET_HEADER.size <= len(content):
+        kind, _, size, _, overflows, capacity, count, _ = _PACKET_HEADER.unpack_from(
+            content, offset
+        )
+        body = offset + _PACKET_HEADER.size
+        offset = body + size * capacity
+        if kind == _POLARITY_PACKET and offset <= len(content):
+            events = np.frombuffer(content, "<u4", 2 * count, body).reshape(-1, 2).astype(np.int64)
+            events[:, 1] += overflows << 31
+            packets.append(events[events[:, 0] & 1 == 1])
+    if offset != len(content):
+        raise ValueError("it ends inside a packet, so it may be cut short")
+    return np.concatenate(packets).T
 
 
 class Dvs128Task(ntb.DatasetTask):

@@ -7,7 +7,7 @@ import numpy as np
 
 import neurobench_temporal as ntb
 
-from .dvs128 import Dvs128Task, read_aedat
+from .dvs128 import Dvs128Task, figshare_archive, read_aedat
 from .recordings import Recording, Recordings, files_in, reading, size_caveat
 
 GESTURES = 1_464
@@ -35,12 +35,7 @@ class DvsGesture(Dvs128Task):
             manual=True,
         ),
         *(
-            ntb.DataFile(
-                f"dvsgesture/{name}.tar.gz",
-                f"https://figshare.com/ndownloader/files/{key}",
-                md5=md5,
-                unpacks_to=f"dvsgesture/{name}",
-            )
+            figshare_archive(f"dvsgesture/{name}", ".tar.gz", key, md5)
             for name, (key, md5) in _PRE_CUT.items()
         ),
     )

@@ -1,5 +1,6 @@
 """Listing and lazily reading the files of a data set that has many."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,23 @@ def files_in(folder: Path, pattern: str) -> list[Path]:
     if not found:
         raise ntb.UserError(f"{folder} holds no {pattern}. Move it away to fetch the data anew.")
     return found
+
+
+def files_below(folder: Path) -> list[Path]:
+    """Return the sorted files at any depth, without hidden ones. A linked folder is read once."""
+
+    def refuse(error: OSError) -> None:
+        raise ntb.UserError(f"Cannot list {error.filename}: {error.strerror}.")
+
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)
 
 
 def size_caveat(found: int, published: int) -> str:

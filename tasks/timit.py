@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 import neurobench_temporal as ntb
 
 from .audio import RATE, read_speech
-from .recordings import Recording, Recordings, reading, size_caveat
+from .recordings import Recording, Recordings, files_below, reading, size_caveat
 
 _PHONE_NAMES = (
     "aa ae ah ao aw ax ax-h axr ay b bcl ch d dcl dh dx eh el em en eng er ey f g gcl hh hv ih ix "
@@ -23,6 +23,7 @@ UTTERANCES = 5_040
 WINDOW, HOP, FFT, FILTERS, COEFFICIENTS = 400, 160, 512, 26, 12
 _CLASS_OF = {phone: min(n, PHONES.index("h#")) for n, phone in enumerate(PHONES)}
 _FIRST_LABEL_SAMPLE = 256
+_TRANSCRIPTS = "[Dd][Rr][1-8]/*/[Ss][IiXx]*.[Pp][Hh][Nn]"
 _TINY = 1e-16
 
 
@@ -87,7 +88,7 @@ class Timit(ntb.DatasetTask):
             ntb.import_extra(module, "audio")
         folder = self.files[0].fetch(data_dir)
         # Copies differ in letter case. All speakers read the SA sentences, which are left out.
-        paths = sorted(folder.glob("**/[Dd][Rr][1-8]/*/[Ss][IiXx]*.[Pp][Hh][Nn]"))
+        paths = [path for path in files_below(folder) if path.match(_TRANSCRIPTS)]
         train, test = (
             [path for path in paths if path.parts[-4].upper() == part] for part in ("TRAIN", "TEST")
         )

@@ -64,10 +64,10 @@ def real_data():
 
 @pytest.fixture(autouse=True)
 def only_loopback_downloads(monkeypatch):
-    download = DataFile._download
+    download = DataFile._download_from
 
-    def guarded(file, target):
-        assert file.url.startswith("http://127.0.0.1:"), f"a test tried to fetch {file.url}"
-        download(file, target)
+    def guarded(file, url, target):
+        assert url.startswith("http://127.0.0.1:"), f"a test tried to fetch {url}"
+        download(file, url, target)
 
-    monkeypatch.setattr(DataFile, "_download", guarded)
+    monkeypatch.setattr(DataFile, "_download_from", guarded)

@@ -48,6 +48,8 @@ class DataFile:
     url: str
     sha256: str = ""
     _: KW_ONLY
+    mirrors: tuple[str, ...] = ()
+    """Other addresses of the same file, which are tried in order if `url` does not give it."""
     md5: str = ""
     """For a file whose publishers give no SHA-256."""
     unpacks_to: str = ""
@@ -58,6 +60,8 @@ class DataFile:
     def __post_init__(self) -> None:
         if not (self.sha256 or self.md5 or self.manual):
             raise UserError(f"The download of {self.path} needs a sha256 or an md5.")
+        if isinstance(self.mirrors, str):
+            raise UserError(f"The mirrors of {self.path} are one string. Put it in a tuple.")
 
     def fetch(self, data_dir: Path) -> Path:
         """Return the path of the file, or of what it unpacks to, downloading it if necessary.
@@ -117,25 +121,32 @@ class DataFile:
         return target
 
     def _download(self, target: Path) -> None:
+        failures = []
+        for url in (self.url, *self.mirrors):
+            try:
+                return self._download_from(url, target)
+            except (OSError, ValueError) as error:
+                failures.append(f"Cannot download {url}\nCause: {error}\n")
+        raise MissingData(
+            f"{''.join(failures)}"
+            f"Save that file as {target}, or give a --data-dir that has {self.path}.\n"
+            f"Its {_ALGORITHM_NAMES[self._algorithm]} is {self._hash}"
+        )
+
+    def _download_from(self, url: str, target: Path) -> None:
         import pooch  # Slow to import, and seldom needed.
 
-        print(f"Downloading {self.url}", file=sys.stderr)
+        print(f"Downloading {url}", file=sys.stderr)
         downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=_TIMEOUT_SECONDS)
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            # Not `pooch.retrieve`, whose temporary file only its owner may read.
-            with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
-                downloader(self.url, draft := Path(folder, target.name), None)
-                if (found := self._hash_of(draft)) != self._hash:
-                    raise ValueError(f"the server sent a file whose hash is {found}")
-                draft.replace(target)
-        except (OSError, ValueError) as error:
-            raise MissingData(
-                f"Cannot download {self.url}\n"
-                f"Save that file as {target}, or give a --data-dir that has {self.path}.\n"
-                f"Its {_ALGORITHM_NAMES[self._algorithm]} is {self._hash}\n"
-                f"Cause: {error}"
-            ) from None
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Not `pooch.retrieve`, whose temporary file only its owner may read.
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+            downloader(url, draft := Path(folder, target.name), None)
+            if (found := self._hash_of(draft)) != self._hash:
+                raise ValueError(
+                    f"the server sent {draft.stat().st_size:,} bytes, whose hash is {found}"
+                )
+            draft.replace(target)
 
     def _unpacked(self, data_dir: Path, content: Path, in_cache: bool) -> Path:
         """Unpack the archive as `content`, atomically. Concurrent runs wait for one another."""

@@ -1,7 +1,6 @@
 """WAV files, labelled by their folders or their names."""
 
 import io
-import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -12,13 +11,13 @@ import numpy as np
 
 import neurobench_temporal as ntb
 
+from ..recordings import files_below
 from ..recordings import reading as parsing
 from .layout import TRAIN, split_name
 from .samples import Array, channel_names, refuse_options, to_forecast, written_targets
 
 SUFFIX = ".wav"
 _OTHER_SOUNDS = (".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aif", ".aiff")
-_DEEPEST = 5
 _MEMORY_PER_BYTE = 8
 _EXAMPLE = "--set 'name_pattern={label}_{group}_{}' reads 7_jackson_32.wav as class 7 by jackson"
 
@@ -79,23 +78,6 @@ def read_sounds(path: Path, reading: ntb.Reading, name_pattern: str = "") -> ntb
     objective = reading.objective or "classify"
     targets = written_targets(marks["label"], found.places, objective)
     return replace(found, targets=targets, objective=objective)
-
-
-def files_below(folder: Path) -> list[Path]:
-    """Return the files in a folder and those below it, through links and without hidden ones."""
-
-    def refuse(error: OSError) -> None:
-        raise ntb.UserError(f"Cannot list {error.filename}: {error.strerror}.")
-
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if len(Path(parent).relative_to(folder).parts) > _DEEPEST:
-            raise ntb.UserError(
-                f"{parent} lies over {_DEEPEST} folders below {folder}. Name the data's own folder."
-            )
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(found)
 
 
 def _read_wav(path: Path) -> tuple[int, Array]:

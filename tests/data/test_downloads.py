@@ -16,11 +16,21 @@ from ntb_tasks.ptb import PennTreebank
 TEXT = b" the cat sat on the mat \n" * 40
 
 
+class Handler(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if self.path != "/accepted":
+            super().do_GET()
+            return
+        self.send_response(202)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """Serves a small text in place of the Penn Treebank."""
     (tmp_path / "served").mkdir()
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    handler = functools.partial(Handler, directory=tmp_path / "served")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as running:
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
@@ -60,6 +70,18 @@ def test_a_damaged_download_is_not_kept(cli, server, tmp_path):
     (tmp_path / "served" / "text").write_bytes(TEXT[:-9])
     assert cli("data --task ptb --data-dir data").exit_code == 2
     assert list((tmp_path / "data/ptb").iterdir()) == []
+
+
+def test_mirrors_are_tried_until_one_gives_the_published_file(server, tmp_path, capsys):
+    (tmp_path / "served" / "cut").write_bytes(TEXT[:-9])
+    names = ("accepted", "absent", "cut", "text", "unused")
+    url, *mirrors = (f"http://127.0.0.1:{server.server_port}/{name}" for name in names)
+    digest = hashlib.sha256(TEXT).hexdigest()
+    with pytest.raises(ntb.UserError, match=r"(?s)accepted.* 0 bytes.*absent.*404.*cut.*Save"):
+        ntb.DataFile("a/text", url, digest, mirrors=tuple(mirrors[:2])).fetch(tmp_path)
+    assert list((tmp_path / "a").iterdir()) == []
+    path = ntb.DataFile("a/text", url, digest, mirrors=tuple(mirrors)).fetch(tmp_path)
+    assert path.read_bytes() == TEXT and "unused" not in capsys.readouterr().err
 
 
 def test_existing_file_with_another_hash_is_refused_and_kept(cli, server, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import struct
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from neurobench_temporal.plugin.registry import installed
 from neurobench_temporal.runs.config.grid import expand
 from ntb_plugins.paper import Paper
 from ntb_tasks import timit
+from ntb_tasks.dvs128 import read_aedat
 
 NEEDS = {
     "cifar10": ["torchvision"],
@@ -252,6 +254,32 @@ def test_timit_is_cut_into_pieces_and_scaled_by_the_training_range(tmp_path, cas
     assert train.inputs.amin((0, 1)).tolist() == [0] * 39
     assert train.inputs.amax((0, 1)).tolist() == [1] * 39
     assert test.inputs.max() > 1
+
+
+def test_timit_is_found_behind_a_link_and_read_once(tmp_path):
+    task_class("timit")
+    write.timit(tmp_path / "disc")
+    (tmp_path / "timit").mkdir()
+    for name in ("TIMIT", "timit-again"):
+        (tmp_path / "timit" / name).symlink_to(tmp_path / "disc/timit/TIMIT")
+    (tmp_path / "timit/loop").symlink_to(tmp_path / "timit")
+    assert load("timit", tmp_path).describe() == load("timit", tmp_path / "disc").describe()
+
+
+def test_aedat_3_gives_only_the_valid_events_of_polarity_packets(tmp_path):
+    io, path = pytest.importorskip("tonic.io"), tmp_path / "a.aedat"
+    write.aedat3(path, [(1, 2, 1, 10), (3, 4, 0, 20), (5, 6, 1, 30)])
+    pixel = 7 << 17 | 8 << 2
+    with path.open("ab") as file:
+        file.write(struct.pack("<HH8I", 0, 1, 8, 4, 0, 1, 1, 1, 5, 40))  # A trigger.
+        file.write(struct.pack("<HH15I", 3, 1, 36, 4, 0, 1, 1, 1, *[1] * 9))  # Motion.
+        # After the clock's overflow: an invalid event, a valid one, and unused room.
+        file.write(struct.pack("<HH12I", 1, 1, 8, 4, 1, 3, 2, 1, pixel, 50, pixel | 1, 60, 1, 1))
+    expected = [(1, 2, 10, 1), (3, 4, 20, 0), (5, 6, 30, 1), (7, 8, 2**31 + 60, 0)]
+    assert read_aedat(io, path).tolist() == expected
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(ValueError, match="cut short"):
+        read_aedat(io, path)
 
 
 def test_timit_skips_no_phone():
