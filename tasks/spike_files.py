@@ -115,6 +115,6 @@ class SpikeFile:
             bins = ntb.bin_times(times, steps, start, window.duration)
         except ntb.UserError as error:
             raise ntb.UserError(f"{self.path}, sample {index}: {error}") from None
-        late = np.flatnonzero(bins == steps)
-        bins[[n for n in late if times[n].item() - start <= window.duration]] = steps - 1
+        elapsed = times.astype(np.float64 if times.dtype.kind == "f" else np.int64) - start
+        bins[(bins == steps) & (elapsed <= window.duration)] = steps - 1
         return (bins * window.units + units)[(bins >= 0) & (bins < steps)]

@@ -31,10 +31,10 @@ def bin_times(times: NDArray[Any], steps: int, start: float, duration: float) ->
     _check_times(times)
     rounding = 0.0
     if times.dtype.kind == "f":
-        rounding = float(np.spacing(np.abs(times).max(initial=0)))
+        rounding = float(np.finfo(times.dtype).eps) * max(abs(start), abs(start + duration))
         if len(times) > 1 and rounding * steps > duration:
             raise UserError(
-                f"The times are {times.dtype}, which near {np.abs(times).max():g} cannot tell "
+                f"The times are {times.dtype}, which near {start + duration:g} cannot tell "
                 f"bins of {duration / steps:g} apart. Save them as int64 or float64, or count "
                 "them from the start of each recording."
             )

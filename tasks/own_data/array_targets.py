@@ -19,8 +19,10 @@ def as_words(values: Array, where: str) -> Array:
     distinct, index = np.unique(values, return_inverse=True)
     if values.dtype.kind == "S":
         distinct = np.char.decode(distinct, "utf-8", "backslashreplace")
-    words = np.array(["" if value != value else str(value).strip() for value in distinct])
-    return words[index].reshape(values.shape)
+    words = ["" if value != value else str(value).strip() for value in distinct]
+    if values.dtype.kind == "f":
+        words = [word.removesuffix(".0") for word in words]
+    return np.array(words)[index].reshape(values.shape)
 
 
 def is_per_step(labels: Array, reading: ntb.Reading, where: str) -> bool:

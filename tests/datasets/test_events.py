@@ -50,6 +50,8 @@ def test_frames_of_equal_counts_follow_time_and_not_the_order_of_the_array():
 def test_events_outside_the_window_are_counted():
     with pytest.warns(UserWarning, match="2 of 4 events"):
         assert counts(events_at([-1, 0, 3, 4]), 2, duration=4) == [1, 1]
+    with pytest.warns(UserWarning, match="1 of 2 events"):
+        assert counts(events_at([0.5, 1e12], "f4"), 2, duration=1) == [0, 1]
     assert counts(events_at([-2, 1]), 2, start=-2, duration=4) == [1, 1]
 
 
