@@ -12,12 +12,13 @@ from ntb_plugins.paper import Paper
 
 # The code's digests are left out, so that seeds from different revisions are averaged.
 _KEPT = (
-    "format methods metric higher_is_better valid test test_best best_epoch published parameters"
+    "format methods metric higher_is_better valid test test_best best_epoch published parameters "
+    "unit chance"
 )
 
 
 def as_baseline(result: Any, note: str) -> dict[str, Any]:
-    return {key: result[key] for key in _KEPT.split()} | {
+    return {key: result.get(key) for key in _KEPT.split()} | {
         "config": RunKeys().model_dump(mode="json") | result["config"],
         "energy": {key: result["energy"][key] for key in ("nj_per_step", "paper_nj_per_step")},
         "data": {key: result["data"][key] for key in ("hash", "steps", "sizes", "caveat")},

@@ -8,6 +8,7 @@ import torch
 
 from ..data.batches import Batch, Split
 from ..data.downloads import data_directory
+from ..data.schema import UNLABELLED
 from ..runs.config.grid import expand
 from .outcomes import NotApplicable, require
 from .subject import Subject
@@ -37,7 +38,7 @@ def loads_the_same_data_every_time(subject: Subject) -> str:
 
 
 def batches_are_as_declared(subject: Subject) -> str:
-    data, per_step = subject.task_trainer.data, subject.component.per_step
+    data, per_step = subject.task_trainer.data, subject.task_trainer.network.task.per_step
     for name, split in _splits(subject).items():
         require(len(split), f"The {name} split is empty.")
         for inputs, targets, lengths in _first_batches(split):
@@ -48,12 +49,17 @@ def batches_are_as_declared(subject: Subject) -> str:
                 fits = inputs.shape[2:] == (data.features,)
                 require(fits, f"{where} shape {list(inputs.shape)}, not [T, B, {data.features}].")
                 require(inputs.isfinite().all(), f"{where} inputs that are not finite.")
-            expected = (steps, samples) if per_step else (samples,)
-            found = targets.shape[: len(expected)]
-            require(found == expected, f"{where} targets {list(found)}, not {list(expected)}.")
-            if not targets.is_floating_point():
-                in_range = targets.min() >= 0 and targets.max() < data.classes
-                require(in_range, f"{where} a class outside 0 to {data.classes - 1}.")
+            expected = [steps, samples] if per_step else [samples]
+            found = list(targets.shape[: len(expected)])
+            require(found == expected, f"{where} targets {found}, not {expected}.")
+            if data.target and data.target.objective != "classify":
+                found, wanted = list(targets.shape), [*expected, data.classes]
+                require(found == wanted, f"{where} targets {found}, not {wanted}.")
+                require(targets.is_floating_point(), f"{where} targets that are not floats.")
+                require(not targets.isinf().any(), f"{where} infinite targets.")
+            elif not targets.is_floating_point():
+                in_range = (targets >= 0) & (targets < data.classes) | (targets == UNLABELLED)
+                require(in_range.all(), f"{where} a class outside 0 to {data.classes - 1}.")
             if lengths is not None:
                 in_range = lengths.min() > 0 and lengths.max() <= steps
                 require(in_range, f"{where} a length outside 1 to {steps}.")
@@ -83,7 +89,8 @@ def a_network_trains_and_is_scored(subject: Subject) -> str:
         logits, targets, _ = network.eval().predict(next(trainer.data.valid.batches(2)))
     scores = task.score(logits, targets)
     require(scores.shape == (len(targets),), "`score` must give one number for each target.")
-    metric = task.metric_from(float(scores.float().mean()))
+    total, count = map(float, task.score_sums(logits, targets))
+    metric = task.metric_from(total / (count or 1))
     require(math.isfinite(metric), f"The {task.metric} is {metric}.")
     return ""
 

@@ -10,9 +10,10 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..base.digits import metric_heading, score_text, unit_of
 from ..plugin.options import as_typed
 from ..runs.config.settings import Settings
-from ..runs.store.results import Result
+from ..runs.store.results import REFERENCES, Result
 
 _UNWRAPPED_WIDTH = 200
 
@@ -49,18 +50,21 @@ def show_settings(settings: Settings) -> None:
 
 
 def show_result(label: str, result: Result) -> None:
-    unit = " %" if result.metric == "accuracy" else ""
-    energy = result.energy
+    unit = f" {unit_of(result.metric, result.get('unit'))}".rstrip()
+    energy, chance = result.energy, score_text(result.get("chance"))
     say(
         "",
         label,
-        f"test {result.metric} {result.test:.2f}{unit} at epoch {result.best_epoch}, "
-        f"chosen on validation ({result.valid:.2f}{unit})",
+        f"test {result.metric} {score_text(result.test)}{unit} at epoch {result.best_epoch}, "
+        f"chosen on validation ({score_text(result.valid)}{unit})"
+        + (chance and f"; chance is {chance}{unit}"),
     )
     if caveat := result.data.get("caveat"):
         say(f"Not comparable with published scores: {caveat}")
     if result.published:
         say(*_comparison(result, unit))
+    if len(result.get("metrics", ())) > 1:
+        _show_metrics(result)
     say(
         f"{result.parameters:,} parameters, {1000 * result.seconds_per_step:.1f} ms a batch",
         f"energy {energy['nj_per_step']:,.2f} nJ per step, "
@@ -86,6 +90,22 @@ def show_result(label: str, result: Result) -> None:
         *(f"Not counted: {part}" for part in energy["uncounted"]),
         f"Saved in {result.folder}",
     )
+
+
+def _show_metrics(result: Result) -> None:
+    columns = {"test": result.metrics} | {
+        name: result[key] for name, key in REFERENCES.items() if result.get(key)
+    }
+    rows = [
+        (
+            metric_heading(name, **kind),
+            *(score_text(scores.get(name)) for scores in columns.values()),
+        )
+        for name, kind in result.metric_kinds.items()
+    ]
+    say("")
+    print_table(["metric", *columns], rows, numbers_from=1)
+    say("")
 
 
 def _comparison(result: Result, unit: str) -> Iterator[str]:

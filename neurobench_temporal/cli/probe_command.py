@@ -15,7 +15,7 @@ from .training_options import Request, training_options
     "--margin",
     type=float,
     help="The largest gain that still counts as comparable, in the metric's unit  "
-    "[default: 2 points of accuracy, or 2 % of another metric]",
+    "[default: 2 points of a percentage, or 2 % of the range of another metric]",
 )
 def probe_command(request: Request, margin: float | None) -> None:
     """Find out whether a task needs temporal processing.

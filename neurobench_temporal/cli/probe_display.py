@@ -3,18 +3,20 @@
 import statistics
 from collections.abc import Sequence
 
-from ..probing.verdict import CRITERIA, STANDARD_ERRORS, TIMELESS
+from ..base.digits import score_text
+from ..probing.verdict import CRITERIA, FULL, STANDARD_ERRORS, TIMELESS
 from ..runs.store.results import Result
 from .display import print_table, say
 
 
 def show_probe(report: Result) -> None:
-    unit = " in %" if report.metric == "accuracy" else ""
+    unit = report.unit and f" in {report.unit}"
+    like = statistics.fmean(report.scores[FULL])
     direction = "higher" if report.higher_is_better else "lower"
     say("", f"{report.task}: test {report.metric}{unit}, {direction} is better", "")
     print_table(
         ["rule", *(f"seed {seed}" for seed in report.seeds), "mean", "sd"],
-        [[rule, *_with_summary(scores)] for rule, scores in report.scores.items()],
+        [[rule, *_with_summary(scores, like)] for rule, scores in report.scores.items()],
         numbers_from=1,
     )
     say("")
@@ -23,8 +25,8 @@ def show_probe(report: Result) -> None:
         [
             (
                 f"{found['rule']} against {found['against']}",
-                f"{found['gain']:+.2f}",
-                _figure(found["uncertainty"]),
+                score_text(found["gain"], like, "+"),
+                _figure(found["uncertainty"], like),
                 found["outcome"],
             )
             for found in report.comparisons
@@ -33,7 +35,8 @@ def show_probe(report: Result) -> None:
     )
     say(
         "",
-        f"Chance is {report.chance:.2f}. A gain of up to {report.margin:.2f} counts as comparable.",
+        f"Chance is {score_text(report.chance) or 'unknown'}. "
+        f"A gain of up to {score_text(report.margin, like)} counts as comparable.",
         *([f"{TIMELESS} ran without recurrence."] if report.config["recurrent"] else []),
         *([f"Not comparable with the paper: {report.caveat}"] if report.caveat else []),
         *(f"Criterion {number} holds: {CRITERIA[number]}." for number in report.criteria),
@@ -43,10 +46,10 @@ def show_probe(report: Result) -> None:
     )
 
 
-def _with_summary(scores: Sequence[float]) -> list[str]:
+def _with_summary(scores: Sequence[float], like: float) -> list[str]:
     deviation = statistics.stdev(scores) if len(scores) > 1 else None
-    return [_figure(value) for value in (*scores, statistics.fmean(scores), deviation)]
+    return [_figure(value, like) for value in (*scores, statistics.fmean(scores), deviation)]
 
 
-def _figure(value: float | None) -> str:
-    return "–" if value is None else f"{value:.2f}"
+def _figure(value: float | None, like: float) -> str:
+    return score_text(value, like) or "–"

@@ -93,12 +93,13 @@ def _show(rows: Sequence[Mapping[str, Any]]) -> None:
             number(row["published"]),
             number(row["difference"], "+"),
             number(row["test"]),
+            number(row["chance"]),
             " ".join(f"[{notes.index(caveat) + 1}]" for caveat in row["caveats"]),
         )
         for row in rows
     ]
-    headers = ["task", "method", "net", "statistic", "ours", "published", "difference", "test", ""]
-    print_table(headers, lines, 4)
+    headers = ["task", "method", "net", "statistic", "ours", "published", "difference"]
+    print_table([*headers, "test", "chance", ""], lines, 4)
     statistics, seeds = {row["statistic"] for row in rows}, max(row["seeds"] for row in rows)
     say(
         "",

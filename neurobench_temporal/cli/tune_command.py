@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..base.digits import beside_chance
 from ..base.errors import RunError, UserError
 from .training_options import Request, grouped, training_options
 
@@ -96,9 +97,10 @@ def _summary(label: str, cell: Settings, best: Mapping[str, Any]) -> str:
     for component in (choice.component for choice in cell.choices):
         if (reference := reference_to(component)) != component.name:
             words += ["--task" if component.kind == "task" else "--plugin", reference]
+    score = beside_chance(best["valid"], best["chance"])
     return "\n".join(
         [
-            f"{label}: valid {best['metric']} {best['valid']:.2f} in trial {best['trial']} "
+            f"{label}: valid {best['metric']} {score} in trial {best['trial']} "
             f"of {best['trials']} ({best['complete']} ran to the end)",
             *(f"  {key} = {as_typed(value)}" for key, value in best["values"].items()),
             f"For a test score: {shlex.join(words)}\n",

@@ -17,7 +17,7 @@ MOST_TALLIED_CLASSES = 100
 
 
 def _percentages(*names: str) -> tuple[Metric, ...]:
-    return tuple(Metric(name, True, "%") for name in names)
+    return tuple(Metric(name, True, "%", 100) for name in names)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ class Metric(NamedTuple):
     name: str
     higher_is_better: bool
     unit: str = ""
+    perfect: float | None = None
+    """The score of predictions without error, where it is known."""
 
 
 @dataclass(frozen=True)

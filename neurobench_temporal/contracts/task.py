@@ -65,7 +65,7 @@ class Task(Component, ABC):
         self.target_objective = _OBJECTIVES[target.objective](target, outputs)
         self.per_step = target.per_step
         if self._has_target and not self.defines("score", "metric_from"):
-            self.metric, self.higher_is_better, _ = self.target_objective.metrics[0]
+            self.metric, self.higher_is_better, *_ = self.target_objective.metrics[0]
         if target.names and target.outputs != outputs:
             raise UserError(
                 f"{self.name} gives Data.classes = {outputs}, and a target of {target.outputs} "
@@ -93,7 +93,8 @@ class Task(Component, ABC):
         """The task's `metric` and those of its objective, by name: the choices of `select_by`."""
         standard = self.target_objective.metrics
         is_standard = self.metric == standard[0].name or not self.defines("score", "metric_from")
-        own = Metric(self.metric, self.higher_is_better, standard[0].unit if is_standard else "")
+        own = standard[0] if is_standard else Metric(self.metric, self.higher_is_better)
+        own = own._replace(name=self.metric, higher_is_better=self.higher_is_better)
         others = standard if self.follows_objective else ()
         return {own.name: own} | {m.name: m for m in others if m.name != own.name}
 

@@ -22,10 +22,11 @@ class Values(Objective):
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
-        in_units = Metric("rmse", False), Metric("mae", False), Metric("r2", True)
-        if self.target.horizon or len(self.target.names) > 1:
-            return *in_units, Metric("scaled_mse", False), Metric("scaled_mae", False)
-        return in_units
+        rmse, mae, *scaled = (
+            Metric(name, False, perfect=0) for name in ("rmse", "mae", "scaled_mse", "scaled_mae")
+        )
+        in_units = rmse, mae, Metric("r2", True, perfect=1)
+        return (*in_units, *scaled) if self.target.horizon or self.target.names[1:] else in_units
 
     @property
     def scaling(self) -> Scaling:

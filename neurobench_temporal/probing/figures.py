@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from torch import Tensor
 
+from ..base.digits import score_text
 from .frames import Sample
 from .verdict import RULES
 
@@ -25,14 +26,16 @@ def score_bars(report: Mapping[str, Any]) -> Figure:
         axes.bar(place, statistics.fmean(scores), 0.6, color=COLOURS[rule])
         offsets = np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1]
         (seeds,) = axes.plot(place + offsets, scores, "k.", label="one seed")
-    chance = axes.axhline(report["chance"], color="grey", linestyle="--", label="chance")
-    names = [f"{rule}\n{statistics.fmean(s):.2f}" for rule, s in report["scores"].items()]
+    lines = [seeds]
+    if report["chance"] is not None:
+        lines.append(axes.axhline(report["chance"], color="grey", linestyle="--", label="chance"))
+    names = [f"{rule}\n{score_text(statistics.fmean(s))}" for rule, s in report["scores"].items()]
     axes.set_xticks(range(len(names)), names)
     direction = "higher" if report["higher_is_better"] else "lower"
     axes.set_ylabel(f"test {report['metric']} ({direction} is better)", parse_math=False)
     axes.set_title(f"{report['task']}: {report['verdict']}", parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(handles=[seeds, chance], loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(handles=lines, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 

@@ -21,10 +21,10 @@ from ..runs.store.results import FORMAT, Result
 from ..runs.studies.campaign import Outcome, raise_failures, run_cells
 from ..runs.train.outcome import SILENT_BELOW
 from ..runs.train.progress import Screen
+from ..runs.train.targets import all_targets, chosen_metric
 from ..runs.workers.pool import open_slots
 from ..trained.loading import load_model
 from . import figures
-from .chance import chance_level
 from .frames import examples
 from .plan import plan
 from .verdict import FULL, RULES, default_margin, judge
@@ -86,22 +86,25 @@ def conclude(
     scores = {rule: [run.test for run in own] for rule, own in runs.items()}
     with torch.random.fork_rng(devices=[]):
         task, data = load_task(first, data_dir)
-        chance, targets = chance_level(task, data, first.keys.batch_size)
+        metric, chance = chosen_metric(task, first.keys), results[0].chance
         if margin is None:
-            margin = default_margin(task.metric, scores[FULL], targets)
+            targets = all_targets(task, data.test, first.keys.batch_size)
+            count = int(task.target_objective.labelled(targets).count_nonzero())
+            margin = default_margin(metric, scores[FULL], chance, count)
         verdict = judge(
             scores,
             margin=margin,
             chance=chance,
-            higher_is_better=task.higher_is_better,
+            higher_is_better=metric.higher_is_better,
             silent=[rule for rule, own in runs.items() if any(map(_has_silent_layer, own))],
         )
         report = {
             "format": FORMAT,
             "task": first.task_name,
             "config": first.config(),
-            "metric": task.metric,
-            "higher_is_better": task.higher_is_better,
+            "metric": metric.name,
+            "higher_is_better": metric.higher_is_better,
+            "unit": metric.unit,
             "seeds": [run.config["seed"] for run in runs[FULL]],
             "scores": scores,
             "chance": chance,
@@ -114,7 +117,10 @@ def conclude(
             "runs": {rule: [run.folder.name for run in own] for rule, own in runs.items()},
         }
         drawn = {"scores.png": figures.score_bars(report)}
-        if data.frame and not task.per_step:
+        names_classes = (
+            task.follows_objective and task.target_objective.target.objective == "classify"
+        )
+        if data.frame and names_classes and not task.per_step:
             networks = {rule: _load_network(own[0], first, data_dir) for rule, own in runs.items()}
             drawn["frames.png"] = figures.confident_frames(
                 examples(networks, data.test, first.keys.batch_size),

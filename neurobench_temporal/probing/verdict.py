@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from ..contracts.objective import Metric
+
 RULES = FULL, FORWARD_ONLY, TIMELESS = ("stbp", "sdbp", "notd")
 STANDARD_ERRORS = 2
 CRITERIA = {
@@ -37,10 +39,18 @@ class Verdict(NamedTuple):
     comparisons: list[Comparison]
 
 
-def default_margin(metric: str, full_scores: Sequence[float], targets: int) -> float:
-    """Return 2 points of accuracy (at least two test targets), or 2 % of any other metric."""
-    if metric == "accuracy":
+def default_margin(
+    metric: Metric, full_scores: Sequence[float], chance: float | None, targets: int
+) -> float:
+    """Return the largest gain that counts as comparable, on the metric's scale.
+
+    That is 2 points of a percentage, or two test targets if they are more. For another metric it is
+    2 % of the way from chance to a perfect score or, if one of those is unknown, of the score.
+    """
+    if metric.unit == "%":
         return max(2.0, 200 / targets)
+    if metric.perfect is not None and chance is not None:
+        return 0.02 * abs(metric.perfect - chance)
     return 0.02 * abs(statistics.fmean(full_scores))
 
 
@@ -48,7 +58,7 @@ def judge(
     scores: Mapping[str, Sequence[float]],
     *,
     margin: float,
-    chance: float,
+    chance: float | None,
     higher_is_better: bool = True,
     silent: Collection[str] = (),
 ) -> Verdict:
@@ -63,7 +73,7 @@ def judge(
             "the task. Try a lower threshold, or another neuron."
         )
         return Verdict("silent", reason, [], comparisons)
-    if max(map(statistics.fmean, signed.values())) <= sign * chance + margin:
+    if chance is not None and max(map(statistics.fmean, signed.values())) <= sign * chance + margin:
         reason = (
             "No rule beat chance by the margin, so the scores say nothing about the task. "
             "Try more epochs, another lr, or a neuron with a longer memory."
@@ -76,7 +86,7 @@ def judge(
 
 
 def _compare(
-    signed: Mapping[str, Sequence[float]], rule: str, against: str, margin: float
+    signed: Mapping[str, list[float]], rule: str, against: str, margin: float
 ) -> Comparison:
     # Paired by seed, since the runs of one seed share their initial weights and sample order.
     gains = [a - b for a, b in zip(signed[rule], signed[against], strict=True)]
@@ -85,7 +95,8 @@ def _compare(
         return Comparison(rule, against, gain, None, "unclear")
     uncertainty = STANDARD_ERRORS * statistics.stdev(gains) / math.sqrt(len(gains))
     # Rounded, so that a gain of exactly the margin does not fall either way by float error.
-    least, most = (round(gain + end - margin, 9) for end in (-uncertainty, uncertainty))
+    scale = max(map(abs, signed[rule] + signed[against])) or 1
+    least, most = (round((gain + end - margin) / scale, 11) for end in (-uncertainty, uncertainty))
     outcome: Outcome = "better" if least > 0 else "no better" if most <= 0 else "unclear"
     return Comparison(rule, against, gain, uncertainty, outcome)
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from ..base.digits import unit_of
 from ..plugin.options import as_typed
 from ..plugin.ownership import DEFAULT_METHODS, METHOD_KINDS
+from ..runs.store.results import REFERENCES
 from .records import Record
 
 Facts = Mapping[str, Any]
@@ -77,6 +79,12 @@ class Group:
     def mean(self, path: str) -> float:
         return statistics.fmean(getattr(record, path) for record in self.records)
 
+    def references(self, metric: str) -> dict[str, float]:
+        """Return the mean score of each of `REFERENCES` that all these runs have."""
+        found = {name: [r.reference(name, metric) for r in self.records] for name in REFERENCES}
+        known = {name: [v for v in values if v is not None] for name, values in found.items()}
+        return {name: statistics.fmean(v) for name, v in known.items() if v == found[name]}
+
 
 class Comparison:
     """Runs grouped as `cells[column][row]`. Runs that repeat a seed are listed in `problems`."""
@@ -105,6 +113,14 @@ class Comparison:
         groups = self.cells[column].values()
         return -1 if any(r.prefers_higher for group in groups for r in group.records) else 1
 
+    def unit(self, column: Column) -> str:
+        return unit_of(column.metric, next(iter(self.cells[column].values())).first.unit)
+
+    def references(self, column: Column) -> dict[str, float]:
+        """Return the scores of chance and the like on this column's data, where a run has them."""
+        groups = self.cells[column].values()
+        return {k: v for group in groups for k, v in group.references(column.metric).items()}
+
     def best(self, column: Column, count: int) -> dict[Row, Group]:
         """Return the `count` rows with the best mean validation score, best first."""
         sign, cells = self.sign(column), self.cells[column].items()
@@ -117,7 +133,7 @@ class Comparison:
         for column, cells in self.cells.items():
             sign = self.sign(column)
             # Rounded, so that floating-point error breaks no tie.
-            scores = {row: round(sign * group.mean("test"), 9) for row, group in cells.items()}
+            scores = {row: sign * float(f"{g.mean('test'):.11g}") for row, g in cells.items()}
             if len(order := sorted(scores.values())) > 1:
                 ranks[column] = {
                     row: (bisect.bisect_left(order, score) + 1 + bisect.bisect(order, score)) / 2

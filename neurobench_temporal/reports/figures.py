@@ -63,7 +63,7 @@ def new_axes(figure: Figure, x: str, y: str) -> Axes:
 
 def add_legend(axes: Axes, series: Sequence[tuple[object, Any]], total: int = 0) -> None:
     """Label the (name, artist) pairs of `series`, which are the best of `total` candidates."""
-    title = f"best {len(series)} of {total} on validation" if total > MOST_SERIES else None
+    title = f"best {MOST_SERIES} of {total} on validation" if total > MOST_SERIES else None
     handles = [handle for _, handle in series]
     legend = axes.legend(
         handles, ["?"] * len(series), title=title, loc="upper left", bbox_to_anchor=(1.01, 1)
@@ -98,14 +98,14 @@ def _row_style(comparison: Comparison, row: Row) -> dict[str, Any]:
     return {"color": f"C{colour}", "marker": "os^DvPX<>*h"[markers % 11], "markersize": 5}
 
 
-def _score_label(split: str, column: Column) -> str:
-    return f"{split} {column.metric}" + (", %" if column.metric == "accuracy" else "")
+def _score_label(split: str, comparison: Comparison, column: Column) -> str:
+    return ", ".join(filter(None, [f"{split} {column.metric}", comparison.unit(column)]))
 
 
 def _learning_curves(
     comparison: Comparison, column: Column, problems: list[str], figure: Figure
 ) -> None:
-    axes, series = new_axes(figure, "epoch", _score_label("validation", column)), []
+    axes, series = new_axes(figure, "epoch", _score_label("validation", comparison, column)), []
     for row, group in comparison.best(column, MOST_SERIES).items():
         if not (curves := list(_validation_curves(group, problems))):
             continue
@@ -134,7 +134,7 @@ def _validation_curves(group: Group, problems: list[str]) -> Iterator[list[float
 
 
 def _score_against_energy(comparison: Comparison, column: Column, figure: Figure) -> None:
-    axes, series = new_axes(figure, "nJ per step", _score_label("test", column)), []
+    axes, series = new_axes(figure, "nJ per step", _score_label("test", comparison, column)), []
     for row, group in comparison.best(column, MOST_SERIES).items():
         cost, score = group.summary("energy.nj_per_step"), group.summary("test")
         if cost and score and cost.mean > 0:
@@ -143,6 +143,8 @@ def _score_against_energy(comparison: Comparison, column: Column, figure: Figure
             partly = ", energy counted in part" if group.first.energy.uncounted else ""
             series.append((f"{row}{partly}", bars.lines[0]))
     low, high = axes.dataLim.intervalx
+    for (name, level), style in zip(comparison.references(column).items(), ":-", strict=False):
+        series.append((name, axes.axhline(level, color="grey", linestyle=style, linewidth=1)))
     if low > 0 and high > 20 * low:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
@@ -153,7 +155,10 @@ def _score_against_energy(comparison: Comparison, column: Column, figure: Figure
 def _score_against_length(
     comparison: Comparison, columns: Sequence[Column], figure: Figure
 ) -> None:
-    axes, series = new_axes(figure, "sequence length T", _score_label("test", columns[0])), []
+    axes, series = (
+        new_axes(figure, "sequence length T", _score_label("test", comparison, columns[0])),
+        [],
+    )
     lines = defaultdict(list)
     for column in columns:
         for row, group in comparison.cells[column].items():
@@ -170,5 +175,12 @@ def _score_against_length(
         style = "--" if recurrent else "-"
         bars = axes.errorbar(x, y, spread, linestyle=style, **_row_style(comparison, row))
         series.append((f"{row}, recurrent" if recurrent else row, bars.lines[0]))
+    if chance := {
+        column.steps: level
+        for column in columns
+        if (level := comparison.references(column).get("chance")) is not None
+    }:
+        (line,) = axes.plot(*zip(*chance.items(), strict=True), color="grey", linestyle=":")
+        series.append(("chance", line))
     axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
     add_legend(axes, series, len(lines))

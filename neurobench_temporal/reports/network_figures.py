@@ -56,7 +56,7 @@ def raster_plot(
     """Return a spike raster of the best spiking row on the smallest data set, or None."""
     columns = sorted(comparison.cells, key=lambda column: _data_size(comparison, column))
     candidates = (
-        (f"{row}, seed {run.config.seed}, on {column}", run.folder)
+        (f"{row}, {run.run_name}, on {column}", run.folder)
         for column in columns
         for row, group in comparison.best(column, len(comparison.rows)).items()
         if (run := group.first).backends and run.folder and (run.folder / CHECKPOINT_FILE).exists()

@@ -4,13 +4,13 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pydantic
-from pydantic import FiniteFloat
+from pydantic import FiniteFloat, NonNegativeInt
 
 from ..base.errors import UserError
-from ..runs.store.results import RESULT_FILE, check_format, finished_runs
+from ..runs.store.results import REFERENCES, RESULT_FILE, check_format, finished_runs
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 """A folder with runs, a file with one `result.json` object a line, or one such object."""
@@ -44,6 +44,38 @@ class Published(pydantic.BaseModel):
     caveat: str = ""
 
 
+class MetricKind(pydantic.BaseModel):
+    higher_is_better: bool
+    unit: str = ""
+
+
+class Confusion(pydantic.BaseModel):
+    rows: list[str] = pydantic.Field(min_length=1)
+    columns: list[str] = pydantic.Field(min_length=1)
+    counts: list[list[NonNegativeInt]]
+
+    @pydantic.model_validator(mode="after")
+    def _is_a_table(self) -> Self:
+        _require_shape(self.counts, len(self.rows), len(self.columns))
+        return self
+
+
+class TruthGrid(pydantic.BaseModel):
+    name: str
+    range: tuple[FiniteFloat, FiniteFloat]
+    counts: list[list[NonNegativeInt]] = pydantic.Field(min_length=1)
+
+    @pydantic.model_validator(mode="after")
+    def _is_square(self) -> Self:
+        _require_shape(self.counts, len(self.counts), len(self.counts))
+        return self
+
+
+def _require_shape(counts: list[list[int]], rows: int, columns: int) -> None:
+    if [len(row) for row in counts] != [columns] * rows:
+        raise ValueError(f"expected {rows} rows of {columns} counts")
+
+
 class Record(pydantic.BaseModel, extra="allow"):
     """The content of `result.json`. Entries that a record may omit have defaults."""
 
@@ -54,6 +86,14 @@ class Record(pydantic.BaseModel, extra="allow"):
     test: FiniteFloat
     test_best: FiniteFloat | None = None
     higher_is_better: bool | None = None
+    unit: str | None = None
+    chance: FiniteFloat | None = None
+    metrics: dict[str, FiniteFloat | None] = {}
+    chance_metrics: dict[str, FiniteFloat] = {}
+    last_value_metrics: dict[str, FiniteFloat] = {}
+    metric_kinds: dict[str, MetricKind] = {}
+    confusion: Confusion | None = None
+    against_truth: list[TruthGrid] = []
     parameters: int | None = None
     backends: dict[str, str | None] = {}
     energy: Energy = Energy()
@@ -74,6 +114,17 @@ class Record(pydantic.BaseModel, extra="allow"):
         for key in path.split("."):
             value = value.get(key) if isinstance(value, dict) else getattr(value, key, None)
         return value if isinstance(value, int | float) else None
+
+    @property
+    def run_name(self) -> str:
+        """What tells this run from the others that are averaged with it."""
+        return f"seed {self.config.seed}"
+
+    def reference(self, name: str, metric: str) -> float | None:
+        """Return the test score of one of `REFERENCES`, such as "chance", if the run has it."""
+        if (name, metric) == ("chance", self.metric):
+            return self.chance
+        return getattr(self, REFERENCES[name]).get(metric)
 
     @property
     def prefers_higher(self) -> bool:

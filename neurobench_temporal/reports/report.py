@@ -74,8 +74,8 @@ def report(
 class Report:
     """Tables and figures that compare runs. Made by `ntb.report`; `print` shows the scores.
 
-    The `tables` argument of a method names some of "scores", "published", "energy" and
-    "parameters". The default is the first two, but all four in HTML and the first in CSV.
+    The `tables` argument of a method names some of "scores", "published", "metrics", "energy" and
+    "parameters". The default is the first two, but all in HTML and the first in CSV.
     """
 
     comparison: Comparison
@@ -141,7 +141,8 @@ class Report:
             raise unknown("table", name, TABLES)
         tables = [table for name in wanted if (table := TABLES[name](self.comparison)).rows]
         if not tables:
-            raise UserError("No run here has published settings, so that table would be empty.")
+            lacking = "published settings" if "published" in wanted else "several metrics"
+            raise UserError(f"No run here has {lacking}, so that table would be empty.")
         return tables
 
     @cached_property
@@ -149,8 +150,10 @@ class Report:
         # Imported here, since tables need neither matplotlib nor PyTorch.
         from .figures import result_plots
         from .network_figures import raster_plot, surrogate_plot
+        from .truth_figures import truth_plots
 
-        plots = [*result_plots(self.comparison, self.problems), surrogate_plot(self.plugins)]
+        plots = [*result_plots(self.comparison, self.problems), *truth_plots(self.comparison)]
+        plots.append(surrogate_plot(self.plugins))
         raster = raster_plot(self.comparison, self.plugins, self.data_dir, self.problems)
         return [*plots, raster] if raster else plots
 

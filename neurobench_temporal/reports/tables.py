@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..base.digits import metric_heading, score_text
+from ..runs.store.results import REFERENCES
 from .comparison import Column, Comparison, Group, Row, Summary
 
 _STATISTICS = {"test_best": "best test epoch", "test": "test"}
@@ -47,6 +49,8 @@ class Table:
     headings: Sequence[Heading]
     rows: Sequence[Sequence[Entry]]
     """The first entry of each row is its name."""
+    footer: Sequence[Sequence[Entry]] = ()
+    """Rows that stay below the others, such as chance. CSV has their numbers beside each score."""
 
     def marks(self) -> dict[str, str]:
         """Return the footnote mark of each note: a, b, …, z, aa, ab and so on."""
@@ -67,9 +71,11 @@ class Table:
     def part(self, columns: Iterable[int]) -> "Table":
         """Return a table of the first column and `columns`, without the rows left empty."""
         kept = [0, *columns]
-        cut = [[row[n] for n in kept] for row in self.rows]
-        filled = [row for row in cut if any(entry.text for entry in row[1:])]
-        return replace(self, headings=[self.headings[n] for n in kept], rows=filled)
+        rows, footer = (
+            [[row[n] for n in kept] for row in part if any(row[n].text for n in kept[1:])]
+            for part in (self.rows, self.footer)
+        )
+        return replace(self, headings=[self.headings[n] for n in kept], rows=rows, footer=footer)
 
 
 def printable(text: str) -> str:
@@ -83,33 +89,63 @@ def wrapped(text: str, width: int) -> list[str]:
 
 
 def scores(comparison: Comparison) -> Table:
+    references = {column: comparison.references(column) for column in comparison.cells}
+
     def entry(column: Column, row: Row, group: Group) -> Entry:
         rank = comparison.ranks.get(column, {}).get(row)
         warned = any(record.warnings for record in group.records)
         notes = ["A run had a warning, such as of a silent layer: see its result.json."]
-        return replace(
-            _summary_entry(group.summary("test")), rank=rank, notes=notes if warned else []
-        )
+        score = _summary_entry(group.summary("test"))
+        numbers = {**score.numbers, **references[column]}
+        return Entry(score.text, numbers, rank, notes if warned else [])
 
     def heading(column: Column) -> Heading:
-        unit = " %" if column.metric == "accuracy" else ""
-        arrow = "↑" if comparison.sign(column) < 0 else "↓"
+        metric = metric_heading(column.metric, comparison.sign(column) < 0, comparison.unit(column))
         caveats = (group.first.data.caveat for group in comparison.cells[column].values())
         notes = [_not_comparable(caveat) for caveat in dict.fromkeys(caveats) if caveat]
-        return Heading(
-            column.network, (column.title, f"{column.metric}{unit} {arrow}"), notes=notes
-        )
+        return Heading(column.network, (column.title, metric), notes=notes)
 
     caption = "At the epoch chosen on validation: mean ± standard deviation (seeds)."
     table = _methods_by_columns(comparison, "Test scores", caption, heading, entry)
+    footer = [
+        [Entry(name), *(_score_entry(known.get(name)) for known in references.values())]
+        for name in REFERENCES
+        if any(name in known for known in references.values())
+    ]
     if not comparison.ranks:
-        return table
+        return replace(table, footer=footer)
     ranks = [_average_rank(comparison, row) for row in comparison.rows]
     return replace(
         table,
         caption=f"{caption} Rank 1 is the best.",
         headings=[*table.headings, Heading("average rank")],
         rows=[[*row, rank] for row, rank in zip(table.rows, ranks, strict=True)],
+        footer=[[*row, Entry()] for row in footer],
+    )
+
+
+def metrics(comparison: Comparison) -> Table:
+    found = [
+        (
+            (str(row), str(column), metric_heading(name, kind.higher_is_better, kind.unit)),
+            cells[row].summary(f"metrics.{name}"),
+            cells[row].references(name),
+        )
+        for column, cells in comparison.cells.items()
+        for row in comparison.rows
+        if row in cells
+        for name, kind in cells[row].first.metric_kinds.items()
+    ]
+    shown = [name for name in REFERENCES if any(name in known for *_, known in found)]
+    headings = [Heading(name, numeric=False) for name in ("method", "task", "metric")]
+    return Table(
+        "All metrics",
+        "On the test split, at the epoch chosen on validation: mean ± standard deviation (seeds).",
+        [*headings, *map(Heading, ("test", *shown))],
+        [
+            [*map(Entry, names), _summary_entry(score), *map(_score_entry, map(known.get, shown))]
+            for names, score, known in found
+        ],
     )
 
 
@@ -138,12 +174,12 @@ def published(comparison: Comparison) -> Table:
         "Beside published values",
         "Runs with the published settings, by the statistic that was published. "
         "The best test epoch is chosen on the test split, and so flatters.",
-        [*headings, *map(Heading, ("here", "published", "difference"))],
+        [*headings, *map(Heading, ("here", "published", "difference", "chance"))],
         list(_published_rows(comparison)),
     )
 
 
-TABLES = {table.__name__: table for table in (scores, published, energy, parameters)}
+TABLES = {table.__name__: table for table in (scores, metrics, published, energy, parameters)}
 
 
 def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
@@ -154,16 +190,18 @@ def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
         difference = Entry("not comparable" if caveat or cell.caveat else "")
         if ours and not difference.text:
             gap = ours.mean - cell.value
-            difference = Entry(f"{gap:+,.2f}", {"": gap})
+            difference = Entry(score_text(gap, cell.value, "+"), {"": gap})
         notes = [f"From the study {cell.study}, table {cell.table}."]
         notes += [_not_comparable(cell.caveat)] if cell.caveat else []
         notes += ["The settings behind this value are inferred."] * cell.inferred
+        chance = comparison.references(column).get("chance")
         statistic = _STATISTICS.get(cell.statistic, cell.statistic)
         yield [
             *map(Entry, (str(row), str(column), statistic)),
             replace(_summary_entry(ours), notes=[_not_comparable(caveat)] if caveat else []),
-            Entry(f"{cell.value:,.2f}", {"": cell.value}, notes=notes),
+            Entry(score_text(cell.value), {"": cell.value}, notes=notes),
             difference,
+            _score_entry(chance if cell.statistic in _STATISTICS else None),
         ]
 
 
@@ -191,11 +229,14 @@ def _summary_entry(summary: Summary | None) -> Entry:
     if summary is None:
         return Entry()
     mean, deviation, seeds = summary
-    style = ",.2f" if abs(mean) >= 0.1 or not mean else ".2g"
-    spread = "" if deviation is None else f" ± {deviation:{style}}"
+    spread = "" if deviation is None else f" ± {score_text(deviation, like=mean)}"
     return Entry(
-        f"{mean:{style}}{spread} ({seeds})", {"mean": mean, "std": deviation, "seeds": seeds}
+        f"{score_text(mean)}{spread} ({seeds})", {"mean": mean, "std": deviation, "seeds": seeds}
     )
+
+
+def _score_entry(score: float | None) -> Entry:
+    return Entry() if score is None else Entry(score_text(score), {"": score})
 
 
 def _average_rank(comparison: Comparison, row: Row) -> Entry:

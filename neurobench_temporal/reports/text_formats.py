@@ -55,8 +55,9 @@ def print_table(table: Table, console: Console) -> None:
         above = (line for text in heading.above for line in wrapped(text, _HEADING_WIDTH))
         return [*above, _marked(heading.name, heading, marks)]
 
+    rows = [*table.rows, *table.footer]
     widths = [
-        2 + max(map(cell_len, [*header(h), *(_marked(r[n].text, r[n], marks) for r in table.rows)]))
+        2 + max(map(cell_len, [*header(h), *(_marked(r[n].text, r[n], marks) for r in rows)]))
         for n, h in enumerate(table.headings)
     ]
     room = console.width - min(widths[0], console.width // 2)
@@ -72,7 +73,7 @@ def print_table(table: Table, console: Console) -> None:
         for heading in part.headings:
             name = Text("\n".join(header(heading)))
             shown.add_column(name, justify="right" if heading.numeric else "left", overflow="fold")
-        for row in part.rows:
+        for row in (*part.rows, *part.footer):
             cells = ((_marked(e.text, e, marks), _TERMINAL_STYLES.get(e.emphasis, "")) for e in row)
             shown.add_row(*map(Text.assemble, cells))
         console.print("", shown)
@@ -96,7 +97,7 @@ def as_markdown(table: Table) -> str:
             f"**{table.title}.** {table.caption}\n",
             line([_markdown_text(_marked(str(h), h, marks)) for h in table.headings]),
             line(["--:" if heading.numeric else "---" for heading in table.headings]),
-            *(line([cell(entry) for entry in row]) for row in table.rows),
+            *(line([cell(entry) for entry in row]) for row in (*table.rows, *table.footer)),
             *(f"\n{_markdown_text(f'[{m}] {printable(note)}')}" for note, m in marks.items()),
             "",
         ]
@@ -176,9 +177,10 @@ def _latex_float(table: Table, continued: bool) -> Iterator[str]:
             start += span
         yield rf"{' & '.join(cells)} \\"
     yield rf"{rules} {' & '.join(cell(h.name, h) for h in table.headings)} \\".lstrip()
-    yield r"\midrule"
-    for row in table.rows:
-        yield rf"{' & '.join(cell(e.text, e, e.emphasis) for e in row)} \\"
+    for rows in filter(None, (table.rows, table.footer)):
+        yield r"\midrule"
+        for row in rows:
+            yield rf"{' & '.join(cell(e.text, e, e.emphasis) for e in row)} \\"
     yield r"\bottomrule"
     yield r"\end{tabular}}\par\smallskip"
     for note, mark in marks.items():

@@ -264,3 +264,9 @@ def test_scores_of_any_size_keep_their_digits():
         "3.1e-09",
     ]
     assert score_text(0.004, like=97.25, sign="+") == "+0.00"
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_task_with_unlabelled_steps_passes_its_checks(objective):
+    found = ntb.checks(Sums, objective=objective, each_step=True)
+    assert len([check() for check in found]) == 4

@@ -1,13 +1,14 @@
 import json
+import statistics
 
 import matplotlib.image
 import pytest
 import torch
+from objectives import Sums
 from strangers import Quadratic
 
 import neurobench_temporal as ntb
 from neurobench_temporal.probing import figures
-from neurobench_temporal.probing.chance import chance_level
 from neurobench_temporal.probing.frames import SAME, examples, predict_with_peak_step
 from neurobench_temporal.probing.plan import plan
 from neurobench_temporal.runs.config.grid import expand
@@ -130,13 +131,14 @@ def test_shown_steps_include_the_most_confident_frames(steps):
     assert len(shown) == min(steps, 10)
 
 
-def test_chance_is_the_best_guess_that_ignores_the_input():
-    class PerStep(Flash):
-        per_step = True
-
-    targets, lengths = torch.tensor([[1, 1, 0], [1, 0, 0]]), torch.tensor([3, 1])
-    split = ntb.TensorSplit(torch.zeros(2, 3, 1), targets, lengths)
-    assert chance_level(PerStep(), ntb.Data(split, split, split, 1, 3, 3), 1) == (75, 4)
+def test_probe_judges_real_values_by_the_chosen_metric(tmp_path):
+    report = probe(tmp_path, Sums, objective="regress", select_by="mae", epochs=1, threshold=0.2)
+    runs = ntb.load_results(tmp_path)
+    assert (report.metric, report.higher_is_better) == ("mae", False)
+    assert set(runs["chance"]) == set(runs["chance_metrics.mae"]) == {report.chance}
+    assert report.margin == pytest.approx(0.02 * report.chance)
+    gain = statistics.fmean(report.scores["sdbp"]) - statistics.fmean(report.scores["stbp"])
+    assert report.comparisons[0]["gain"] == pytest.approx(gain)
 
 
 def test_the_command_prints_tables_or_one_line_of_json(cli):

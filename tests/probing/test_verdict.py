@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from neurobench_temporal import Metric
 from neurobench_temporal.probing.verdict import RULES, default_margin, judge
 
 
@@ -92,6 +93,17 @@ def test_the_verdict_ignores_the_metrics_direction_and_offset_and_the_order_of_s
 
 
 def test_default_margin_is_at_least_two_test_samples():
-    assert default_margin("accuracy", [90], 10_000) == 2
-    assert default_margin("accuracy", [90], 40) == 5
-    assert default_margin("perplexity", [140, 160], 40) == 3
+    accuracy = Metric("accuracy", True, "%", 100)
+    assert default_margin(accuracy, [90], 10, 10_000) == 2
+    assert default_margin(accuracy, [90], 10, 40) == 5
+
+
+def test_default_margin_follows_the_scale_of_the_metric():
+    assert default_margin(Metric("perplexity", False), [140, 160], 640, 40) == 3
+    assert default_margin(Metric("rmse", False, perfect=0), [1e-6], 0.5, 40) == 0.01
+    assert default_margin(Metric("r2", True, perfect=1), [0.001], 0, 40) == 0.02
+
+
+def test_a_verdict_does_not_depend_on_the_unit_of_the_scores():
+    errors = {rule: [1e-12 * s for s in scores] for rule, scores in seeds(10, 30, 50).items()}
+    assert judge(errors, margin=2e-12, chance=6e-11, higher_is_better=False).finding == "temporal"

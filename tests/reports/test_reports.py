@@ -19,6 +19,7 @@ from twins import TINY
 
 import neurobench_temporal as ntb
 from neurobench_temporal.reports.figures import result_plots
+from neurobench_temporal.reports.truth_figures import truth_plots
 from neurobench_temporal.runs.config.assembly import load_task
 from neurobench_temporal.runs.config.grid import expand
 from ntb_plugins.paper import Paper
@@ -128,6 +129,50 @@ def test_ranks_follow_each_metrics_direction_and_share_ties():
     ranks = {name: float(row["average rank"]) for name, row in found.items()}
     assert ranks == {"lstm": 4, "a": 2, "b": 1.75, "c": 2.25}
     assert [name for name, row in found.items() if "notes" in row] == ["lstm"]
+
+
+FORECAST = {
+    **{"metric": "rmse", "higher_is_better": False, "unit": "", "chance": 0.0123},
+    "metrics": {"rmse": 0.004, "r2": 0.875},
+    "chance_metrics": {"rmse": 0.0123, "r2": -0.25},
+    "last_value_metrics": {"rmse": 0.00789, "r2": 0.5},
+    "metric_kinds": {"rmse": {"higher_is_better": False}, "r2": {"higher_is_better": True}},
+}
+
+
+@pytest.mark.parametrize("format", ["text", "markdown", "csv", "latex", "html"])
+def test_chance_stands_beside_small_scores_in_every_format(format):
+    report = ntb.report(record(test=0.004, task="ahead", top=FORECAST), record("old"))
+    vars(report)["_plots"] = []  # Drawing takes most of a page's time.
+    for table, texts in {"scores": ["0.004", "0.0123", "0.00789"], "metrics": ["-0.25"]}.items():
+        assert all(text in report.render(format, table) for text in (*texts, "chance"))
+
+
+def test_a_run_without_chance_leaves_it_blank():
+    runs = record(test=0.004, task="ahead", top=FORECAST), record("old")
+    assert re.search(r"chance +0.0123 +–", str(ntb.report(runs)))
+    assert [numbers(row, "chance") for row in cells(runs).values()] == [[0.0123], []]
+
+
+def test_figures_show_the_stored_counts_against_the_truth():
+    from matplotlib.figure import Figure
+
+    names = ODD_NAMES[1:3]
+    confusion = {"rows": names, "columns": names, "counts": [[3, 1], [0, 0]]}
+    grid = {"name": ODD_NAMES[2], "range": [10, 14], "counts": [[0, 5], [0, 2]]}
+    runs = [record(top={"confusion": confusion}), record(task="t", top={"against_truth": [grid]})]
+    ragged = record(seed=1, top={"confusion": confusion | {"counts": [[1], [2, 3]]}})
+    report = ntb.report(*runs, ragged)
+    assert "expected 2 rows of 2 counts" in report.problems[0]
+    matrix, values = truth_plots(report.comparison)
+    matrix.draw(figure := Figure())
+    assert figure.axes[0].images[0].get_array().tolist() == [[0.75, 0.25], [0, 0]]
+    values.draw(figure := Figure())
+    assert figure.axes[0].collections[0].get_offsets().tolist() == [[11, 13], [13, 13]]
+    for plot in (matrix, values):
+        assert any(
+            ODD_NAMES[2] in t for t in ElementTree.fromstring(*plot.render("svg")).itertext()
+        )
 
 
 def test_best_test_epoch_is_shown_only_beside_a_published_value():

@@ -21,6 +21,8 @@ CHECKPOINT_FILE = "checkpoint.pt"
 HISTORY_FILE = "history.csv"
 CONFIG_FILE = "config.toml"
 RUN_FILES = frozenset({RESULT_FILE, CHECKPOINT_FILE, HISTORY_FILE, CONFIG_FILE})
+REFERENCES = {"chance": "chance_metrics", "last value": "last_value_metrics"}
+"""The predictions that take no learning, and the entry of a result that has each one's scores."""
 logger = logging.getLogger(__name__)
 
 
@@ -107,9 +109,9 @@ def write_beside_runs(path: Path, content: bytes) -> None:
 def load_results(folder: str | os.PathLike[str] = "runs") -> pandas.DataFrame:
     """Return a table with one row for each finished run under `folder`.
 
-    The columns are the task, the methods, the scores, the energy, each key, and each option as
-    `component.option`. A damaged or unfinished run is left out, with a warning. Raises `UserError`
-    if there is no such folder.
+    The columns are the task, the methods, the scores, chance, each metric as `metrics.NAME`, the
+    energy, each key, and each option as `component.option`. A damaged or unfinished run is left
+    out, with a warning. Raises `UserError` if there is no such folder.
 
     Example:
         ntb.load_results("runs").groupby("neuron")["test"].mean()
@@ -149,6 +151,12 @@ def _row(result: Result) -> dict[str, Any]:
         "task": options.get(task, {}).get("dataset") or task,
         **result.methods,
         **{key: result[key] for key in scores},
+        "chance": result.get("chance"),
+        **{
+            f"{entry}.{name}": score
+            for entry in ("metrics", *REFERENCES.values())
+            for name, score in result.get(entry, {}).items()
+        },
         **{key: result.energy[key] for key in ("nj_per_step", "nj_per_sample")},
         **config,
         **{f"{owner}.{key}": v for owner, own in options.items() for key, v in own.items()},

@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from ...base.digits import beside_chance
 from ...base.errors import Incompatible, RunError, UserError
 from ...base.files import PathLike
 from ...plugin.options import as_typed
@@ -152,7 +153,9 @@ def _execute(
 
 def _status_line(label: str, outcome: Outcome) -> str:
     if isinstance(outcome, Result):
-        return f"{label}: test {outcome.metric} {outcome.test:.2f}"
+        return (
+            f"{label}: test {outcome.metric} {beside_chance(outcome.test, outcome.get('chance'))}"
+        )
     if isinstance(outcome, Incompatible):
         return f"Skipped: {label}: {outcome}"
     if isinstance(outcome, UserError | RunError):

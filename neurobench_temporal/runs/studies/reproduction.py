@@ -98,6 +98,7 @@ def compare(entry: Entry, outcomes: Mapping[str, Result | Exception]) -> dict[st
         "comparable": is_comparable,
         "caveats": list(dict.fromkeys(caveats)),
         "test": statistics.fmean(result.test for result in results) if results else None,
+        "chance": results[0].get("chance") if results else None,
         "folders": [str(result.folder) for result in results],
     }
 

@@ -12,16 +12,20 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from ...base.digits import score_text
 from ...base.errors import RunError, UserError
 from ...base.files import PathLike
 from ...plugin.component import Between, Space
 from ...plugin.options import as_typed
 from ..config.assembly import load_task
+from ..config.grid import check_steps
 from ..config.settings import Settings
 from ..store.files import FileAccess
 from ..store.identity import folder_name
 from ..store.results import FORMAT, check_format
+from ..train.chance import chance_scores
 from ..train.progress import ProgressLine, Screen
+from ..train.targets import balance_classes, chosen_metric, require_labels
 from ..workers.pool import Call, Slot, run_in_pool
 from .search_space import with_values
 from .trial import COMPLETE, run_trial
@@ -56,16 +60,21 @@ class Search:
         self.start, self.data_dir, self.files = start, data_dir, FileAccess()
         self.space = {key: _distribution(values) for key, values in space.items()}
         start.pin_imports()
-        data = load_task(start, data_dir)[1]
-        searched = dataclasses.replace(data, test=data.valid).describe()
+        task, data = load_task(start, data_dir)
+        data = dataclasses.replace(data, test=data.valid)
+        check_steps(start, task.per_step)
+        self.metric = chosen_metric(task, start.keys)
+        balance_classes(task, data, start.keys)  # To refuse it before there is a folder.
+        require_labels(task, data, start.keys.batch_size)
+        self.chance = chance_scores(task, data, start.keys.batch_size).get(self.metric.name)
+        searched = data.describe()
         searched["space"] = repr(sorted(space.items()))
         self.folder = out / f"tune-{folder_name(start, searched)}"
-        self.is_maximized = start.task.component.higher_is_better
         self.trials: dict[int, Trial] = {}
         self.lock = threading.Lock()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.study = optuna.create_study(
-            direction="maximize" if self.is_maximized else "minimize",
+            direction="maximize" if self.metric.higher_is_better else "minimize",
             pruner=optuna.pruners.MedianPruner(
                 _TRIALS_BEFORE_PRUNING, int(start.keys.epochs * _SHARE_OF_EPOCHS_BEFORE_PRUNING)
             ),
@@ -159,15 +168,17 @@ class Search:
         complete = [trial for trial in trials if trial.state == COMPLETE]
         if not complete:
             raise RunError(f"All {budget} trials diverged. Search lower rates, or set grad_clip.")
-        best = (max if self.is_maximized else min)(complete, key=lambda trial: trial.valid[-1])
+        choose = max if self.metric.higher_is_better else min
+        best = choose(complete, key=lambda trial: trial.valid[-1])
         settings, path = (
             with_values(self.start, best.values),
             self.folder / f"best-of-{budget}.toml",
         )
         self.files.write(path, tomli_w.dumps(settings.config()).encode())
         return {
-            "metric": self.start.task.component.metric,
+            "metric": self.metric.name,
             "valid": best.valid[-1],
+            "chance": self.chance,
             "trial": best.number,
             "trials": budget,
             "complete": len(complete),
@@ -204,5 +215,5 @@ def _describe(trial: Trial) -> str:
     values = " ".join(
         f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in trial.values.items()
     )
-    score = f"valid {trial.valid[-1]:.2f}, " if trial.valid else ""
+    score = f"valid {score_text(trial.valid[-1])}, " if trial.valid else ""
     return f"{score}{trial.state} after epoch {len(trial.valid)}  {values}"

@@ -57,7 +57,8 @@ def space_of(
             *Task.options.model_fields,
             *task.search_space(),
         }
-        if is_data or full == "epochs" or not (full in TrainingKeys.model_fields or owner):
+        is_common = full in ("epochs", "select_by")
+        if is_data or is_common or not (full in TrainingKeys.model_fields or owner):
             raise UserError(f"{key} cannot be searched: it is the same for all trials.")
         space[full] = asked[key]
     if not space:

@@ -3,6 +3,7 @@ import json
 import shlex
 from pathlib import Path
 
+import objectives
 import pytest
 from commands import SMALL_FLAGS, write_rule
 
@@ -113,3 +114,13 @@ def test_a_mistake_in_a_search_gives_one_message_and_no_folder(cli, search, mess
     result = cli(f"{TUNE} --search {search}")
     assert (result.exit_code, Path("runs").exists()) == (2, False)
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(("metric", "choose"), [("rmse", min), ("r2", max)])
+def test_a_search_follows_the_metric_of_the_data_and_of_select_by(cli, metric, choose):
+    keys = f"--set objective=regress --set select_by={metric} --set threshold=0.2 --backend torch"
+    line = f"tune {keys} --epochs 1 --jobs 0 --trials 3 --json --task"
+    best = json.loads(cli(line, f"{objectives.__file__}:sums").stdout)
+    scores = [trial["valid"][-1] for trial in trials()]
+    assert (best["metric"], best["valid"], len(set(scores))) == (metric, choose(scores), 3)
+    assert (best["chance"] > 0) == (metric == "rmse")
