@@ -49,13 +49,15 @@ from .data.batches import Split as Split
 from .data.batches import TensorSplit as TensorSplit
 from .data.batches import padding_mask as padding_mask
 from .data.downloads import DataFile as DataFile
+from .data.recordings import Reading as Reading
+from .data.recordings import Recordings as Recordings
 from .data.schema import UNLABELLED as UNLABELLED
 from .data.schema import Schema as Schema
 from .data.schema import Target as Target
+from .datasets.classes import class_key as class_key
 from .datasets.events import bin_events as bin_events
 from .datasets.events import bin_times as bin_times
-from .datasets.recordings import Reading as Reading
-from .datasets.recordings import Recordings as Recordings
+from .datasets.reader_task import ReaderTask as ReaderTask
 from .datasets.task import Datasets as Datasets
 from .datasets.task import DatasetTask as DatasetTask
 from .energy import Costs as Costs

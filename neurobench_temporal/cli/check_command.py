@@ -7,9 +7,9 @@ import click
 
 from ..base.errors import RunError
 from ..plugin.hookspecs import HOOK_OF_KIND
+from .assignments import grouped
 from .completion import names_of
 from .data_command import data_dir_option
-from .training_options import grouped
 
 
 @click.command("check")

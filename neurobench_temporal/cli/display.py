@@ -108,6 +108,24 @@ def _show_metrics(result: Result) -> None:
     say("")
 
 
+def show_folds(label: str, result: Result) -> None:
+    unit, folds = f" {result.unit}".rstrip(), result.folds
+    chance = "" if result.chance is None else f"; chance {score_text(result.chance)}{unit}"
+    say(
+        "",
+        label,
+        f"test {result.metric} {score_text(result.test)}{unit}, the mean of {len(folds)} folds "
+        f"(deviation {score_text(result.test_std, result.test)}){chance}",
+        *dict.fromkeys(filter(None, (fold.data["caveat"] for fold in folds))),
+    )
+    _show_metrics(result)
+    rows = [
+        (str(n), str(fold.folder), score_text(fold.valid), score_text(fold.test))
+        for n, fold in enumerate(folds, 1)
+    ]
+    print_table(["fold", "saved in", "valid", "test"], rows, 2)
+
+
 def _comparison(result: Result, unit: str) -> Iterator[str]:
     published = result.published
     path = published["statistic"]

@@ -16,32 +16,49 @@ from ..contracts.path_task import PathTask
 from ..data.downloads import may_download
 from ..plugin.options import as_typed
 from ..plugin.registry import installed
+from ..runs.config.folds import runs_of
 from ..runs.config.settings import Settings, Source, resolve
 from . import display
+from .data_display import described_data, show_data
 
 _MOST_PLANS = 8
 
 
 def show_cells(cells: Sequence[Settings], request: Any) -> None:
+    cells = [run for cell in cells for run in runs_of(cell)]
     if request.commands:
         click.echo("\n".join(command_of(cell, request) for cell in cells))
         return
     plans: dict[str, Any] = {}
+    read: dict[str, Any] = {}
+    said: set[str] = set()
     for cell in cells:
+        data = _data(cell, request.data_dir, read)
         unseeded = repr(cell.config() | {"seed": 0})
         if unseeded not in plans and len(plans) < _MOST_PLANS:
             plans[unseeded] = _plan(cell, request.data_dir)
         plan = plans.get(unseeded, f"only the first {_MOST_PLANS} of a grid are planned")
         if request.as_json:
             described = plan if isinstance(plan, dict) else None
-            click.echo(
-                json.dumps({"config": cell.config(), "origins": cell.origins, "plan": described})
-            )
+            shown = {"config": cell.config(), "origins": cell.origins, "plan": described}
+            click.echo(json.dumps(shown | {"data": data}))
         else:
+            if data:
+                show_data(cell.task_name, data, said)
             display.show_settings(cell)
             _show_plan(plan)
     if len(cells) > 1:
         click.echo(f"{len(cells):,} runs. --commands lists them, one a line.", err=True)
+
+
+def _data(cell: Settings, data_dir: Path | None, read: dict[str, Any]) -> dict[str, Any] | None:
+    """Describe a user's files, unless they are among those `read`. A bad file is an error."""
+    if not issubclass(cell.task.component, PathTask):
+        return None
+    key = repr((cell.task, cell.keys.folds, cell.keys.fold))
+    if key not in read:
+        read[key] = described_data(cell, data_dir)
+    return read[key]
 
 
 def _plan(cell: Settings, data_dir: Path | None) -> dict[str, Any] | str:

@@ -34,7 +34,7 @@ def run_command(request: Request, show_kernels: bool) -> None:
             click.echo(json.dumps(result), request.stdout)
         else:
             with contextlib.redirect_stdout(request.stdout):
-                display.show_result(label, result)
+                (display.show_folds if "folds" in result else display.show_result)(label, result)
 
     cells = request.expand().cells
     if request.preview(cells):

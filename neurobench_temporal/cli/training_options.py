@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from ..base.errors import UserError
+from .assignments import assigned
 from .completion import names_of
 from .data_command import data_dir_option
 
@@ -164,9 +164,10 @@ class Request:
 
     @contextlib.contextmanager
     def slots(self, cells: Sequence[Settings]) -> Iterator[list[Slot]]:
+        from ..runs.config.folds import runs_of
         from ..runs.workers.pool import open_slots
 
-        devices = [cell.keys.device for cell in cells]
+        devices = [run.keys.device for cell in cells for run in runs_of(cell)]
         # Ray logs to stdout from a background thread.
         with (
             contextlib.redirect_stdout(sys.stderr),
@@ -222,27 +223,10 @@ def stopping_on_interrupt() -> Iterator[None]:
         sys.exit(_INTERRUPTED)
 
 
-def grouped(assignments: Sequence[str], flag: str, example: str) -> dict[str, list[str]]:
-    """Parse KEY=VALUE arguments into a list of values for each key."""
-    values: dict[str, list[str]] = {}
-    for assignment in assignments:
-        key, equals, value = (part.strip() for part in assignment.partition("="))
-        if not (key and equals):
-            raise UserError(f"{flag} takes KEY=VALUE, as in {example}, not {assignment!r}.")
-        values.setdefault(key, []).append(value)
-    return values
-
-
 def _take_values(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove from `flags` those that set a key, and return the settings that they give."""
-    from ..runs.config.config_file import Several
-
     listed = {key: [value] for key in _KEY_FLAGS if (value := flags.pop(key, None)) is not None}
     networks = {False: flags.pop("feedforward", False), True: flags.pop("recurrent", False)}
     if asked := [is_recurrent for is_recurrent, is_asked in networks.items() if is_asked]:
         listed["recurrent"] = asked
-    for key, values in grouped(flags.pop("assignments", ()), "--set", "lr=0.001").items():
-        if key in listed:
-            raise UserError(f"{key} is set twice, to {listed[key][0]} and to {values[0]}.")
-        listed[key] = values
-    return {key: Several(v) if len(v) > 1 else v[0] for key, v in listed.items()}
+    return assigned(flags.pop("assignments", ()), listed)

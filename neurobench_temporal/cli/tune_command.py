@@ -11,7 +11,8 @@ import click
 
 from ..base.digits import beside_chance
 from ..base.errors import RunError, UserError
-from .training_options import Request, grouped, training_options
+from .assignments import grouped
+from .training_options import Request, training_options
 
 if TYPE_CHECKING:
     from ..plugin.component import Space

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ..base.errors import UserError
+from ..data.recordings import Recordings
+from ..data.schema import Schema
 from ..plugin.component import option
 from .task import Task
 
@@ -31,6 +34,13 @@ class PathTask(Task):
     def name_of(cls, path: Path) -> str:
         """The default of `dataset`."""
         return path.name
+
+    def read(self, path: Path, schema: Schema) -> Recordings:
+        """Read a new file by a run's stored schema, as the samples that its model predicts.
+
+        They are in the file's units, already cut into windows, and need no labels.
+        """
+        raise UserError(f"{self.name} does not define `read`, so it cannot predict from {path}.")
 
     def training_for_data(self) -> Mapping[str, Any]:
         """Training keys that follow from the data, such as `epochs`. They override `training`."""

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -152,6 +152,10 @@ class Data:
     """What is predicted, if not a class as the task declares. `classes` is then its `outputs`."""
     schema: Schema | None = None
     """How a user's file was read."""
+    summary: Mapping[str, Any] | None = None
+    """How the samples were split: each part's classes, groups and copies, and what was dropped."""
+    warnings: tuple[str, ...] = ()
+    """What the user must know about these data. A run's result repeats them."""
 
     def to(self, device: torch.device, room: float) -> "Data":
         """Return these data with each split that fits in `room` bytes moved to the device."""
@@ -189,5 +193,6 @@ class Data:
             "channels": self.schema and list(self.schema.channels),
             "target": self.target and asdict(self.target),
             "schema": self.schema and asdict(self.schema),
+            "summary": self.summary,
             "hash": hashlib.sha256(digests.encode()).hexdigest(),
         }

@@ -14,15 +14,29 @@ import neurobench_temporal as ntb
 from .classes import class_key
 from .columns import LABEL_NAMES, Columns, find_columns, natural_order, steps_by_channel
 from .layout import TRAIN, split_name
-from .samples import Floats, Samples, numbers, without_padding
-from .table_text import Row, Table, is_number, read_table, with_decimal_points
+from .samples import Floats, Samples, channel_names, numbers, without_padding
+from .table_text import Row, Table, is_number, with_decimal_points
+from .table_text import read_table as read_rows
+
+
+def read_table(path: Path, reading: ntb.Reading) -> ntb.Recordings:
+    found = read_samples(path, ",".join(reading.label_column))
+    series = [one for own in found.values() for one in own.series]
+    places = [place for own in found.values() for place in own.places]
+    return ntb.Recordings(
+        series,
+        [np.array([label]) for own in found.values() for label in own.labels],
+        ntb.Schema(channel_names(series, places, reading)),
+        places,
+        parts=[part for part, own in found.items() for _ in own.labels] if len(found) > 1 else None,
+    )
 
 
 def read_samples(path: Path, label_column: str) -> dict[str, Samples]:
     """Return a table's samples by part. Without a `split` column, all count as `TRAIN`."""
     asked = label_column.strip().casefold()
     is_name = asked not in ("", "first", "last") and not asked.isdecimal()
-    table = read_table(path, (asked,) if is_name else LABEL_NAMES)
+    table = read_rows(path, (asked,) if is_name else LABEL_NAMES)
     columns = find_columns(table, asked)
     if columns.part is None:
         return {TRAIN: _samples(table, columns)}

@@ -9,7 +9,6 @@ import numpy as np
 
 import neurobench_temporal as ntb
 
-from .classes import class_key
 from .samples import (
     MISSING,
     Floats,
@@ -103,10 +102,10 @@ def _take_labels(
     channels = len(reading.schema.channels) if reading.schema else 0
     if all(len(fields) == channels and "," in fields[-1] for fields in samples):
         return []
-    known = set(map(class_key, header.get("classlabel", [])[1:]))
+    known = set(map(ntb.class_key, header.get("classlabel", [])[1:]))
     labels = [fields.pop().strip() for fields in samples]
     for fields, label, place in zip(samples, labels, places, strict=True):
-        is_known = class_key(label.lower()) in known if known else "," not in label
+        is_known = ntb.class_key(label.lower()) in known if known else "," not in label
         if not (fields and (is_known or (reading.schema and label.lower() in MISSING))):
             expected = "one of the labels in @classLabel" if known else "a label"
             raise ntb.UserError(

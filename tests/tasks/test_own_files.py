@@ -50,7 +50,8 @@ def read(tmp_path):
             np.savez(path, **content)
         else:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load(path, **options).describe()
+        described = load(path, **options).describe()
+        return described | {"schema": None, "channels": None}
 
     return read
 
@@ -225,7 +226,7 @@ def test_splits_are_seeded_stratified_and_disjoint(tmp_path):
 
     def members(**options):
         data = load(tmp_path / "a.npz", **options)
-        return [split.members.tolist() for split in (data.train, data.valid, data.test)]
+        return [split.starts.tolist() for split in (data.train, data.valid, data.test)]
 
     for seed in range(10):
         train, valid, test = members(data_seed=seed)
@@ -272,10 +273,10 @@ def test_spike_files_are_binned_over_the_training_window(tmp_path):
             times = file.create_dataset("spikes/times", (10,), h5py.vlen_dtype(np.float32))
             units = file.create_dataset("spikes/units", (10,), h5py.vlen_dtype(np.uint16))
             for n in range(10):
-                times[n], units[n] = [0, 0.1, last], [0, 0, 1 + n % 2]
+                times[n], units[n] = [0, 0.1, last], [0, 0, 1 + n]
             file["labels"], file["extra/keys"] = np.arange(10) % 2, [b"null", b"eins"]
     data = load(tmp_path, steps=4)
-    assert (data.features, data.class_names, len(data.train)) == (3, ("null", "eins"), 8)
+    assert (data.features, data.class_names, len(data.train)) == (11, ("null", "eins"), 8)
     batch = next(data.test.batches(1))
-    assert batch.inputs[:, 0].tolist() == [[2, 0, 0], [0, 0, 0], [0, 1, 0], [0, 0, 0]]
+    assert batch.inputs[:, 0, :3].tolist() == [[2, 0, 0], [0, 0, 0], [0, 1, 0], [0, 0, 0]]
     assert next(data.train.batches(8)).inputs.sum() == 3 * 8

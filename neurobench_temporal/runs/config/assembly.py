@@ -22,6 +22,7 @@ from ...network.model import NoDecoder
 from ...network.network import Network
 from ...network.plan import LAST_STEP, REPLAY, STACK, StepPlan
 from ...plugin.component import Choice
+from .folds import choose_fold
 from .settings import Settings
 
 _SAMPLES_TO_SHOW_PADDING = 16
@@ -30,6 +31,7 @@ _SAMPLES_TO_SHOW_PADDING = 16
 def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data]:
     """The run's task and its data."""
     task = settings.task.create()
+    choose_fold(task, settings)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # A task that draws from this generator still has one data set.
         data = task.load(data_directory(data_dir))

@@ -17,6 +17,7 @@ from ...plugin.ownership import METHOD_KINDS, default_methods, owners, qualify
 from ...plugin.registry import PluginRef, file_imports, installed
 from .assembly import load_task
 from .config_file import ConfigFile, Several, read_config
+from .folds import check_folds, runs_of
 from .keys import RunKeys
 from .matching import matched_widths
 from .settings import Settings, Source, resolve
@@ -89,6 +90,7 @@ def cross(
             grid.used |= dict.fromkeys(methods.values())
             first = resolve(task, methods, sources)
             _check_compatible(first)
+            check_folds(first)
             own_sources = (
                 [*sources, _matching(first, sources, data_dir)] if match_params else sources
             )
@@ -197,7 +199,7 @@ def _matching(settings: Settings, sources: Sequence[Source], data_dir: PathLike 
     defaults = _with_defaults(settings.task.component, dict.fromkeys(METHOD_KINDS))
     baseline = resolve(settings.task.component, defaults, sources)
     settings.pin_imports()
-    widths = matched_widths(settings, baseline, *load_task(settings, data_dir))
+    widths = matched_widths(settings, baseline, *load_task(runs_of(settings)[0], data_dir))
     return Source("--match-params", {"hidden": widths})
 
 

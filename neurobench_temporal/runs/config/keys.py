@@ -52,6 +52,10 @@ class TrainingKeys(Options):
 class RunKeys(Costs, TrainingKeys):
     recurrent: bool = option(False, "Whether hidden layers feed their spikes back")
     seed: int = option(0, "Seed of the weights and of the order of samples", ge=0, lt=2**63)
+    folds: int = option(
+        1, "Cross-validate with this many folds, and report their mean", ge=1, le=1000
+    )
+    fold: int = option(0, "The one fold to train, from 1; 0 is all", ge=0)
     backend: str = option(AUTO, "What runs the spiking layers")
     device: str = option(AUTO_DEVICE, "A PyTorch device; auto is an NVIDIA GPU if there is one")
     precision: Precision = option("float32", "Of dense products outside the neurons' kernels")

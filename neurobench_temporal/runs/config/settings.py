@@ -85,7 +85,8 @@ class Settings:
             if kind == "neuron" or choice.component.name != defaults.get(kind)
         ]
         network = ["recurrent"] if self.keys.recurrent else []
-        return " ".join([self.task_name, *names, *network, f"seed {self.keys.seed}"])
+        fold = [f"fold {self.keys.fold}"] if self.keys.fold else []
+        return " ".join([self.task_name, *names, *network, f"seed {self.keys.seed}", *fold])
 
 
 def resolve(

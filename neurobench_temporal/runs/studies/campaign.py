@@ -14,12 +14,13 @@ from ...base.files import PathLike
 from ...plugin.options import as_typed
 from ...plugin.registry import PluginRef
 from ..config.config_file import several
-from ..config.grid import as_list, expand
+from ..config.folds import runs_of
+from ..config.grid import as_list, expand, refuse_too_many
 from ..config.settings import Settings
 from ..store.files import FileAccess
 from ..store.results import Result
 from ..train.progress import Progress, ProgressLine, Screen
-from ..train.runner import execute
+from ..train.runner import as_one, execute
 from ..workers.pool import Call, Slot, open_slots, run_in_pool
 
 Outcome = Result | Exception
@@ -72,7 +73,8 @@ def run_grid(
     screen = Screen(quiet=not progress)
     for reason in dict.fromkeys(found.skipped):
         screen.say(f"Skipped: {reason}")
-    with open_slots([cell.keys.device for cell in found.cells], jobs, ray) as slots:
+    devices = [run.keys.device for cell in found.cells for run in runs_of(cell)]
+    with open_slots(devices, jobs, ray) as slots:
         outcomes = run_cells(found.cells, Path(out), data_dir, slots, screen)
     raise_failures(found.cells, outcomes)
     return [outcome for outcome in outcomes if isinstance(outcome, Result)]
@@ -88,8 +90,41 @@ def run_cells(
 ) -> list[Outcome]:
     """Train the cells, and return each one's result or error. A single cell's error is raised.
 
-    `on_result(label, result)` is called as each cell ends, and may print.
+    A cell with `folds` is a run for each, and its result is their mean. `on_result(label, result)`
+    is called as each cell ends, and may print.
     """
+    runs = [(n, run) for n, cell in enumerate(cells) for run in runs_of(cell)]
+    refuse_too_many(len(runs))
+    names, outcomes = labels(cells), dict[int, Outcome]()
+    left = collections.Counter(n for n, _ in runs)
+    ended: dict[int, dict[int, Outcome]] = collections.defaultdict(dict)
+
+    def collect(number: int, outcome: Outcome) -> None:
+        n = runs[number][0]
+        ended[n][number] = outcome
+        if len(ended[n]) == left[n]:
+            own = [ended[n][k] for k in sorted(ended[n])]
+            errors = [error for error in own if isinstance(error, Exception)]
+            if errors and len(cells) == 1:
+                raise errors[0]
+            results = [result for result in own if isinstance(result, Result)]
+            outcomes[n] = whole = errors[0] if errors else as_one(results)
+            if on_result and isinstance(whole, Result):
+                with screen.paused():
+                    on_result(names[n], whole)
+
+    _run_each([run for _, run in runs], out, data_dir, slots, screen, collect)
+    return [outcomes[n] for n in range(len(cells))]
+
+
+def _run_each(
+    cells: Sequence[Settings],
+    out: Path,
+    data_dir: PathLike | None,
+    slots: Sequence[Slot],
+    screen: Screen,
+    on_end: Callable[[int, Outcome], None],
+) -> None:
     names, is_single = labels(cells), len(cells) == 1
 
     def run_one(number: int, call: Call) -> Result:
@@ -97,27 +132,21 @@ def run_cells(
         with closing(line), closing(FileAccess()) as files:
             return call(functools.partial(_execute, cells[number], out, data_dir), line, files)
 
-    outcomes: dict[int, Outcome] = {}
     total = ProgressLine(screen)
     ended = run_in_pool(
         run_one, len(cells), slots, lambda n, text: screen.say(f"{names[n]}: {text}")
     )
     with screen, closing(total), closing(ended):
-        for number, outcome in ended:
+        for count, (number, outcome) in enumerate(ended, 1):
             if is_single and isinstance(outcome, Exception):
                 raise outcome
             if not is_single:
-                count = len(outcomes) + 1
                 total.say(f"[{count}/{len(cells)}] {_status_line(names[number], outcome)}")
                 total.show(count, len(cells), f"{count} of {len(cells)} runs")
             if isinstance(outcome, Exception):
                 traceback.clear_frames(outcome.__traceback__)  # They hold the network and data.
                 outcome.__context__ = outcome.__cause__ = None
-            elif on_result:
-                with screen.paused():
-                    on_result(names[number], outcome)
-            outcomes[number] = outcome
-    return [outcomes[number] for number in range(len(cells))]
+            on_end(number, outcome)
 
 
 def raise_failures(cells: Sequence[Settings], outcomes: Sequence[Outcome]) -> None:

@@ -52,7 +52,8 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         "device": str(trainer.device),
         "threads": torch.get_num_threads(),
         "energy": energy,
-        "warnings": [
+        "warnings": list(trainer.data.warnings)
+        + [
             warning
             for row in energy["layers"]
             if row["firing_rate"] is not None

@@ -33,6 +33,7 @@ class Screen:
             console=self.console,
         )
         self.has_bars = not quiet and sys.stderr.isatty()
+        self.said: dict[str, object] = {}
 
     def say(self, message: str) -> None:
         self.console.print(message)
@@ -73,6 +74,11 @@ class ProgressLine:
     def say(self, message: str) -> None:
         self.screen.say(self.prefix + message)
         self.last_said = time.monotonic()
+
+    def say_once(self, message: str) -> None:
+        """Print a message that several runs share, unless one of them has."""
+        if self.screen.said.setdefault(message, mark := object()) is mark:
+            self.screen.say(message)
 
     def introduce(self, label: str, remark: str) -> None:
         if remark or not self.label:

@@ -12,8 +12,10 @@ from ...base.devices import forked_random
 from ...base.errors import RunError, UserError
 from ...base.files import PathLike
 from ...contracts.rule import LearningRule
+from ...datasets.display import paragraphs
 from ...plugin.registry import PluginRef
 from ..config.assembly import build_network, check_fit, load_task, try_samples
+from ..config.folds import mean_over, runs_of
 from ..config.grid import as_list, check_steps, expand
 from ..config.settings import Settings, Source, resolve
 from ..config.stored import stored_settings
@@ -43,7 +45,8 @@ def run(
     `keys` are what `--set` takes, such as `epochs=5`, `recurrent=True` or `threshold=0.3`.
     `settings` takes the same as a dictionary, for names like `"tclif.threshold"`, and `config` as
     a TOML file. `task` is a name, a class or the path of your data, and each of `plugins` is a
-    name, a class or a Python file. The run's folder is made under `out`.
+    name, a class or a Python file. The run's folder is made under `out`. With `folds=K` the
+    result holds the mean scores of K runs, and their own results in `folds`.
 
     Raises `UserError` for a mistake in the arguments, and `RunError` if training fails.
 
@@ -62,7 +65,14 @@ def run(
             "ntb.run trains one network: name one task, and one plugin of each kind. "
             "ntb.run_grid trains several."
         )
-    return execute(grid.cells[0], Path(out), data_dir, Progress(quiet=not progress), FileAccess())
+    shown = Progress(quiet=not progress)
+    runs = runs_of(grid.cells[0])
+    return as_one([execute(own, Path(out), data_dir, shown, FileAccess()) for own in runs])
+
+
+def as_one(folds: Sequence[Result]) -> Result:
+    """Return a single run's result, or the mean of several folds, in the folder that holds them."""
+    return folds[0] if len(folds) == 1 else Result(mean_over(folds), folds[0].folder.parent)
 
 
 def resume(path: Path, plugins: Sequence[PluginRef], data_dir: PathLike | None) -> Result:
@@ -118,6 +128,8 @@ def _finish(
         trainer = prepare(settings, data_dir)
         folder = RunFolder(out, settings, trainer.data.describe(), files)
         folder.path = path or folder.path
+        for paragraph in paragraphs(settings.task_name, folder.data) if trainer.data.schema else ():
+            progress.line.say_once(paragraph)
         if finished := folder.result():
             progress.line.introduce(settings.label(), "finished earlier")
             return finished

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from ..data.schema import ObjectiveName, Schema
+from .schema import ObjectiveName, Schema
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,7 @@ class Recordings:
     """Whether the inputs are counts of spikes, which are never scaled."""
     warnings: Sequence[str] = ()
     """What the user must be told, such as how many spikes the bins leave out."""
+    sources: Sequence[Path] = ()
+    """Further files that were read, such as those that a table lists."""
+    starts: Sequence[int] | None = None
+    """From `PathTask.read`, for windows: the step of its recording where each starts."""

@@ -1,0 +1,230 @@
+"""Turns recordings into samples: whole recordings or windows, each with its target."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..base.errors import UserError
+from ..base.memory import require_memory
+from ..data.recordings import Recordings
+from ..data.schema import UNLABELLED, Target
+from .classes import is_missing, number_classes
+from .pool import Indices, fingerprint, label_rows, numbered
+from .windows import Spans
+
+WindowLabel = Literal["auto", "constant", "last", "each"]
+_IN_LONG_RUNS = 0.75
+"""Labels are blocks if this share of the labelled steps lies in runs that hold a window."""
+_BYTES_PER_VALUE = 28
+"""The joined steps, their training part with its deviations, and the scaled steps."""
+
+
+@dataclass(frozen=True)
+class Windowing:
+    """How recordings are cut. Without a `window`, each is one sample."""
+
+    window: int | None = None
+    stride: int | None = None
+    horizon: int | None = None
+    label: WindowLabel = "auto"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The samples of some recordings, in the file's units."""
+
+    steps: NDArray[Any] | None
+    """All recordings one after another, or None for spikes, which are read when they are used."""
+    recordings: Spans
+    samples: Spans
+    originals: Indices
+    target: Target
+    targets: NDArray[Any]
+    """A row for each sample, or for each step if the target is per step or a forecast."""
+    windowing: Windowing
+    """With its defaults settled."""
+    dropped: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def claims(self) -> Spans:
+        """The steps of each sample that no sample of another part may have."""
+        stops, horizon = self.samples.stops, self.target.horizon
+        return Spans(stops, stops + horizon) if horizon else self.samples
+
+    def labels(self) -> Indices:
+        """Return `Pool.labels`."""
+        if self.target.objective not in ("classify", "multi-label"):
+            return np.empty((0, 3), np.int64)
+        if self.target.objective == "classify" and not self.target.per_step:
+            return label_rows(np.arange(len(self.targets)), self.targets)
+        rows = []
+        for n in range(len(self.target.names)):
+            has = self.targets == n if self.targets.ndim == 1 else self.targets[:, n] == 1
+            counts = self.samples.count(has) if self.target.per_step else has.astype(np.int64)
+            holders = np.flatnonzero(counts)
+            rows.append(np.stack([holders, np.full_like(holders, n), counts[holders]], 1))
+        return np.concatenate(rows)
+
+
+def cut(found: Recordings, windowing: Windowing) -> Cut:
+    """Return the samples of recordings that have targets."""
+    _check(found, windowing)
+    target, targets = _numbers(found)
+    target = replace(target, horizon=windowing.horizon or 0)
+    if found.is_spikes and not (windowing.window or found.per_step):
+        lengths, prints = zip(*((len(one), fingerprint(one)) for one in found.inputs), strict=True)
+        whole = Spans.in_a_row(np.array(lengths))
+        return Cut(None, whole, whole, numbered(prints), target, targets, windowing)
+    steps, whole = _joined(found)
+    samples, dropped = whole, {}
+    if window := windowing.window:
+        stride = windowing.stride or (1 if target.horizon else window)
+        label = _window_label(windowing, whole, target, targets) if target.per_step else "auto"
+        windowing = replace(windowing, stride=stride, label=label)
+        spans = whole.runs(_states(targets)) if label == "constant" else whole
+        reach = spans.windows(window + target.horizon, stride)
+        if not len(reach.starts):
+            raise UserError(
+                f"A sample needs {window + target.horizon:,} steps, and the longest "
+                f"{'run of one label' if label == 'constant' else 'recording'} has "
+                f"{spans.lengths.max():,}. Lower window{' or horizon' * bool(target.horizon)}."
+            )
+        samples = Spans(reach.starts, reach.starts + window)
+        dropped["steps that are in no window"] = int((~reach.covered(len(steps))).sum())
+        if not found.per_step:
+            targets = targets[whole.containing(samples.starts)]
+        elif label in ("constant", "last"):
+            target, targets = replace(target, per_step=False), targets[samples.stops - 1]
+    has_label = _states(targets) >= 0
+    if target.per_step or target.horizon:
+        ahead = Spans(samples.stops, samples.stops + target.horizon)
+        has_label = (ahead if target.horizon else samples).count(has_label) > 0
+    else:
+        targets = targets[has_label]
+    dropped["samples without a label"] = int((~has_label).sum())
+    samples = samples.at(has_label)
+    ranges = zip(samples.starts.tolist(), samples.stops.tolist(), strict=True)
+    originals = numbered(fingerprint(steps[start:stop]) for start, stop in ranges)
+    dropped = {reason: count for reason, count in dropped.items() if count}
+    return Cut(steps, whole, samples, originals, target, targets, windowing, dropped)
+
+
+def _check(found: Recordings, windowing: Windowing) -> None:
+    is_forecast = found.objective == "forecast"
+    if is_forecast and not (windowing.window and windowing.horizon):
+        raise UserError(
+            "A forecast needs the steps that it sees and those that it predicts, "
+            "as in --set window=96 --set horizon=24."
+        )
+    if windowing.horizon and not is_forecast:
+        raise UserError(f"horizon is for objective=forecast, not {found.objective}. Leave it out.")
+    if not windowing.window and (windowing.stride or windowing.label != "auto"):
+        raise UserError("stride and window_label apply to windows. Add --set window=STEPS.")
+    if windowing.label != "auto" and (is_forecast or not found.per_step):
+        raise UserError("window_label applies to labels that vary in a recording. Leave it out.")
+
+
+def _joined(found: Recordings) -> tuple[NDArray[Any], Spans]:
+    lengths = np.array([len(one) for one in found.inputs])
+    total, channels = int(lengths.sum()), len(found.schema.channels)
+    require_memory(
+        _BYTES_PER_VALUE * total * channels,
+        f"Scaling {total:,} steps of {channels:,} channels",
+        "Use fewer recordings or channels.",
+    )
+    for n, one in enumerate(found.inputs):
+        if one.shape[1:] != (channels,) or not len(one):
+            raise UserError(
+                f"{found.places[n]} has the shape {list(one.shape)}. Expected [steps, {channels}]."
+            )
+    steps, whole = np.concatenate(list(found.inputs)), Spans.in_a_row(lengths)
+    for step in np.flatnonzero(~np.isfinite(steps).all(1))[:1]:
+        place = found.places[whole.containing(step)]
+        raise UserError(f"{place} has a missing or infinite value. Fill it in.")
+    return steps, whole
+
+
+def _numbers(found: Recordings) -> tuple[Target, NDArray[Any]]:
+    """Return what is predicted, and the targets of all recordings or steps as numbers."""
+    assert found.targets is not None
+    width = len(found.target_names)
+    for n, own in enumerate(found.targets):
+        shape = (len(found.inputs[n]), width) if found.per_step else (width,)
+        if own.shape != shape:
+            raise UserError(
+                f"{found.places[n]} has targets of shape {list(own.shape)}, not {list(shape)}."
+            )
+    per_step = found.per_step and found.objective != "forecast"
+    values = np.concatenate(list(found.targets)).reshape(-1, width)
+    if found.objective != "classify":
+        if np.isnan(values.astype(np.float64, copy=False)).all():
+            raise UserError(f"{found.places[0]}: every target is missing, here and further on.")
+        return Target(found.objective, found.target_names, per_step), values.astype(np.float64)
+    if width > 1:
+        raise UserError(f"A class comes from one column, not from {', '.join(found.target_names)}.")
+    firsts = np.flatnonzero(np.append(True, values[1:, 0] != values[:-1, 0]))
+    written = [str(label) for label in values[firsts, 0].tolist()]
+    class_of, names = number_classes(w for w in dict.fromkeys(written) if not is_missing(w))
+    runs = np.array([class_of.get(label, UNLABELLED) for label in written])
+    classes = np.repeat(runs, np.diff(firsts, append=len(values)))
+    if not per_step and classes.min() < 0:
+        place = found.places[classes.argmin()]
+        raise UserError(f"{place}: the label is missing. Add it, or remove the sample.")
+    if len(names) < 2:
+        raise UserError(
+            f"{found.places[0]}: this and all later samples have the label {written[0]!r}. "
+            "A single class leaves nothing to learn: at least two are needed."
+        )
+    return Target("classify", tuple(found.class_names.get(n, n) for n in names), per_step), classes
+
+
+def _states(targets: NDArray[Any]) -> Indices:
+    """Return numbers that change where the target does, and are negative where there is none."""
+    if targets.ndim == 1:
+        return targets
+    changes = np.append(True, (targets[1:] != targets[:-1]).any(1))
+    return np.where(np.isnan(targets).all(1), UNLABELLED, np.cumsum(changes))
+
+
+def _window_label(
+    windowing: Windowing, whole: Spans, target: Target, targets: NDArray[Any]
+) -> WindowLabel:
+    """Settle `auto`: one class for a window if classes come in long blocks, else one a step."""
+    if windowing.label != "auto":
+        return windowing.label
+    if target.objective != "classify":
+        return "each"
+    runs = whole.runs(targets)
+    long = runs.at(runs.lengths >= windowing.window)
+    has_every_class = len(np.unique(targets[long.starts])) == len(target.names)
+    are_blocks = has_every_class and long.lengths.sum() >= _IN_LONG_RUNS * runs.lengths.sum()
+    return "constant" if are_blocks else "each"
+
+
+def cut_to_predict(found: Recordings, windowing: Windowing) -> Recordings:
+    """Return the windows that a trained model predicts, without targets.
+
+    A forecast gets each recording's last window, and a label at each step gets every step once.
+    """
+    if not (window := windowing.window):
+        return found
+    ids = found.ids or [str(n) for n in range(len(found.places))]
+    inputs, owners, starts = [], [], []
+    for n, one in enumerate(found.inputs):
+        if windowing.label == "each":
+            own = range(0, len(one), window)
+        elif len(one) < window:
+            raise UserError(
+                f"{found.places[n]} has {len(one):,} steps, and the model was trained on windows "
+                f"of {window:,}. Lengthen or remove that recording."
+            )
+        else:
+            last = len(one) - window
+            own = range(last if windowing.horizon else 0, last + 1, windowing.stride or window)
+        inputs += [one[start : start + window] for start in own]
+        owners += [n] * len(own)
+        starts += own
+    places, ids = ([values[n] for n in owners] for values in (found.places, ids))
+    return Recordings(inputs, None, found.schema, places, ids=ids, starts=starts)
