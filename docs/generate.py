@@ -21,6 +21,7 @@ EQUATIONS = {
     "surrogate": ("derivative", "value"),
     "normalization": ("forward",),
     "rule": ("carry",),
+    "encoder": ("forward",),
     "architecture": (),
     "task": (),
 }

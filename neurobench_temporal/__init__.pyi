@@ -21,6 +21,8 @@ from .contracts.backend import LayerCall as LayerCall
 from .contracts.backend import Pool as Pool
 from .contracts.backend import Stack as Stack
 from .contracts.backend import StackBackend as StackBackend
+from .contracts.encoder import Encoder as Encoder
+from .contracts.encoder import InputSpec as InputSpec
 from .contracts.implementations import Kernel as Kernel
 from .contracts.implementations import LibraryNode as LibraryNode
 from .contracts.implementations import is_plain_scan as is_plain_scan

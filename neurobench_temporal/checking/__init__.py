@@ -14,7 +14,7 @@ from ..plugin.hookspecs import HOOK_OF_KIND
 from ..plugin.ownership import METHOD_KINDS
 from ..plugin.registry import PluginRef, installed
 from ..runs.config.grid import components_of
-from . import backends, methods, studies, tasks
+from . import backends, encoders, methods, studies, tasks
 from .outcomes import CheckFailed, NotApplicable
 from .subject import Subject
 
@@ -22,6 +22,7 @@ __all__ = ["Check", "CheckFailed", "checks"]
 
 _CHECKS_OF_KIND = {
     **dict.fromkeys(METHOD_KINDS, methods.CHECKS),
+    "encoder": encoders.CHECKS,
     "task": tasks.CHECKS,
     "backend": backends.CHECKS,
     "study": studies.CHECKS,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..base.errors import Incompatible
 from ..base.files import PathLike
 from ..contracts.task import Task
 from ..data.batches import Data, TensorSplit
+from ..data.schema import Schema
 from ..plugin.component import option
 from ..plugin.registry import Claim
 from ..runs.config.grid import expand
@@ -19,6 +20,7 @@ from ..runs.train.runner import prepare
 from ..runs.train.training import Trainer
 
 _FRAME, _FEATURES, _CLASSES = (2, 32, 32), 6, 3
+_SAMPLE_RATE = 8000
 
 
 class Noise(Task):
@@ -37,7 +39,8 @@ class Noise(Task):
         inputs = 4 * torch.randn(self.samples, self.steps, features)
         split = TensorSplit(inputs, torch.randint(_CLASSES, (self.samples, self.steps)))
         frame = _FRAME if self.pictures else None
-        return Data(split, split, split, features, _CLASSES, self.steps, frame)
+        schema = Schema(tuple(map(str, range(features))), sample_rate=_SAMPLE_RATE)
+        return Data(split, split, split, features, _CLASSES, self.steps, frame, schema=schema)
 
 
 class LabelledNoise(Noise):
@@ -50,7 +53,7 @@ class LabelledNoise(Noise):
         data = super().load(data_dir)
         assert isinstance(data.train, TensorSplit)
         split = TensorSplit(data.train.inputs, data.train.targets[:, 0])
-        return Data(split, split, split, data.features, data.classes, data.steps, data.frame)
+        return replace(data, train=split, valid=split, test=split)
 
 
 @dataclass(frozen=True, eq=False)

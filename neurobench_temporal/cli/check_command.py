@@ -43,7 +43,7 @@ def check_command(
             except CheckFailed as failure:
                 verdict, note, failures = "FAILED", str(failure), failures + 1
             click.echo(f"  {verdict:<7}{check.title}{': ' if note else ''}{note}")
-        if failures == before and subject.component.kind in METHOD_KINDS:
+        if failures == before and subject.component.kind in set(METHOD_KINDS) - {"encoder"}:
             click.echo(f"  {'speed':<7}{speed_up(subject) or 'no layer runs on a kernel'}")
     if failures:
         raise RunError(f"{failures} of {len(found)} checks failed.")

@@ -42,6 +42,7 @@ def print_table(
 def show_settings(settings: Settings) -> None:
     say(settings.label())
     rows = [(kind, choice.component.name, "") for kind, choice in settings.methods.items()]
+    rows = [row for row in rows if row[0] not in settings.flat()]  # The encoder is also a key.
     rows += [
         (k, as_typed(v), settings.origins.get(k, "default")) for k, v in settings.flat().items()
     ]

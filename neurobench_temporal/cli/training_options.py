@@ -42,7 +42,9 @@ _OPTIONS = {
         "plugins",
         multiple=True,
         metavar="NAME|FILE.py",
-        shell_complete=names_of("architecture", "neuron", "normalization", "surrogate", "rule"),
+        shell_complete=names_of(
+            "architecture", "neuron", "normalization", "surrogate", "rule", "encoder"
+        ),
         help="A method, or a whole kind as all-neurons. Different kinds combine; "
         "several of one kind make a grid.",
     ),

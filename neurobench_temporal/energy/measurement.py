@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..base.draws import one_sequence
 from ..base.torch_private import outside_dispatch_modes
 from ..contracts.architecture import CountedModule, Rate
+from ..contracts.encoder import Encoder
 from ..contracts.neuron import Operations
 from ..contracts.state import TRACES, detached
 from ..data.batches import Split
@@ -23,9 +24,9 @@ from ..layers.synapses import Synapses
 from ..network.network import Network
 from ..network.routes import inference_chunk
 from .counter import OperatorCounter
-from .work import Operand
+from .work import Operand, Work
 
-ENCODER, READOUT = "task encoder", "readout"
+ENCODER, INPUT_ENCODER, READOUT = "task encoder", "input encoder", "readout"
 _DENSE = (nn.Linear.forward, Synapses.forward)
 _ACTIVATIONS = (nn.ReLU, nn.Sigmoid)  # What NeuroBench counts, besides spiking neurons.
 _DECLARED = SpikingLayer | CountedModule
@@ -88,6 +89,9 @@ class Measurement:
         self.counter = OperatorCounter(network)
         self.work = self.counter.work
         self.input = Signal()
+        self.encoder = network.encoder if isinstance(network.encoder, Encoder) else None
+        if self.encoder:
+            self.work[INPUT_ENCODER] = Work()  # So that its row comes first.
         self.outputs: dict[nn.Module, Signal] = defaultdict(Signal)
         """The outputs of spiking layers and activation functions."""
         self.layers = {m: name for name, m in self._modules() if isinstance(m, SpikingLayer)}
@@ -103,17 +107,21 @@ class Measurement:
         # Asked before the hooks below are set, which would keep every sequence whole.
         self._chunk = inference_chunk(network) if network.streams else None
         with self._hooked():
-            state = None
+            state = encoding = None
             for batch in split.batches(batch_size):
                 batch = batch.to(network.decoder.weight.device)
                 if batch.lengths is not None and (batch.lengths < len(batch.inputs)).any():
                     # Run the samples of each length together, so that no module sees padding.
                     for length in filter(None, batch.lengths.unique().tolist()):
-                        self._run(batch.inputs[:length, batch.lengths == length], None)
+                        inputs = batch.inputs[:length, batch.lengths == length]
+                        self._run(network.encode(inputs)[0], None)
                     continue
-                state = self._run(batch.inputs, state)
-                state = detached(state, next_window=True) if network.task.continuous else None
-        self.uncounted = [*self._charge_neurons(), *self.counter.unknown, *self._unread()]
+                inputs, _, encoding = network.encode(batch.inputs, encoding)
+                state = detached(self._run(inputs, state), next_window=True)
+                if not network.task.continuous:
+                    state = encoding = None
+        self.uncounted = [*self._charge_encoder(), *self._charge_neurons()]
+        self.uncounted += [*self.counter.unknown, *self._unread()]
 
     def _run(self, inputs: Tensor, state: Any) -> Any:
         network, (steps, samples) = self.network, inputs.shape[:2]
@@ -122,7 +130,7 @@ class Measurement:
         with one_sequence():
             for piece in inputs.split(self._chunk or steps):
                 with self._counting():
-                    x = piece if network.encoder is None else network.encoder(piece)
+                    x = network.embed(piece)
                 self.input.add(x)
                 with self._counting():
                     features, state = network.body(x, state, None)
@@ -170,6 +178,7 @@ class Measurement:
     def _modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Yield each module with its name in the report, except those inside a declared one."""
         hidden = {self.network, *self.network.decoder.modules()}
+        hidden.update(self.encoder.modules() if self.encoder else ())
         for path, module in self.network.named_modules():
             name = ENCODER if path.startswith("encoder") else path.removeprefix("body.")
             if name == READOUT and not self.network.body.has_readout:
@@ -221,6 +230,17 @@ class Measurement:
                 if state is not None and "s" in state:
                     unsent = unsent - Operand.rows(state["s"]).nonzero
                 products.unsent += float(unsent @ weights.nonzero)
+
+    def _charge_encoder(self) -> Iterator[str]:
+        """Add the encoder's declared work, or yield that it declares none."""
+        if self.encoder is None:
+            return
+        work = self.work[INPUT_ENCODER]
+        work.words += 2 * self.encoder.state_size * self.steps
+        if (operations := self.encoder.operations(self.input.share)) is None:
+            yield f"{INPUT_ENCODER}: {self.encoder.name} does not define `operations`"
+        else:
+            work.charge("encoding", operations, self.steps)
 
     def _charge_neurons(self) -> Iterator[str]:
         """Add each layer's neuron updates to its work, and yield what could not be counted."""

@@ -1,4 +1,4 @@
-"""A task's encoder, an architecture's body and a readout. `forward` defines the right answer."""
+"""An encoder, an architecture's body and a readout. `forward` defines the right answer."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,14 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..base.errors import UserError
 from ..base.precision import Precision, dense_products
 from ..contracts.architecture import Architecture, Readout
+from ..contracts.encoder import Encoder
 from ..contracts.shortcuts import lapse
 from ..contracts.task import Task
-from ..data.batches import Batch
+from ..data.batches import Batch, padding_mask
 from ..layers.layer import SpikingLayer
 from ..layers.synapses import is_dense
 from .readout import integrate, pool, time_weights
+
+
+class Encoding(NamedTuple):
+    """How many input steps an `Encoder` has seen, and its own state."""
+
+    steps: int = 0
+    state: Any = None
 
 
 class NetworkState(NamedTuple):
@@ -23,6 +32,7 @@ class NetworkState(NamedTuple):
 
     body: Any
     readout: Tensor | None = None
+    encoding: Encoding | None = None
 
 
 class NoDecoder(nn.Linear):
@@ -39,7 +49,11 @@ class NoDecoder(nn.Linear):
 
 
 class Model(nn.Module):
-    """The parts of a `Network`, and the plain way through them."""
+    """The parts of a `Network`, and the plain way through them.
+
+    `encoder` is the run's `Encoder`, the task's own module, or None. An `Encoder` may give the body
+    more or fewer steps than the inputs have.
+    """
 
     chunk_steps = 80
     """The length of a chunk, where a sequence need not be held whole."""
@@ -67,17 +81,29 @@ class Model(nn.Module):
         self, inputs: Tensor, state: NetworkState | None = None, lengths: Tensor | None = None
     ) -> tuple[Tensor, NetworkState]:
         """Return logits [B, classes], or [T, B, classes] on a per-step task, and the state."""
-        features, body_state = self.features(inputs, state.body if state else None, lengths)
+        body, latest, before = state or NetworkState(None)
+        x, lengths, encoding = self.encode(inputs, before, lengths)
+        if not len(x) and latest is not None:  # The encoder waits for more input.
+            return latest.expand(len(inputs), -1, -1), NetworkState(body, latest, encoding)
+        features, body = self.features(x, body, lengths)
         if not self.task.per_step:
             weights = self.time_weights(features, lengths)
             if is_dense(self.decoder):
-                return self.decode(pool(features, weights), weights), NetworkState(body_state)
-            return pool(self.decoder(features), weights), NetworkState(body_state)
+                logits = self.decode(pool(features, weights), weights)
+            else:
+                logits = pool(self.decoder(features), weights)
+            return logits, NetworkState(body, None, encoding)
         logits = self.decode_steps(features).to(features.dtype)
-        if not self.readout_decay:
-            return logits, NetworkState(body_state)
-        logits = integrate(logits, self.readout_decay, state.readout if state else None)
-        return logits, NetworkState(body_state, logits[-1])
+        if self.readout_decay:
+            logits = integrate(logits, self.readout_decay, latest)
+        if encoding is None:
+            return logits, NetworkState(body, logits[-1] if self.readout_decay else None)
+        # Each input step is answered by the body's latest step, which an earlier call may have run.
+        start = encoding.steps - len(inputs)
+        seen = torch.arange(start + 1, encoding.steps + 1, device=logits.device)
+        known = torch.cat([logits[:1] if latest is None else latest[None], logits])
+        answers = known[self.body_steps(seen) - self.body_steps(start)]
+        return answers, NetworkState(body, logits[-1], encoding)
 
     def spiking_layers(self) -> dict[str, SpikingLayer]:
         """Every spiking layer of the body, by its path there."""
@@ -92,13 +118,51 @@ class Model(nn.Module):
         unused = sum(layer.neuron.unused_parameters() for layer in self.spiking_layers().values())
         return sum(parameter.numel() for parameter in self.parameters()) - unused
 
-    def encode(self, inputs: Tensor) -> Tensor:
-        """The body's input [T, B, features]."""
-        return inputs if self.encoder is None else self.encoder(inputs)
+    def body_steps(self, steps: Any) -> Any:
+        """The steps that the body runs for this many input steps, an int or a tensor."""
+        return self.encoder.out_steps(steps) if isinstance(self.encoder, Encoder) else steps
 
-    def features(self, inputs: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, Any]:
-        """The body's output [T, B, out_features] for a batch's inputs, and its state."""
-        x = self.encode(inputs)
+    def encode(
+        self, inputs: Tensor, before: Encoding | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None, Encoding | None]:
+        """The output of the `Encoder`, its lengths and its state. Without one, what was given."""
+        if not isinstance(self.encoder, Encoder):
+            return inputs, lengths, None
+        start, state = before or Encoding()
+        x, state = self.encoder(inputs, state)
+        done = self.body_steps(start)
+        shape = (self.body_steps(start + len(inputs)) - done, inputs.shape[1])
+        if x.shape != (shape := (*shape, self.encoder.out_features)) or x.dtype != inputs.dtype:
+            raise UserError(
+                f"{self.encoder.name} gave {x.dtype} of shape {list(x.shape)}. Its out_steps and "
+                f"out_features promise {list(shape)}, and the dtype must stay {inputs.dtype}."
+            )
+        ends = None if lengths is None else self.body_steps(start + lengths) - done
+        if (mask := padding_mask(ends, len(x))) is not None:
+            x = x.where(mask[..., None], 0)
+        return x, ends, Encoding(start + len(inputs), state)
+
+    def encoded(self, batch: Batch) -> Batch:
+        """A batch of whole sequences after the `Encoder`. Its targets stay as they are."""
+        inputs, lengths, _ = self.encode(batch.inputs, None, batch.lengths)
+        return batch._replace(inputs=inputs, lengths=lengths)
+
+    def outline(self, batch: Batch) -> Batch:
+        """The steps and lengths of `encoded(batch)`, without computing any values."""
+        if not isinstance(self.encoder, Encoder):
+            return batch
+        steps, samples = batch.inputs.shape[:2]
+        inputs = batch.inputs.new_empty(()).expand(self.body_steps(steps), samples)
+        lengths = None if batch.lengths is None else self.body_steps(batch.lengths)
+        return batch._replace(inputs=inputs, lengths=lengths)
+
+    def embed(self, x: Tensor) -> Tensor:
+        """The body's input [T, B, features]: encoded inputs, after any module of the task."""
+        return x if self.encoder is None or isinstance(self.encoder, Encoder) else self.encoder(x)
+
+    def features(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, Any]:
+        """The body's output [T, B, out_features] for encoded inputs, and its state."""
+        x = self.embed(x)
         with dense_products(self.precision, x.device):
             features, state = self.body(x, state, lengths)
         return features.to(self.decoder.weight.dtype), state
@@ -129,6 +193,7 @@ class Model(nn.Module):
         """The weight [T, B] in the loss of a layer's mean output; None without a rate penalty."""
         if not self.rate_penalty:
             return None
+        batch = self.outline(batch)
         real = time_weights("sum", 0, batch.inputs, batch.lengths)
         return real * (self.rate_penalty / max(1, len(self.spiking_layers())) / real.sum())
 

@@ -12,7 +12,7 @@ from .plan import StepPlan, chunk_refusal, plan_step
 
 
 class Network(Model):
-    """A task's encoder, an architecture's body and a decoder, as one PyTorch module.
+    """An encoder, an architecture's body and a decoder, as one PyTorch module.
 
     `logits, state = network(inputs)` runs it plainly. `predict` and `backward` give the same
     results by the fastest route that holds, which `plan` shows.

@@ -10,6 +10,7 @@ import torch
 from ..base.torch_private import has_hooks
 from ..compiler.cache import impurity
 from ..contracts.backend import StackBackend
+from ..contracts.encoder import Encoder
 from ..contracts.rule import LearningRule, OnlineRule
 from ..contracts.shortcuts import lapse, runs_as
 from ..data.batches import Batch
@@ -65,7 +66,7 @@ def plan_step(model: Model, batch: Batch, rule: LearningRule | None) -> StepPlan
     It is made anew for every step, since hooks and attributes may change at any time. What is
     costly, tracing a layer and trying its kernel, is cached.
     """
-    facts = _Facts(model, batch, rule)
+    facts = _Facts(model, model.outline(batch), rule)
     taken: list[str] = []
     declined: dict[str, str] = {}
 
@@ -99,13 +100,33 @@ def chunk_refusal(model: Model) -> str | None:
     """Why a sequence might give another result in chunks than whole, or None."""
     if not model.body.streams:
         return f"{model.body.name} needs the whole sequence"
-    if reason := lapse(model.body, "streams") or _hook(model):
+    if reason := lapse(model.body, "streams") or encoder_refusal(model) or _hook(model):
         return reason
     for name, layer in model.spiking_layers().items():
         if not layer.streams:
             return f"{name} needs the whole sequence"
         if reason := impurity(layer, model.decoder.weight):
             return f"{name} may keep state of its own: {reason}"
+    return None
+
+
+def encoder_refusal(model: Model) -> str | None:
+    """Why the `Encoder` might give another result in chunks than whole, or None."""
+    if not isinstance(encoder := model.encoder, Encoder):
+        return None
+    if not encoder.streams:
+        return f"{encoder.name} needs the whole sequence"
+    return lapse(encoder, "streams")
+
+
+def encoder_gradient_refusal(model: Model) -> str | None:
+    """Why the `Encoder` would let a gradient pass from one chunk to another, or None."""
+    if not isinstance(encoder := model.encoder, Encoder):
+        return None
+    if any(parameter.requires_grad for parameter in encoder.parameters()):
+        return f"{encoder.name} has parameters that learn"
+    if model.task.per_step and encoder.out_steps(2) < 2 * encoder.out_steps(1):
+        return f"{encoder.name} gives one output for several targets"
     return None
 
 
@@ -176,7 +197,7 @@ class _Facts:
                 return "every step's output or gradient is kept"
         elif not self.rule.cuts_every_step:
             return f"{self.rule.name} is no online rule"
-        elif reason := lapse(self.rule, "cuts_every_step"):
+        elif reason := lapse(self.rule, "cuts_every_step") or encoder_gradient_refusal(self.model):
             return reason
         if self.task.per_step and (reason := self.own_loss or self.leaky_readout):
             return reason
@@ -189,6 +210,8 @@ class _Facts:
         return reason or ("some targets are ignored" if UNLABELLED in self.batch.targets else None)
 
     def loss_chunks_refusal(self) -> str | None:
+        if isinstance(self.model.encoder, Encoder):
+            return "the targets follow the steps of the encoder's input"
         return self.own_loss or self.unusual_logits or self.leaky_readout or self.skipped_code
 
     def replay_refusal(self) -> str | None:

@@ -40,12 +40,13 @@ def predict(
         return logits.flatten(0, 1), batch.targets.flatten(0, 1), state
     if plan.body == "layers" and plan.time == "whole":
         return model(batch.inputs, None, batch.lengths)[0], batch.targets, None
+    batch = model.encoded(batch)
     weights = model.time_weights(batch.inputs, batch.lengths)
     if plan.body == STACK:
         backend, stack = _stack(model, plan, batch, weights, None)
         (pooled,) = backend.pool_stack(stack)
     elif plan.body == LAST_STEP:
-        x = model.encode(batch.inputs)
+        x = model.embed(batch.inputs)
         with dense_products(model.precision, x.device):
             pooled = model.body.last_output(x).to(model.decoder.weight.dtype)
     else:
@@ -77,7 +78,7 @@ def _stack(
     model: Model, plan: StepPlan, batch: Batch, weights: Tensor, rate_weights: Tensor | None
 ) -> tuple[Any, Stack]:
     """The backend, and the stack with the last layer's pool first and then each layer's rate."""
-    x, layers = model.encode(batch.inputs), list(plan.layers.values())
+    x, layers = model.embed(batch.inputs), list(plan.layers.values())
     layers[0].layer.check_input(x)
     for layer in layers:
         layer.announce()
@@ -88,8 +89,9 @@ def _stack(
 
 
 def _stack_loss(model: Model, plan: StepPlan, batch: Batch) -> Tensor:
+    rate_weights, batch = model.rate_weights(batch), model.encoded(batch)
     weights = model.time_weights(batch.inputs, batch.lengths)
-    backend, stack = _stack(model, plan, batch, weights, model.rate_weights(batch))
+    backend, stack = _stack(model, plan, batch, weights, rate_weights)
     rates: list[Tensor] = []
     if plan.loss == "fused":  # The backend back-propagates through all but the decoder.
         bias, smoothing = model.pooled_bias(weights).detach(), model.task.label_smoothing
@@ -129,7 +131,8 @@ def _per_step_in_chunks(
             if mask is not None and not mask[steps].any():
                 break
             chunk, share = chunk._replace(targets=batch.targets[steps]), shares[steps].sum()
-            with model.penalties(rate_weights, steps) as penalties:
+            within = slice(model.body_steps(steps.start), model.body_steps(steps.stop))
+            with model.penalties(rate_weights, within) as penalties:
                 logits, targets, state = predict(model, plan, chunk, state)
             # A task's own loss may be NaN for a chunk without labels.
             loss = sum(penalties, model.task.loss(logits, targets).where(share > 0, 0) * share)
@@ -153,13 +156,14 @@ def _pool_in_chunks(model: Model, batch: Batch, weights: Tensor, size: int) -> T
 
 def _pooled_in_chunks(model: Model, batch: Batch) -> Tensor:
     """The loss is known only at the end, so a first pass finds it and a second learns from it."""
+    rate_weights, batch = model.rate_weights(batch), model.encoded(batch)
     weights, size = model.time_weights(batch.inputs, batch.lengths), model.chunk_steps
     # Both passes must draw the same random numbers.
     with forked_random(weights.device), undoing(model.body), torch.no_grad():
         pooled = _pool_in_chunks(model, batch, weights, size)
     loss = model.task.loss(model.decode(pooled.requires_grad_(), weights), batch.targets)
     loss.backward()
-    total, state, rate_weights = loss.detach(), None, model.rate_weights(batch)
+    total, state = loss.detach(), None
     only_the_end_counts = model.readout == "last" and not (
         model.readout_decay or model.rate_penalty or batch.lengths is not None
     )

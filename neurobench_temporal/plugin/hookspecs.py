@@ -19,6 +19,7 @@ HOOK_OF_KIND = {
     "normalization": "register_normalizations",
     "surrogate": "register_surrogates",
     "rule": "register_rules",
+    "encoder": "register_encoders",
     "backend": "register_backends",
     "study": "register_studies",
 }
@@ -52,6 +53,11 @@ def register_surrogates(register: Register) -> None:
 @hookspec
 def register_rules(register: Register) -> None:
     """Register subclasses of `LearningRule`."""
+
+
+@hookspec
+def register_encoders(register: Register) -> None:
+    """Register subclasses of `Encoder`."""
 
 
 @hookspec

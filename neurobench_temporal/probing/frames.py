@@ -39,11 +39,13 @@ class Sample(NamedTuple):
 def predict_with_peak_step(network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
     """Return each sample's predicted class, and the first step at which its logits peak."""
     batch = batch.to(network.decoder.weight.device)
-    features, _ = network.eval().features(batch.inputs, None, batch.lengths)
-    strength = network.decoder(features).amax(-1)
-    if (mask := padding_mask(batch.lengths, len(strength))) is not None:
+    x, lengths, _ = network.eval().encode(batch.inputs, None, batch.lengths)
+    strength = network.decoder(network.features(x, None, lengths)[0]).amax(-1)
+    if (mask := padding_mask(lengths, len(strength))) is not None:
         strength = strength.masked_fill(~mask, -torch.inf)
-    return network.predict(batch)[0].argmax(-1), strength.argmax(0)
+    ends = network.body_steps(torch.arange(1, len(batch.inputs) + 1, device=strength.device))
+    peaks = (ends[:, None] <= strength.argmax(0)).sum(0)  # As steps of the input.
+    return network.predict(batch)[0].argmax(-1), peaks
 
 
 def examples(

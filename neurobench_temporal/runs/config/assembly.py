@@ -1,31 +1,41 @@
 """Builds a run's network, and checks that it can run here."""
 
+import itertools
 from typing import Any
 
 import torch
 
-from ...base.devices import forked_random, usable_device
-from ...base.errors import UserError
+from ...base.devices import forked_random, isolated, usable_device
+from ...base.errors import Incompatible, UserError
 from ...base.files import PathLike
 from ...base.memory import FLOAT_BYTES, require_memory
 from ...base.precision import has_bf16
 from ...contracts.architecture import Blueprint
+from ...contracts.encoder import Encoder, InputSpec
 from ...contracts.neuron import LayerSpec, Neuron
 from ...contracts.rule import LearningRule
 from ...contracts.task import Task
-from ...data.batches import Data
+from ...data.batches import Data, Split
 from ...data.downloads import data_directory
 from ...layers.backend_choice import candidates
 from ...layers.layer import Methods, SpikingLayer
 from ...layers.synapses import Synapses
 from ...network.model import NoDecoder
 from ...network.network import Network
-from ...network.plan import LAST_STEP, REPLAY, STACK, StepPlan
+from ...network.plan import (
+    LAST_STEP,
+    REPLAY,
+    STACK,
+    StepPlan,
+    encoder_gradient_refusal,
+    encoder_refusal,
+)
 from ...plugin.component import Choice
 from .folds import choose_fold
 from .settings import Settings
 
 _SAMPLES_TO_SHOW_PADDING = 16
+_FIT_BATCH, _FIT_SAMPLES, _FIT_VALUES = 16, 4096, 1 << 26
 
 
 def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data]:
@@ -46,6 +56,9 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
     task.adopt(data.target, data.classes)
     choices: dict[str, Any] = {"rule": Choice(LearningRule), **settings.methods}
     architecture = choices.pop("architecture")
+    encoder = _encoder(choices.pop("encoder", None), task, data, keys.hidden)
+    is_plugin = isinstance(encoder, Encoder)
+    steps = encoder.out_steps(data.steps) if is_plugin else data.steps
     shared: dict[str, Any] = {}
 
     def spiking_layer(
@@ -53,7 +66,7 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         in_features: int | None = None,
         recurrent: bool = False,
         *,
-        max_steps: int = data.steps,
+        max_steps: int = steps,
         neuron: type[Neuron] | None = None,
         **options: Any,
     ) -> SpikingLayer:
@@ -61,18 +74,17 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         own = choices | {"neuron": Choice(neuron, options)} if neuron else choices
         return SpikingLayer(spec, Methods(**own, backend=keys.backend))
 
-    encoder: Any = task.encoder(data, keys.hidden)
     blueprint = Blueprint(
         in_features=data.features if encoder is None else encoder.out_features,
         hidden=keys.hidden,
-        steps=data.steps,
+        steps=steps,
         recurrent=keys.recurrent,
         recurrent_last=keys.recurrent_last,
         dropout=keys.dropout,
         spiking_layer=spiking_layer,
-        frame=data.frame,
+        frame=encoder.out_frame if is_plugin else data.frame,
         per_step=task.per_step,
-        embedded=encoder is not None,
+        embedded=encoder is not None and not is_plugin,
         classes=data.classes,
         readout=keys.readout,
     )
@@ -87,6 +99,10 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         rate_penalty=keys.rate_penalty,
         precision=keys.precision,
     )
+    if choices["rule"].options.get("update_every_step") and (
+        reason := encoder_refusal(network) or encoder_gradient_refusal(network)
+    ):
+        raise Incompatible(f"{reason}, so weights cannot be updated at every step.")
     if not keys.cuda_graph:
         network.switched_off = frozenset([REPLAY])
     for module in network.modules():
@@ -97,11 +113,46 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
     return network.to(usable_device(keys.device))
 
 
+def _encoder(
+    chosen: Choice[Encoder] | None, task: Task, data: Data, hidden: tuple[int, ...]
+) -> Any:
+    """The run's encoder, the task's own module, or None."""
+    own = task.encoder(data, hidden)
+    if chosen is None:
+        return own
+    if own is not None:
+        raise Incompatible(
+            f"{task.name} has an encoder of its own, so {chosen.component.name} does not apply. "
+            "Set encoder=none."
+        )
+    return chosen.create(
+        InputSpec(data.features, data.frame, data.schema and data.schema.sample_rate)
+    )
+
+
+def fit_encoder(network: Network, train: Split) -> None:
+    """Fit the run's encoder to the training split, or to a fixed random part of a large one."""
+    if not isinstance(encoder := network.encoder, Encoder):
+        return
+    sequences: list[torch.Tensor] = []
+    values, cpu = 0, torch.device("cpu")
+    with isolated(cpu, seed=0), torch.no_grad():
+        for batch in train.batches(_FIT_BATCH, torch.Generator().manual_seed(0)):
+            inputs, _, lengths = batch.to(cpu)
+            ends = itertools.repeat(None) if lengths is None else lengths.tolist()
+            sequences += [x[:end] for x, end in zip(inputs.unbind(1), ends, strict=False)]
+            values += inputs.numel()
+            if len(sequences) >= _FIT_SAMPLES or values >= _FIT_VALUES:
+                break
+        encoder.to(cpu).fit(sequences)
+    encoder.to(network.decoder.weight.device)
+
+
 def _decoder(task: Task, data: Data, features: int, encoder: Any) -> torch.nn.Linear:
     """The task's own decoder, or the default one as synapses that can skip silent inputs."""
     if type(task).decoder is Task.decoder:
         return Synapses(features, data.classes)
-    return task.decoder(data, features, encoder)
+    return task.decoder(data, features, None if isinstance(encoder, Encoder) else encoder)
 
 
 def training_plan(network: Network, rule: LearningRule, data: Data, batch_size: int) -> StepPlan:
@@ -125,7 +176,10 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
     rule = next((layer.rule for layer in network.spiking_layers().values()), LearningRule())
     plan = training_plan(network, rule, data, batch_size)
     layers = list(plan.layers.values())
-    steps = min(data.steps, {"chunks": network.chunk_steps, "steps": 1}.get(plan.time, data.steps))
+    all_steps = network.body_steps(data.steps)
+    chunk = {"chunks": network.chunk_steps, "steps": 1}.get(plan.time, all_steps)
+    is_chunk_of_inputs = network.task.per_step and plan.time != "whole"
+    steps = min(all_steps, network.body_steps(chunk) if is_chunk_of_inputs else chunk)
     if plan.body == LAST_STEP:
         # Counting energy still runs every step, and holds a layer's input and output.
         whole = 0 if network.streams else 2 * steps * body.out_features
@@ -138,11 +192,13 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
             needed += backend.stack_bytes([a.layer for a in layers], steps, batch)
         else:
             needed += sum(a.backend.activation_bytes(a.layer, steps, batch) for a in layers)
+    if isinstance(network.encoder, Encoder):
+        needed += FLOAT_BYTES * all_steps * batch * network.encoder.out_features
     if network.task.per_step:  # Evaluation holds the logits and their softmax.
         needed += 2 * FLOAT_BYTES * steps * batch * data.classes
     require_memory(
         needed + FLOAT_BYTES * data.steps * batch * data.features,
-        f"Training on batches of {batch:,} samples and {data.steps:,} steps",
+        f"Training on batches of {batch:,} samples and {all_steps:,} steps",
         "Lower batch_size, steps or hidden.",
         device,
     )

@@ -48,15 +48,22 @@ def expand(
 ) -> Grid:
     """Resolve every cell, so that a mistake in any stops the request before training starts."""
     file = read_config(config) if config else ConfigFile([], [], {})
-    sources = [Source(str(config), file.values), Source("argument", values)]
+    if isinstance(code := values.get("encoder"), type | os.PathLike) or str(code).endswith(".py"):
+        plugins = [*plugins, *installed().resolve(values["encoder"], "encoder")]
+        values = {key: value for key, value in values.items() if key != "encoder"}
     found_tasks = _choose(tasks, file.tasks, ("task",))
     if not found_tasks:
         raise UserError(f"Name a task with --task: {', '.join(installed().of_kind('task'))}.")
     found = _choose(plugins, file.plugins, METHOD_KINDS)
+    if encoders := [method for method in found if method.kind == "encoder"]:
+        file.values.pop("encoder", None)
+    sources = [Source(str(config), file.values), Source("argument", values)]
     seeds = file.seeds if seeds is None else seeds
     grid = cross(found_tasks, found, sources, seeds, match_params=match_params, data_dir=data_dir)
     if not grid.cells:
         raise Incompatible(grid.skipped[0])
+    if idle := [encoder.name for encoder in encoders if encoder not in grid.used]:
+        raise UserError(f"The plugin {idle[0]} is an encoder, and the key encoder names another.")
     refuse_unused([key for source in sources for key in source.values], list(grid.used))
     return grid
 
@@ -87,8 +94,8 @@ def cross(
     ):
         try:
             methods = _with_defaults(task, dict(zip(METHOD_KINDS, chosen, strict=True)))
-            grid.used |= dict.fromkeys(methods.values())
             first = resolve(task, methods, sources)
+            grid.used |= dict.fromkeys(choice.component for choice in first.methods.values())
             _check_compatible(first)
             check_folds(first)
             own_sources = (
@@ -197,6 +204,8 @@ def _check_compatible(settings: Settings) -> None:
 def _matching(settings: Settings, sources: Sequence[Source], data_dir: PathLike | None) -> Source:
     """Return the widths that give as many parameters as the default methods have."""
     defaults = _with_defaults(settings.task.component, dict.fromkeys(METHOD_KINDS))
+    if encoder := settings.methods.get("encoder"):
+        defaults["encoder"] = encoder.component
     baseline = resolve(settings.task.component, defaults, sources)
     settings.pin_imports()
     widths = matched_widths(settings, baseline, *load_task(runs_of(settings)[0], data_dir))
@@ -224,7 +233,7 @@ def _with_defaults(task: Any, chosen: Mapping[str, Any]) -> dict[str, Any]:
     architecture = or_default("architecture")
     methods = {"architecture": architecture}
     for kind in METHOD_KINDS[1:]:
-        if kind in architecture.uses:
+        if kind in (*architecture.uses, "encoder"):
             methods[kind] = or_default(kind)
         elif chosen[kind]:
             raise Incompatible(

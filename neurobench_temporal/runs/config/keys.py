@@ -14,6 +14,7 @@ from ...plugin.options import Options
 
 COMMON_RECIPE = "common"
 OWN_METRIC = "auto"
+NO_ENCODER = "none"
 
 
 class TrainingKeys(Options):
@@ -46,6 +47,14 @@ class TrainingKeys(Options):
     )
     class_weights: Literal["none", "balanced"] = option(
         "none", "balanced weighs each class in the loss by the inverse of its share in training"
+    )
+    encoder: str = option(
+        NO_ENCODER, "Turns values into the network's input; sound gets log-mel unless this is set"
+    )
+    time_shift: int = option(0, "Move each training sample by up to this many steps", ge=0)
+    input_noise: float = option(0.0, "Deviation of the noise added to training inputs", ge=0)
+    channel_dropout: float = option(
+        0.0, "Share of a training sample's channels set to 0", ge=0, lt=1
     )
 
 

@@ -14,7 +14,7 @@ from ...energy import Costs
 from ...plugin.component import Choice
 from ...plugin.ownership import default_methods, owners, qualify
 from ...plugin.registry import Claim, existing_path, file_imports, installed
-from .keys import COMMON_RECIPE, RunKeys, TrainingKeys
+from .keys import COMMON_RECIPE, NO_ENCODER, RunKeys, TrainingKeys
 
 LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
 """Keys that a run may change and still count as the published cell."""
@@ -64,7 +64,7 @@ class Settings:
         }
         return {
             "task": self.task.component.name,
-            "plugins": [choice.component.name for choice in self.methods.values()],
+            "plugins": [c.component.name for kind, c in self.methods.items() if kind != "encoder"],
             **dict(self.keys),
             "options": {name: values for name, values in options.items() if values},
         }
@@ -99,7 +99,8 @@ def resolve(
     if issubclass(task, PathTask):
         given, sized = _read_path(task, given)
         from_data.append(sized)
-    components = [task, *methods.values()]
+    offered = methods.get("encoder")
+    methods = {kind: method for kind, method in methods.items() if kind != "encoder"}
     early = {k: v for s in given for k, v in s.values.items() if k in ("recipe", "recurrent")}
     keys = RunKeys.parse(early)
     TrainingKeys.parse(task.training, f"{task.name}.training")
@@ -114,9 +115,13 @@ def resolve(
         neuron, surrogate = methods["neuron"], methods["surrogate"]
         own = {f"{surrogate.name}.{k}": v for k, v in neuron.surrogate_defaults.items()}
         defaults.append(Source(f"neuron {neuron.name}", own))
+    if offered:
+        given = [Source("plugin", {"encoder": offered.name}), *given]
 
     def merge(sources: Sequence[Source], published: Cell | None) -> Settings:
         values, origins = {}, {}
+        encoder = _encoder(sources, offered)
+        components = [task, *methods.values(), *filter(None, [encoder])]
         for source in sources:
             for key, value in source.values.items():
                 if key in RunKeys.model_fields or owners(key, components):
@@ -132,6 +137,7 @@ def resolve(
             choices[component.kind] = Choice(
                 component, dict(component.options.parse(own, component.name))
             )
+        values["encoder"] = encoder.name if encoder else NO_ENCODER
         plain = RunKeys.parse({k: v for k, v in values.items() if k in RunKeys.model_fields})
         return Settings(choices.pop("task"), choices, plain, origins, published)
 
@@ -142,13 +148,24 @@ def resolve(
         [*defaults, Source("", {**early, **lead.settings, **lead.quirks})], None
     ).flat()
     differs = any(
-        v != as_published[k] for k, v in wanted.flat().items() if k not in LEAVE_RECIPE_INTACT
+        v != as_published.get(k) for k, v in wanted.flat().items() if k not in LEAVE_RECIPE_INTACT
     )
     return (
         wanted
         if differs or len(_non_default(task, methods)) > 1
         else merge([*defaults, *given], lead)
     )
+
+
+def _encoder(sources: Sequence[Source], offered: Any) -> Any:
+    """Return the class that the key `encoder` names, or None. `offered` need not be installed."""
+    named = [source.values["encoder"] for source in sources if "encoder" in source.values]
+    name = str(named[-1]) if named else NO_ENCODER
+    known = {NO_ENCODER: None, **installed().of_kind("encoder")}
+    known |= {offered.name: offered} if offered else {}
+    if name not in known and name.lower() not in known:
+        raise unknown("encoder", name, known)
+    return known[name if name in known else name.lower()]
 
 
 def _read_path(task: Any, given: Sequence[Source]) -> tuple[list[Source], Source]:

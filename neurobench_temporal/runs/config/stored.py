@@ -7,7 +7,7 @@ from ...base.errors import UserError
 from ...plugin.component import Choice
 from ...plugin.ownership import METHOD_KINDS
 from ...plugin.registry import PluginRef, installed
-from .keys import RunKeys
+from .keys import NO_ENCODER, RunKeys
 from .settings import Settings
 
 
@@ -19,6 +19,8 @@ def stored_settings(config: Mapping[str, Any], plugins: Sequence[PluginRef]) -> 
     """
     keys = dict(config)
     names, options = [keys.pop("task"), *keys.pop("plugins")], keys.pop("options")
+    if keys.get("encoder", NO_ENCODER) != NO_ENCODER:
+        names.append(keys["encoder"])
     given = [c for ref in plugins for c in installed().resolve(ref, "task", *METHOD_KINDS)]
     known = installed().components | {component.name: component for component in given}
     choices: dict[str, Choice[Any]] = {}

@@ -14,7 +14,7 @@ from ...base.files import PathLike
 from ...contracts.rule import LearningRule
 from ...datasets.display import paragraphs
 from ...plugin.registry import PluginRef
-from ..config.assembly import build_network, check_fit, load_task, try_samples
+from ..config.assembly import build_network, check_fit, fit_encoder, load_task, try_samples
 from ..config.folds import mean_over, runs_of
 from ..config.grid import as_list, check_steps, expand
 from ..config.settings import Settings, Source, resolve
@@ -98,6 +98,7 @@ def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
     check_steps(settings, task.per_step)
     seed_everything(settings.keys.seed, 0)
     network = build_network(settings, task, data)
+    fit_encoder(network, data.train)
     rule = settings.methods["rule"].create() if "rule" in settings.methods else LearningRule()
     return Trainer(network, rule, data, settings.keys)
 
@@ -134,7 +135,8 @@ def _finish(
             progress.line.introduce(settings.label(), "finished earlier")
             return finished
         progress.line.introduce(settings.label(), "")
-        if notice := receptive_field_notice(trainer.network.body, trainer.data.steps):
+        steps = trainer.network.body_steps(trainer.data.steps)
+        if notice := receptive_field_notice(trainer.network.body, steps):
             progress.say(notice)
         check_fit(trainer.network, trainer.data, settings.keys.batch_size)
         require_labels(trainer.network.task, trainer.data, settings.keys.batch_size)

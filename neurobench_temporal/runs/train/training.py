@@ -24,6 +24,7 @@ from ...network.plan import StepPlan
 from ...plugin.component import Component
 from ..config.assembly import training_plan
 from ..config.keys import RunKeys
+from .augmentation import augmented, check_augmentation
 from .divergence import explain_forward_pass, require_finite_gradients
 from .evaluation import evaluate, metric_and_loss
 from .optimization import follow_schedule, make_optimizer
@@ -69,6 +70,7 @@ class Trainer:
         self.metric = chosen_metric(network.task, keys)
         """What the columns `valid` and `test` of the history hold."""
         balance_classes(network.task, data, keys)
+        check_augmentation(keys, network, data)
         self.parameters = [p for p in network.parameters() if p.requires_grad]
         self.device = network.decoder.weight.device
         rule.to(self.device)
@@ -129,8 +131,13 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["capturable"] = self.recorder is not None
         step = Replayed(learn, self.recorder, network.task.continuous)
-        for batch in self.data.train.batches(self.keys.batch_size, order):
-            yield step(batch.to(self.device)).detach()
+        for batch in self.training_batches(order):
+            yield step(batch).detach()
+
+    def training_batches(self, order: torch.Generator) -> Iterator[Batch]:
+        """An epoch's batches, on the device and augmented."""
+        batches = (b.to(self.device) for b in self.data.train.batches(self.keys.batch_size, order))
+        return augmented(batches, self.keys, self.network.task.per_step, order.initial_seed())
 
     def train_steps(self, order: torch.Generator) -> Iterator[float]:
         """Yield the losses of `queued_steps`. Raise `FloatingPointError` if one is not finite."""
@@ -204,9 +211,7 @@ class Trainer:
 
         def batches(first: int) -> Iterable[Batch]:
             order = seed_everything(keys.seed, epoch)
-            return itertools.islice(
-                self.data.train.batches(keys.batch_size, order), first, index + 1
-            )
+            return itertools.islice(self.training_batches(order), first, index + 1)
 
         cause = explain_forward_pass(network, batches(0 if network.task.continuous else index))
         if self._diverged:  # Queued steps do not record which gradient it was.

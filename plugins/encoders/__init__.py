@@ -1,0 +1,1 @@
+"""Encoders, which turn values into a network's input."""
