@@ -63,7 +63,6 @@ from .datasets.reader_task import ReaderTask as ReaderTask
 from .datasets.task import Datasets as Datasets
 from .datasets.task import DatasetTask as DatasetTask
 from .energy import Costs as Costs
-from .energy import estimate_energy as estimate_energy
 from .layers.activity import Activity as Activity
 from .layers.activity import Tally as Tally
 from .layers.agreement import disagreement as disagreement
@@ -89,6 +88,7 @@ from .runs.store.results import Result as Result
 from .runs.store.results import load_results as load_results
 from .runs.studies.campaign import run_grid as run_grid
 from .runs.train.runner import run as run
+from .trained.energy import estimate_energy as estimate_energy
 from .trained.loading import load_model as load_model
 from .trained.model import TrainedModel as TrainedModel
 from .trained.nir_export import export_nir as export_nir

@@ -59,3 +59,8 @@ class Schema:
     """Steps in a second, for sound."""
     layout: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the reader settled and needs for a new file, as values that JSON can hold."""
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Schema":
+        """Rebuild a schema from `data.schema` in a run's `result.json`."""
+        return cls(**{**stored, "channels": tuple(stored["channels"])})

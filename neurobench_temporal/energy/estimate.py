@@ -29,15 +29,7 @@ EXCLUDED = (
 def estimate_energy(
     network: Network, split: Split, batch_size: int = 128, costs: Costs | None = None
 ) -> dict[str, Any]:
-    """Estimate the energy of inference from the operations that `network` performs on `split`.
-
-    Returns a dict like `energy` in a run's `result.json`. Its main keys are `nj_per_step`,
-    `nj_per_sample`, `layers` (a row for each module) and `uncounted` (work that the figures
-    miss). The result does not depend on `batch_size`. The network is left in evaluation mode.
-
-        model = ntb.load_model(folder)
-        ntb.estimate_energy(model.network, model.load_data().test)["nj_per_sample"]
-    """
+    """Return the `energy` entry of a result, from what `network` does on a split that it takes."""
     costs = costs or Costs()
     measured = Measurement(network, split, batch_size)
     steps = measured.steps / measured.samples

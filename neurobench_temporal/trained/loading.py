@@ -9,7 +9,7 @@ import torch
 
 from ..base.errors import UserError
 from ..base.files import PathLike
-from ..data.schema import Target
+from ..data.schema import Schema, Target
 from ..layers.backend_choice import AUTO
 from ..network.network import Network
 from ..plugin.component import Component, code_digest
@@ -54,7 +54,7 @@ def load_model(
     settings = stored_settings(config, as_list(plugins))
     _warn_of_edits(settings, result.get("plugin_sources", {}))
     with torch.random.fork_rng(devices=[]):
-        network, data = _build(settings, result.get("data", {}), data_dir)
+        network, data = _build(settings, result.get("data") or checkpoint.get("data", {}), data_dir)
     epoch = result.get("best_epoch", len(checkpoint["history"]))
     for module in network.modules():
         if isinstance(module, Component):
@@ -86,10 +86,20 @@ def _build(
     shape = {
         k: tuple(v) if isinstance(v, list) else v for k, v in described.items() if k in _SHAPE_KEYS
     }
-    target = described.get("target")
-    data: Any = SimpleNamespace(**shape, target=target and Target.from_stored(target))
+    target, schema = described.get("target"), described.get("schema")
+    data: Any = SimpleNamespace(
+        **{"scaling": None, **shape},
+        class_names=tuple(described.get("class_names", ())),
+        target=target and Target.from_stored(target),
+        schema=schema and Schema.from_stored(schema),
+    )
     try:
         return build_network(settings, settings.task.create(), data), data
     except AttributeError:  # The stored shape is incomplete, or the task needs the data itself.
         task, data = load_task(settings, data_dir)
-        return build_network(settings, task, data), data
+    if data.schema and not described:
+        raise UserError(
+            "This unfinished run is too old to record the order and scaling of its channels. "
+            "Train it again."
+        )
+    return build_network(settings, task, data), data

@@ -1,23 +1,29 @@
 """A trained network that takes whole sequences or one step at a time."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..base.errors import UserError
 from ..base.files import PathLike
+from ..contracts.encoder import Encoder
 from ..contracts.state import TRACES, detached
-from ..data.batches import Batch, Data, Split, padding_mask
+from ..data.batches import Batch, Data, padding_mask
 from ..layers.layer import SpikingLayer
 from ..network.model import NetworkState
 from ..network.network import Network
+from ..network.plan import encoder_refusal
+from ..network.readout import integrate
 from ..runs.config.assembly import load_task
 from ..runs.config.settings import Settings
+from .inputs import as_tensor, checked_lengths, without_padding
 from .recording import Recording, record
+from .units import Units, Unscaled
 
 
 class StepState(NamedTuple):
@@ -31,32 +37,17 @@ class StepState(NamedTuple):
     held: tuple[Tensor, ...] = ()
     """For a network that cannot stream: the inputs to run again, from the state `before_held`."""
     before_held: NetworkState | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class _Unscaled(Split):
-    """A split with its scaling undone, so that its values are those of the user's files."""
-
-    split: Split
-    scaling: Tensor
-
-    def __len__(self) -> int:
-        return len(self.split)
-
-    def batches(self, size: int, shuffle: torch.Generator | None = None) -> Iterator[Batch]:
-        offset, divisor = self.scaling
-        for batch in self.split.batches(size, shuffle):
-            yield batch._replace(inputs=batch.inputs * divisor + offset)
-
-    def digest(self) -> str:
-        return self.split.digest()
+    output: Tensor | None = None
+    """The network's latest output, which a sample keeps once it has `ended` [B, 1]."""
+    ended: Tensor | None = None
 
 
 class TrainedModel(nn.Module):
     """The network of a stored run, as `ntb.load_model` returns it.
 
-    It checks its inputs and scales them as in training. `features`, `classes` and `steps` are the
-    sizes that it was trained on.
+    It takes values, and gives real-valued predictions, in the units of the training file.
+    `features`, `classes` and `steps` are the sizes that it was trained on. `channels` names its
+    inputs and `class_names` its logits, where the data had names; `target` says what it predicts.
 
         logits = model(x)  # x is [steps, batch, features]
         logits, state = model.step(x[0])
@@ -69,8 +60,11 @@ class TrainedModel(nn.Module):
         super().__init__()
         self.network, self.settings, self.data_dir = network, settings, data_dir
         self.features, self.classes, self.steps = shape.features, shape.classes, shape.steps
-        scaling = getattr(shape, "scaling", None)
-        self.scaling = scaling and torch.tensor(scaling, dtype=torch.float64)
+        self.target, self.schema = shape.target, shape.schema
+        self.channels = shape.schema.channels if shape.schema else ()
+        is_classes = self.target and self.target.objective in ("classify", "multi-label")
+        self.class_names = self.target.names if self.target and is_classes else shape.class_names
+        self.input_units, self.output_units = Units(shape.scaling), Units.of_target(self.target)
 
     @property
     def layers(self) -> dict[str, SpikingLayer]:
@@ -80,52 +74,81 @@ class TrainedModel(nn.Module):
     def load_data(self) -> Data:
         """Load the training, validation and test splits, in the units that the model takes."""
         data = load_task(self.settings, self.data_dir)[1]
-        if data.scaling is None:
+        inputs, outputs = Units(data.scaling), Units.of_target(data.target)
+        if not (inputs.scaling or outputs.scaling):
             return data
-        scaling = torch.tensor(data.scaling, dtype=torch.float64)
-        train, valid, test = (_Unscaled(s, scaling) for s in (data.train, data.valid, data.test))
-        return replace(data, train=train, valid=valid, test=test, scaling=None)
+
+        def unscaled(batch: Batch) -> Batch:
+            return Batch(
+                inputs.unscaled(batch.inputs), outputs.unscaled(batch.targets), batch.lengths
+            )
+
+        train, valid, test = (Unscaled(s, unscaled) for s in (data.train, data.valid, data.test))
+        target = data.target and replace(data.target, scaling=None)
+        return replace(data, train=train, valid=valid, test=test, scaling=None, target=target)
 
     def forward(self, inputs: Any, lengths: Any = None) -> Tensor:
-        """Return the logits [B, classes] for features [T, B, F] or tokens [T, B].
+        """Return logits or real values [B, classes] for features [T, B, F] or tokens [T, B].
 
-        On a task with a target at every step, the logits are [T, B, classes]. `lengths` [B] marks
-        the later steps of each sample as padding. Arrays and lists are accepted. Raises a
-        `UserError` for a wrong shape, NaN or infinity.
+        With a target at every step, the result is [T, B, classes]. A model of one channel also
+        takes a row for each sample, [B, T]. A sample ends after its `lengths` [B], or else where
+        a tail of NaN begins. Arrays and lists are accepted. Raises a `UserError` for a wrong
+        shape, and for any other NaN or infinity.
         """
-        x = self._checked(inputs, "steps", "batch")
-        ends = self._checked_lengths(lengths, x)
-        if not self.network.task.continuous:
-            return self.network(x, None, ends)[0]
-        windows, state = [], None
-        for window in x.split(self.steps):  # As in training, where the step count restarts.
-            logits, state = self.network(window, detached(state, next_window=True))
-            windows.append(logits)
-        return torch.cat(windows)
+        return self._in_units(self._outputs(*self._sequences(inputs, lengths)))
 
     def step(self, inputs: Any, state: StepState | None = None) -> tuple[Tensor, StepState]:
         """Advance by one time step of features [B, F] or tokens [B].
 
-        Returns the logits [B, classes] for the sequence so far, and the state to pass to the next
-        call. `state` is None at the start of a sequence.
+        Returns what `forward` gives for the sequence so far, [B, classes], and the state to pass
+        to the next call. `state` is None at the start. A sample that has ended in NaN keeps its
+        last output.
         """
-        network, x = self.network, self._checked(inputs, "batch")
-        steps, carried, summed, held, before = state or StepState()
+        x, state, ended = as_tensor(inputs), state or StepState(), None
+        if x.dim() == 1 and self._takes_rows:
+            x = x[:, None]
+        x = self._shaped(x, "batch")
+        if state.output is not None and len(x) != len(state.output):
+            raise UserError(
+                f"The state is of {len(state.output)} samples, and the step of {len(x)}."
+            )
+        if x.dim() > 1 and state.output is not None:
+            ended = x.isnan().all(1, keepdim=True).cpu()
+            if state.ended is not None and (state.ended & ~ended).any():
+                raise UserError("A sample goes on after a step of NaN. Fill that step in.")
+            x = x.masked_fill(ended.to(x.device), 0)
+        output, after = self._advance(self._scaled(x[None], None), state)
+        if ended is not None and state.output is not None:
+            output = state.output.where(ended.to(output.device), output)
+        return self._in_units(output), after._replace(output=output, ended=ended)
+
+    def _advance(self, x: Tensor, state: StepState) -> tuple[Tensor, StepState]:
+        """The network's output after one more step of its input [1, B, …]."""
+        network = self.network
+        steps, carried, summed, held, before, *_ = state
         if network.task.continuous and steps % self.steps == 0:
             held, before = (), detached(carried, next_window=True)
             carried = before
         if not self.streams:
-            logits, carried = network(torch.stack([*held, x]), before)
+            logits, carried = network(torch.cat([*held, x]), before)
             logits = logits[-1] if network.task.per_step else logits
             return logits, StepState(steps + 1, carried, summed, (*held, x), before)
-        features, body = network.features(x[None], carried.body if carried else None, None)
-        logits = (1 - network.readout_decay) * network.decoder(features)[0]
-        if carried and carried.readout is not None:
-            logits = logits + network.readout_decay * carried.readout
-        state = StepState(steps + 1, NetworkState(body, logits), summed + logits)
+        body, latest, encoding = carried or NetworkState(None)
+        x, _, encoding = network.encode(x, encoding)
+        if len(x):  # An encoder may wait for more input, or give several steps.
+            features, body = network.features(x, body, None)
+            logits = integrate(network.decoder(features), network.readout_decay, latest)
+            latest, summed = logits[-1], summed + logits.sum(0)
+        assert latest is not None and isinstance(summed, Tensor)
+        state = StepState(steps + 1, NetworkState(body, latest, encoding), summed)
         if network.task.per_step or network.readout == "last":
-            return logits, state
-        return (summed + logits) / (state.steps if network.readout == "mean" else 1), state
+            return latest, state
+        return summed / (network.body_steps(steps + 1) if network.readout == "mean" else 1), state
+
+    def for_network(self, batch: Batch) -> Batch:
+        """Return a batch with its inputs checked and scaled, as `self.network` takes them."""
+        x, lengths = self._sequences(batch.inputs, batch.lengths)
+        return batch._replace(inputs=x, lengths=lengths)
 
     def record(
         self,
@@ -151,59 +174,95 @@ class TrainedModel(nn.Module):
             )
 
         def loss() -> Tensor | None:
-            logits = self(inputs, lengths)
-            return None if targets is None else self._loss(logits, targets, lengths)
+            x, ends = self._sequences(inputs, lengths)
+            outputs = self._outputs(x, ends)
+            return None if targets is None else self._loss(outputs, targets, ends)
 
         return record({name: modules[name] for name in names}, self, loss, targets is not None)
 
     @cached_property
     def streams(self) -> bool:
         """Whether `step` takes constant time. If not, each call reruns the sequence so far."""
-        return self.network.body.streams and all(
-            layer.streams or _streams_in_evaluation(layer, self.steps, self.network.decoder.weight)
-            for layer in self.layers.values()
+        network = self.network
+        steps = network.body_steps(self.steps)
+        return (
+            network.body.streams
+            and not encoder_refusal(network)
+            and all(
+                layer.streams or _streams_in_evaluation(layer, steps, self._like)
+                for layer in self.layers.values()
+            )
         )
 
-    def _loss(self, logits: Tensor, targets: Any, lengths: Any) -> Tensor:
-        wanted = torch.as_tensor(targets)
-        axes = logits.dim() - 1
-        if wanted.shape[:axes] != logits.shape[:axes]:
-            raise UserError(
-                f"Expected targets of shape {list(logits.shape[:axes])}, "
-                f"found {list(wanted.shape)}."
-            )
-        dtype = logits.dtype if wanted.is_floating_point() else torch.int64
-        wanted = wanted.to(dtype).to(logits.device)
-        if self.network.task.per_step and lengths is not None:
-            mask = padding_mask(torch.as_tensor(lengths).long().to(logits.device), len(logits))
-            return self.network.task.loss(logits[mask], wanted[mask])
-        return self.network.task.loss(logits.flatten(0, axes - 1), wanted.flatten(0, axes - 1))
+    @property
+    def _like(self) -> Tensor:
+        return self.network.decoder.weight
 
-    def _checked(self, inputs: Any, *axes: str) -> Tensor:
-        like, encoded = self.network.decoder.weight, self.network.encoder is not None
-        x = torch.as_tensor(inputs)  # It may be float64, which some devices (MPS) lack.
-        if encoded and x.dim() == len(axes) and x.numel() and not x.is_floating_point():
-            return x.to(like.device, torch.int64)
-        if x.shape[len(axes) :] != (self.features,) or not x.numel():
-            tokens = f"tokens [{', '.join(axes)}] or " if encoded else ""
+    @property
+    def _takes_tokens(self) -> bool:
+        return not isinstance(self.network.encoder, Encoder | None)
+
+    @property
+    def _takes_rows(self) -> bool:
+        """Whether inputs may leave out the axis of channels."""
+        return self.features == 1 and not self._takes_tokens
+
+    def _outputs(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        """The network's outputs for scaled inputs."""
+        if self.network.task.continuous:
+            windows, state = [], None
+            for window in x.split(self.steps):  # As in training, where the step count restarts.
+                logits, state = self.network(window, detached(state, next_window=True))
+                windows.append(logits)
+            return torch.cat(windows)
+        # A method with parameters for each step has none for padding beyond the training length.
+        steps = len(x) if lengths is None else max(self.steps, int(lengths.max()))
+        logits = self.network(x[:steps], None, lengths)[0]
+        if self.network.task.per_step and steps < len(x):
+            return functional.pad(logits, (0, 0, 0, 0, 0, len(x) - steps))
+        return logits
+
+    def _in_units(self, outputs: Tensor) -> Tensor:
+        return self.output_units.unscaled(outputs).to(outputs.dtype).to(outputs.device)
+
+    def _loss(self, outputs: Tensor, targets: Any, lengths: Tensor | None) -> Tensor:
+        wanted, axes = as_tensor(targets), outputs.dim() - 1
+        shape = outputs.shape if self.output_units.scaling else outputs.shape[:axes]
+        if wanted.shape[: len(shape)] != shape:
+            raise UserError(f"Expected targets of shape {list(shape)}, found {list(wanted.shape)}.")
+        wanted = self.output_units.scaled(wanted)
+        wanted = wanted.to(outputs.dtype if wanted.is_floating_point() else torch.int64)
+        wanted = wanted.to(outputs.device)
+        if self.network.task.per_step and lengths is not None:
+            mask = padding_mask(lengths, len(outputs))
+            return self.network.task.loss(outputs[mask], wanted[mask])
+        return self.network.task.loss(outputs.flatten(0, axes - 1), wanted.flatten(0, axes - 1))
+
+    def _sequences(self, inputs: Any, lengths: Any) -> tuple[Tensor, Tensor | None]:
+        """A user's sequences as the network takes them, and their lengths."""
+        x = as_tensor(inputs)
+        # [n, 1] is more likely one sample without its batch axis than n samples of one step.
+        if x.dim() == 2 and self._takes_rows and (x.shape[1] > 1 or self.steps == 1):
+            x = x.T[..., None]
+        ends = checked_lengths(lengths, self._shaped(x, "steps", "batch"))
+        return self._scaled(x, ends), None if ends is None else ends.to(self._like.device)
+
+    def _shaped(self, x: Tensor, *axes: str) -> Tensor:
+        is_tokens = self._takes_tokens and x.dim() == len(axes) and not x.is_floating_point()
+        if not (x.numel() and (is_tokens or x.shape[len(axes) :] == (self.features,))):
+            tokens = f"tokens [{', '.join(axes)}] or " if self._takes_tokens else ""
             raise UserError(
                 f"Expected {tokens}inputs of shape [{', '.join(axes)}, {self.features}], "
                 f"found {x.dtype} of shape {list(x.shape)}."
             )
-        if not x.isfinite().all():  # A threshold would turn them into plausible logits.
-            raise UserError("The inputs hold NaN or infinity. Fill in or drop those values.")
-        if self.scaling is not None:
-            offset, divisor = self.scaling
-            x = (x.cpu() - offset) / divisor
-        return x.to(like.dtype).to(like.device)
+        return x
 
-    def _checked_lengths(self, lengths: Any, x: Tensor) -> Tensor | None:
-        if lengths is None:
-            return None
-        ends = torch.as_tensor(lengths).long().to(x.device)
-        if ends.shape != x.shape[1:2] or ends.min() < 1 or ends.max() > len(x):
-            raise UserError(f"Expected {x.shape[1]} lengths from 1 to {len(x)}, found {ends}.")
-        return ends
+    def _scaled(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        if x.dim() == 2:
+            return x.to(self._like.device, torch.int64)
+        # The dtype changes first: x may be float64, which some devices (MPS) lack.
+        x = self.input_units.scaled(x).to(self._like.dtype)
+        return without_padding(x, lengths).to(self._like.device)
 
 
 @torch.no_grad()

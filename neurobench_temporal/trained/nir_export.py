@@ -15,6 +15,7 @@ from torch.nn import functional
 from ..base.errors import UserError
 from ..base.extras import import_extra
 from ..base.files import PathLike
+from ..contracts.encoder import Encoder
 from ..layers.layer import SpikingLayer
 from ..plugin.registry import PluginRef
 from ..runs.store.results import write_beside_runs
@@ -65,6 +66,10 @@ def _graph(model: TrainedModel, dt: float) -> Any:
     layers = network.chain()
     if not layers:
         raise UserError(f"{network.body.name} is no plain chain of spiking layers.")
+    if isinstance(network.encoder, Encoder):
+        raise UserError(
+            f"Its inputs first pass the encoder {network.encoder.name}. Train with encoder=none."
+        )
     if network.encoder is not None:
         raise UserError(f"The inputs of {network.task.name} first pass an encoder of its own.")
     path = {"input": nir.Input(np.array([model.features]))}
@@ -78,21 +83,36 @@ def _graph(model: TrainedModel, dt: float) -> Any:
         probe *= torch.logspace(-1, 2, _PROBE_SAMPLES)[:, None]
         weight, bias = _folded_input(layer, probe)
         _check_spikes(layer, node, probe, dt)
-        if number == 0 and model.scaling is not None:
-            offset, divisor = model.scaling
+        if number == 0 and model.input_units.scaling:
+            offset, divisor = model.input_units.terms()
             weight, bias = weight / divisor, bias - weight @ (offset / divisor)
         if layer.recurrent is not None and layer.recurrent.bias is not None:
             bias = bias + layer.recurrent.bias  # Importers feed nothing back in the first step.
         # A file lists its nodes by name, and nirtorch 2.6 must meet a subgraph after its input.
         path[f"layer{number:02}_affine"] = _affine(weight, bias)
         path[f"layer{number:02}_neurons"] = _with_feedback(layer, node)
-    path["decoder"] = _affine(network.decoder.weight, network.decoder.bias)
+    path["decoder"] = _affine(*_decoder_in_units(model))
     if decay := network.readout_decay:
         ones = np.ones(model.classes, np.float32)
         path["integrator"] = nir.LI(tau=ones * dt / (1 - decay), r=ones, v_leak=0 * ones)
     path["output"] = nir.Output(np.array([model.classes]))
     metadata = {"dt": dt, "readout": "each" if network.task.per_step else network.readout}
     return nir.NIRGraph(path, list(itertools.pairwise(path)), metadata)
+
+
+def _decoder_in_units(model: TrainedModel) -> tuple[Tensor, Tensor | None]:
+    """The decoder's weight and bias, with the scaling of real-valued targets undone."""
+    network, decoder = model.network, model.network.decoder
+    if not model.output_units.scaling:
+        return decoder.weight, decoder.bias
+    if network.readout_decay or network.readout == "sum":
+        raise UserError(
+            "The targets' mean is added once, after the readout. "
+            "Train with readout=mean or last, and no readout_decay."
+        )
+    offset, divisor = model.output_units.terms()
+    bias = offset if decoder.bias is None else decoder.bias * divisor + offset
+    return decoder.weight * divisor[:, None], bias
 
 
 def _with_feedback(layer: SpikingLayer, node: Any) -> Any:

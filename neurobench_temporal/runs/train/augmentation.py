@@ -33,6 +33,10 @@ def check_augmentation(keys: TrainingKeys, network: Network, data: Data) -> None
         )
     if task.continuous:
         raise Incompatible(f"{task.name} is one continuous stream, so time_shift does not apply.")
+    if task.per_step and task.defines("loss"):
+        raise Incompatible(
+            f"time_shift leaves steps without a target, and {task.name} has a loss of its own."
+        )
     if keys.time_shift > data.steps // 2:
         raise Incompatible(
             f"time_shift = {keys.time_shift}: expected at most {data.steps // 2:,}, "
