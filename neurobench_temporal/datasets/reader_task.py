@@ -29,6 +29,7 @@ _FEWEST_EPOCHS, _MOST_EPOCHS = 20, 500
 _BATCHES_PER_EPOCH = 32
 _SMALLEST_BATCH, _LARGEST_BATCH = 16, 256
 _KEPT_READINGS, _KEPT_SPLITS = 4, 2
+_SOUND_ENCODER = "log-mel"
 _AFTER_READING = frozenset(
     {"dataset", "window", "stride", "horizon", "window_label", "split", "split_by", "test_groups"}
     | {"train_size", "valid_size", "test_size", "data_seed"}
@@ -108,13 +109,15 @@ class ReaderTask(PathTask, SplittingTask):
         return cut_to_predict(self.recordings(path, reading), windowing)
 
     def training_for_data(self) -> Mapping[str, Any]:
-        count = len(self._data().train)
+        data = self._data()
+        count, is_sound = len(data.train), data.schema and data.schema.sample_rate
         wanted = min(max(count // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH)
         batches = math.ceil(count / wanted)
         return {
             # Batches of equal size: a last batch of one or two samples would upset a batch norm.
             "batch_size": math.ceil(count / batches),
             "epochs": min(max(math.ceil(_UPDATES / batches), _FEWEST_EPOCHS), _MOST_EPOCHS),
+            **({"encoder": _SOUND_ENCODER} if is_sound else {}),
         }
 
     def load(self, data_dir: Path) -> Data:
