@@ -1,5 +1,7 @@
 """Reads HDF5 spike files in the layout of the Spiking Heidelberg Digits, and bins them."""
 
+import weakref
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,8 +41,11 @@ class SpikeFile:
             if isinstance(entry, h5py.Dataset) and entry.shape:
                 self.arrays[name] = entry
 
+        held = ExitStack()
+        weakref.finalize(self, held.close)
         try:
-            file = h5py.File(path, "r", locking="best-effort")
+            # Had HDF5 opened the file by its name, nobody could save it anew while we hold it.
+            file = held.enter_context(h5py.File(held.enter_context(path.open("rb", 0)), "r"))
             file.visititems(note)
             for name in _ENTRIES:  # Links are not visited.
                 note(name, file.get(name))

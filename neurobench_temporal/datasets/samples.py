@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..base.errors import UserError
-from .events import bin_events
+from .events import bin_events, tallied
 
 PICTURE_AXES = 3
 _MOST_CHANNELS = 4
@@ -35,6 +35,7 @@ class Samples:
     def __len__(self) -> int:
         return len(self.indices)
 
+    @tallied()  # The task reports on the events once, not at every access.
     def __getitem__(self, position: int) -> Sample:
         item = self.dataset[self.indices[position]]
         try:

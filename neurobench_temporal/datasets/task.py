@@ -17,6 +17,7 @@ from ..base.sources import CORE_DIGEST
 from ..contracts.task import Task
 from ..data.batches import Data
 from ..plugin.component import code_digest, option
+from . import events
 from .cache import CachedSamples, Entry, Survey, survey
 from .samples import PICTURE_AXES, Samples
 from .split import StreamedSplit, seeded
@@ -68,7 +69,7 @@ class DatasetTask(Task):
         return inputs
 
     def load(self, data_dir: Path) -> Data:
-        with seeded(0):
+        with seeded(0), events.tallied() as binned:
             sets = self.datasets(data_dir)
             if not isinstance(sets, Datasets):
                 raise UserError(f"{self.name}: datasets must return ntb.Datasets(train, test).")
@@ -101,6 +102,7 @@ class DatasetTask(Task):
             steps=self.steps if is_picture else max(entry.shape[0] for entry in entries),
             frame=(step[0], step[1], step[2]) if len(step) == PICTURE_AXES else None,
             caveat=f"{sets.caveat} {subset}".strip(),
+            warnings=tuple(events.remarks(binned)),
         )
 
 

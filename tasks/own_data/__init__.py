@@ -40,8 +40,8 @@ class OwnData(ntb.ReaderTask):
     name = "own-data"
     reads = f"{', '.join(SUFFIXES)} files and folders of them; unpack an archive first"
 
-    axes: Literal["auto", "steps-first", "channels-first"] = ntb.option(
-        "auto", "The order of a sample's two axes in a .npz file"
+    axes: Literal["auto", "steps-first", "channels-first", "samples-first"] = ntb.option(
+        "auto", "Which of the last two axes of a .npz file's inputs comes first"
     )
     label_per: Literal["auto", "sample", "step"] = ntb.option(
         "auto", "What each label of a .npz file belongs to"

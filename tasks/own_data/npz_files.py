@@ -200,6 +200,8 @@ def _is_one_recording(
     """Say whether inputs with two axes are steps and channels, rather than samples and steps."""
     rows, columns = shape = arrays["input"].shape
     if reading.schema:
+        if reading.schema.layout.get("label_per") == "sample" and np.size(arrays.get("label")) > 1:
+            return False
         count = len(reading.schema.channels)
         return count > 1 or (rows if axes == "channels-first" else columns) == 1
     if not (reading.windowed or reading.objective == "forecast"):

@@ -13,10 +13,9 @@ import neurobench_temporal as ntb
 
 from ..recordings import files_below
 from ..recordings import reading as parsing
-from .layout import TRAIN, split_name
+from .layout import SOUND_SUFFIX, TRAIN, split_name
 from .samples import Array, channel_names, refuse_options, to_forecast, written_targets
 
-SUFFIX = ".wav"
 _OTHER_SOUNDS = (".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aif", ".aiff")
 _MEMORY_PER_BYTE = 8
 _EXAMPLE = "--set 'name_pattern={label}_{group}_{}' reads 7_jackson_32.wav as class 7 by jackson"
@@ -51,9 +50,9 @@ def read_sounds(path: Path, reading: ntb.Reading, name_pattern: str = "") -> ntb
     is_forecast = reading.objective == "forecast"
     refuse_options(reading, path, besides=["label_column"] if is_forecast else [])
     files = files_below(path) if path.is_dir() else [path]
-    paths = [file for file in files if file.suffix.lower() == SUFFIX]
+    paths = [file for file in files if file.suffix.lower() == SOUND_SUFFIX]
     if not paths:
-        raise ntb.UserError(f"{path} holds no {SUFFIX} files.")
+        raise ntb.UserError(f"{path} holds no {SOUND_SUFFIX} files.")
     names = [file.relative_to(path if path.is_dir() else path.parent) for file in paths]
     marks = {} if reading.schema else _marks(names, path, name_pattern, not is_forecast)
     remarks = []

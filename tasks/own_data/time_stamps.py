@@ -41,7 +41,7 @@ def even_series(
     gaps = np.concatenate([np.diff(channel.times) for one in parsed for channel in one])
     gap = layout.get("time_gap") or (float(np.median(gaps)) if len(gaps) else 1.0)
     remedy = (
-        "Resample it as the training file was."
+        "Give it the training file's even steps, or train with --set time_step=..."
         if stored
         else f"To take the latest value at even steps, add --set time_step={gap:g} (for dates, "
         "in seconds)."

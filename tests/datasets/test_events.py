@@ -82,3 +82,19 @@ def test_events_that_cannot_be_placed_are_refused(events, sensor, message):
 def test_polarities_may_be_signs():
     frames = ntb.bin_events(events_at([0, 0, 0], p=[-1, 1, 1]), (1, 1, 2), 1)
     assert frames.ravel().tolist() == [1, 2]
+
+
+def test_a_task_reports_dropped_events_once_with_their_total(tmp_path):
+    class Frames(list):
+        def __getitem__(self, index):
+            return counts(events_at([index, 20, 21]), 20, duration=20), index % 2
+
+    class Windowed(ntb.DatasetTask):
+        name = "windowed"
+
+        def datasets(self, data_dir):
+            return ntb.Datasets(Frames(range(20)))
+
+    data = Windowed().load(tmp_path)
+    assert data.warnings[0].startswith("40 of 60 events")
+    assert next(data.test.batches(4)).inputs.sum() == 4

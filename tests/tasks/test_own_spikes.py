@@ -92,3 +92,9 @@ def test_a_file_to_predict_gets_the_stored_bins(write):
         read_spikes(write(REGULAR, "c.h5", unit=2), stored)
     with pytest.raises(ntb.UserError, match="120 of the 120 spikes"):
         read_spikes(write(REGULAR + 99, "d.h5"), stored)
+
+
+def test_a_file_that_was_read_can_be_saved_anew(write):
+    before = read_spikes(write(REGULAR), ntb.Reading())
+    after = read_spikes(write(REGULAR, unit=3), ntb.Reading())
+    assert (len(before.schema.channels), len(after.schema.channels)) == (1, 4)
