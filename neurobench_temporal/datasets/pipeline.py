@@ -21,6 +21,7 @@ from .windows import Spans
 
 WINDOWS = "windows"
 """The entry of a schema's layout that holds the `Windowing` of its run."""
+_ALL_ALIKE = "All samples have the same inputs, so a network cannot tell them apart."
 
 
 def build_data(
@@ -28,6 +29,9 @@ def build_data(
 ) -> Data:
     """Return the three splits of recordings that have targets."""
     samples = cut(found, windowing)
+    if not samples.originals.any():  # One answer serves them all, so no split can flatter it.
+        samples = replace(samples, originals=np.arange(len(samples.originals)))
+        found = replace(found, warnings=(*found.warnings, _ALL_ALIKE))
     owners = samples.recordings.containing(samples.samples.starts)
     pool = with_test_groups(_pool(found, samples, owners), splitting.test_groups)
     if not len(pool.given(TRAIN)):

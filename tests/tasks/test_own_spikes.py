@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import neurobench_temporal as ntb
+from ntb_tasks.own_data import OwnData
 from ntb_tasks.own_data.spikes import read_spikes
 
 COUNT, SPIKES = 6, 20
@@ -98,3 +99,18 @@ def test_a_file_that_was_read_can_be_saved_anew(write):
     before = read_spikes(write(REGULAR), ntb.Reading())
     after = read_spikes(write(REGULAR, unit=3), ntb.Reading())
     assert (len(before.schema.channels), len(after.schema.channels)) == (1, 4)
+
+
+def test_the_task_gives_unscaled_counts_named_classes_and_unseen_speakers(write, tmp_path):
+    times = np.sort(np.random.default_rng(0).random((20, SPIKES)))
+    path = write(times, speaker=np.arange(20) // 4, keys=[b"null", b"eins"])
+    data = OwnData(path=str(path), steps=4).load(tmp_path)
+    assert (data.class_names, len(data.test)) == (("null", "eins"), 4)
+    assert len(data.summary["parts"]["test"]["groups"]) == 1
+    assert next(data.test.batches(4)).inputs.sum((0, 2)).tolist() == [SPIKES] * 4
+
+
+def test_samples_that_are_all_alike_are_split_with_a_warning(write, tmp_path):
+    data = OwnData(path=str(write(REGULAR)), steps=SPIKES).load(tmp_path)
+    assert "same inputs" in data.warnings[0]
+    assert next(data.test.batches(1)).inputs.flatten().tolist() == [1] * SPIKES
