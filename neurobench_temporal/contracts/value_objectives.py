@@ -75,7 +75,7 @@ class Values(Objective):
         return {m.name: median if m.name.endswith("mae") else mean for m in self.metrics}
 
     def tally(self, predictions: Tensor, targets: Tensor) -> dict[str, Any]:
-        grids = []
+        grids: list[dict[str, Any]] = []
         for name, truth, said in self._columns(predictions, targets, in_units=True):
             both = np.concatenate([truth, said])
             if len(grids) == MOST_TALLIED_COLUMNS or not np.isfinite(both).all():
@@ -98,7 +98,7 @@ class Values(Objective):
                 yield name, truth.numpy(), said.numpy()
 
 
-def _round_edges(low: float, high: float) -> NDArray[np.float64]:
+def _round_edges(low: float, high: float) -> NDArray[Any]:
     """Return the edges of about `_BINS` bins. They are round, so that none is a sample's value."""
     span = max(high - low, 1e-9 * abs(high)) or 1
     width = float(f"{span / _BINS:.0e}")

@@ -1,7 +1,7 @@
 """The test scores of predictions that take no learning: a constant, and the last value."""
 
+import logging
 import math
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -12,26 +12,25 @@ from ...network.step_loss import MOST_LOGITS
 from .targets import all_targets
 
 _FITTING_STEPS = 100
+logger = logging.getLogger(__name__)
 
 
 def chance_scores(task: Task, data: Data, batch_size: int) -> dict[str, float]:
     """Return each metric's test score for the constant that does best on the training split.
 
-    It is empty if a task's own loss and score take no constant, or give no finite score for it.
+    A task's own metric is left out if it gives no finite score for that constant.
     """
-    objective = task.target_objective
+    objective, scores = task.target_objective, {}
     train, test = (all_targets(task, split, batch_size) for split in (data.train, data.test))
-    if not task.follows_objective:
-        with suppress(RuntimeError):  # They may hold tensors on another device, for one.
-            score = _own_score(task, _fitted(task, train), test)
-            return {task.metric: score} if math.isfinite(score) else {}
-        return {}
-    constants, scores = objective.best_constants(train), {}
-    for name in task.offered_metrics():
-        if name == task.metric:
-            scores[name] = _own_score(task, constants[objective.metrics[0].name], test)
-        else:
-            said = objective.decide(constants[name][None])
+    constants = objective.best_constants(train) if task.follows_objective else {}
+    try:
+        own = constants[objective.metrics[0].name] if constants else _fitted(task, train)
+        scores[task.metric] = _own_score(task, own, test)
+    except Exception as error:  # A task's own code may need a GPU, and must not cost the result.
+        logger.warning("Chance is unknown: %s cannot score a constant. %r", task.name, error)
+    for name, constant in constants.items():
+        if name != task.metric:
+            said = objective.decide(constant[None])
             scores[name] = objective.measure(name, said.expand(len(test), *said.shape[1:]), test)
     return {name: score for name, score in scores.items() if math.isfinite(score)}
 
