@@ -15,6 +15,7 @@ from ..base.files import PathLike, replacing
 from ..network.network import Network
 from ..plugin.registry import PluginRef
 from ..runs.config.assembly import load_task
+from ..runs.config.folds import runs_of
 from ..runs.config.grid import as_list
 from ..runs.config.settings import Settings
 from ..runs.store.results import FORMAT, Result
@@ -81,16 +82,17 @@ def conclude(
     data_dir: PathLike | None,
 ) -> Result:
     """Judge the results of `plan`'s cells, and save the report and its figures beside the runs."""
-    first, results = cells[0], _results(cells, outcomes)
+    first, means = runs_of(cells[0])[0], _results(cells, outcomes)
+    results = [run for mean in means for run in mean.get("folds", [mean])]
     runs = {rule: [r for r in results if r.methods["rule"] == rule] for rule in RULES}
-    scores = {rule: [run.test for run in own] for rule, own in runs.items()}
+    scores = {rule: [r.test for r in means if r.methods["rule"] == rule] for rule in RULES}
     with torch.random.fork_rng(devices=[]):
         task, data = load_task(first, data_dir)
-        metric, chance = chosen_metric(task, first.keys), results[0].chance
+        metric, chance = chosen_metric(task, first.keys), means[0].chance
         if margin is None:
             targets = all_targets(task, data.test, first.keys.batch_size)
             count = int(task.target_objective.labelled(targets).count_nonzero())
-            margin = default_margin(metric, scores[FULL], chance, count)
+            margin = default_margin(metric, scores[FULL], chance, count * first.keys.folds)
         verdict = judge(
             scores,
             margin=margin,
@@ -101,11 +103,11 @@ def conclude(
         report = {
             "format": FORMAT,
             "task": first.task_name,
-            "config": first.config(),
+            "config": cells[0].config(),
             "metric": metric.name,
             "higher_is_better": metric.higher_is_better,
             "unit": metric.unit,
-            "seeds": [run.config["seed"] for run in runs[FULL]],
+            "seeds": [r.config["seed"] for r in means if r.methods["rule"] == FULL],
             "scores": scores,
             "chance": chance,
             "margin": margin,

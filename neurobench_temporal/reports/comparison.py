@@ -12,13 +12,12 @@ from ..base.digits import unit_of
 from ..plugin.options import as_typed
 from ..plugin.ownership import DEFAULT_METHODS, METHOD_KINDS
 from ..runs.store.results import REFERENCES
-from .records import Record
+from .records import IGNORED_KEYS, Record
 
 Facts = Mapping[str, Any]
 """The settings and digests that tell one row, or one column, from another."""
 T = TypeVar("T")
 
-_IGNORED_KEYS = ("backend", "device", "cuda_graph", "plugins")
 _DIGEST_CHARACTERS = 8
 
 
@@ -165,7 +164,7 @@ def task_name(record: Record) -> str:
 def settings_of(record: Record) -> dict[str, Any]:
     """Return the settings that may change a score, except the seed and the task's options."""
     config = record.config
-    keys = {k: v for k, v in (config.model_extra or {}).items() if k not in _IGNORED_KEYS}
+    keys = {k: v for k, v in (config.model_extra or {}).items() if k not in IGNORED_KEYS}
     options = {
         f"{owner}.{key}": value
         for owner, own in config.options.items()
@@ -237,13 +236,16 @@ def _columns(records: Sequence[Record]) -> list[Column]:
 
 
 def _task_facts(record: Record) -> Facts:
-    options = dict(record.config.options.get(record.config.task, {}))
+    config = record.config
+    options = dict(config.options.get(config.task, {}))
     if options.pop("dataset", None):
         options.pop("path", None)  # The hash identifies the data, wherever the file lies.
     return {
-        "task": record.config.task,
+        "task": config.task,
         "task.steps": options.pop("steps", None),
         **options,
+        **({"folds": config.folds} if config.folds > 1 else {}),
+        **({"fold": config.fold} if config.fold else {}),
         "steps": record.data.steps,
         "metric": record.metric,
         "data": record.data.hash[:_DIGEST_CHARACTERS],

@@ -121,7 +121,8 @@ def _learning_curves(
 
 
 def _validation_curves(group: Group, problems: list[str]) -> Iterator[list[float]]:
-    for path in (record.folder / HISTORY_FILE for record in group.records if record.folder):
+    runs = [run for record in group.records for run in record.runs]
+    for path in (run.folder / HISTORY_FILE for run in runs if run.folder):
         try:
             with path.open(encoding="utf-8", newline="") as file:
                 curve = [float(row["valid"]) for row in csv.DictReader(file)]

@@ -59,7 +59,9 @@ def raster_plot(
         (f"{row}, {run.run_name}, on {column}", run.folder)
         for column in columns
         for row, group in comparison.best(column, len(comparison.rows)).items()
-        if (run := group.first).backends and run.folder and (run.folder / CHECKPOINT_FILE).exists()
+        if (run := group.first.runs[0]).backends
+        and run.folder
+        and (run.folder / CHECKPOINT_FILE).exists()
     )
     for title, folder in itertools.islice(candidates, _RASTER_ATTEMPTS):
         try:

@@ -44,7 +44,8 @@ def as_page(
         lstrip_blocks=True,
     )
     environment.filters |= {"printable": printable, "mark": lambda note, marks: marks[note]}
-    runs = sum(len(g.records) for cells in comparison.cells.values() for g in cells.values())
+    groups = [group for cells in comparison.cells.values() for group in cells.values()]
+    runs = sum(len(record.runs) for group in groups for record in group.records)
     return environment.get_template("page.html.jinja").render(
         runs=runs, tables=tables, sections=sections, settings=settings, problems=problems
     )

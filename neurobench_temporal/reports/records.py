@@ -14,12 +14,18 @@ from ..runs.store.results import REFERENCES, RESULT_FILE, check_format, finished
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 """A folder with runs, a file with one `result.json` object a line, or one such object."""
+RawResult = tuple[Mapping[str, Any], str, Path | None]
+"""A result's content, where it came from, and its folder."""
+IGNORED_KEYS = ("backend", "device", "cuda_graph", "plugins")
+"""Runs that differ only in these are the same run."""
 
 
 class Config(pydantic.BaseModel, extra="allow"):
     task: str
     seed: int
     recurrent: bool = False
+    folds: int = 1
+    fold: int = 0
     options: dict[str, dict[str, Any]] = {}
 
 
@@ -107,6 +113,12 @@ class Record(pydantic.BaseModel, extra="allow"):
     origin: str
     """The folder, or the file and line, that the record came from."""
     folder: Path | None
+    fold_records: list["Record"] = []
+    """The runs of a cross-validation, if this record is their mean."""
+
+    @property
+    def runs(self) -> list["Record"]:
+        return self.fold_records or [self]
 
     def number(self, path: str) -> float | None:
         """Return the number at a dotted path such as `energy.nj_per_step`, or None."""
@@ -118,7 +130,9 @@ class Record(pydantic.BaseModel, extra="allow"):
     @property
     def run_name(self) -> str:
         """What tells this run from the others that are averaged with it."""
-        return f"seed {self.config.seed}"
+        config = self.config
+        folds = f", fold {config.fold}" if config.fold else ", all folds" * (config.folds > 1)
+        return f"seed {config.seed}{folds}"
 
     def reference(self, name: str, metric: str) -> float | None:
         """Return the test score of one of `REFERENCES`, such as "chance", if the run has it."""
@@ -146,14 +160,20 @@ def read_records(sources: Iterable[Source], problems: list[str]) -> list[Record]
     return records
 
 
-def _raw_results(
-    sources: list[Source], problems: list[str]
-) -> Iterator[tuple[Mapping[str, Any], str, Path | None]]:
+def _each_run(content: Mapping[str, Any], origin: str) -> Iterator[RawResult]:
+    """Yield a result, or those of its folds if it is the mean of a cross-validation."""
+    folds = content.get("folds")
+    is_mean = isinstance(folds, list) and all(isinstance(fold, Mapping) for fold in folds)
+    for run in folds if is_mean and folds else [content]:
+        folder = getattr(run, "folder", None)
+        yield run, str(folder or origin), folder
+
+
+def _raw_results(sources: list[Source], problems: list[str]) -> Iterator[RawResult]:
     folders = []
     for number, source in enumerate(sources, 1):
         if isinstance(source, Mapping):
-            folder = getattr(source, "folder", None)
-            yield source, str(folder or f"record {number}"), folder
+            yield from _each_run(source, f"record {number}")
         elif (path := Path(source)).is_dir():
             folders.append(path)
         elif path.name == RESULT_FILE:
@@ -164,7 +184,7 @@ def _raw_results(
         yield result, str(result.folder), result.folder
 
 
-def _json_lines(path: Path, problems: list[str]) -> Iterator[tuple[Mapping[str, Any], str, None]]:
+def _json_lines(path: Path, problems: list[str]) -> Iterator[RawResult]:
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
@@ -177,7 +197,7 @@ def _json_lines(path: Path, problems: list[str]) -> Iterator[tuple[Mapping[str, 
         try:
             if line.strip():
                 check_format(content := json.loads(line), origin)
-                yield content, origin, None
+                yield from _each_run(content, origin)
         except json.JSONDecodeError as error:
             problems.append(f"{origin} is not one JSON object on one line: {error.msg}.")
         except UserError as error:

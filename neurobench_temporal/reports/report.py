@@ -19,6 +19,7 @@ from ..base.files import PathLike
 from ..plugin.ownership import METHOD_KINDS
 from ..runs.store.results import write_beside_runs
 from .comparison import Comparison, leading_kind, task_name
+from .folds import join_folds
 from .records import Record, Source, read_records
 from .tables import TABLES, Table, printable
 from .text_formats import as_csv, as_latex, as_markdown, print_table
@@ -59,7 +60,7 @@ def report(
     default = [] if baselines and not Path("runs").exists() else ["runs"]
     listed = [s for given in sources or default for s in _as_list(given)]
     problems: list[str] = []
-    records = read_records(listed, problems)
+    records = join_folds(read_records(listed, problems), problems)
     if baselines and (records or not listed):
         records += _baselines(records, problems)
     if not records:

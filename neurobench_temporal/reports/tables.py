@@ -103,6 +103,11 @@ def scores(comparison: Comparison) -> Table:
         metric = metric_heading(column.metric, comparison.sign(column) < 0, comparison.unit(column))
         caveats = (group.first.data.caveat for group in comparison.cells[column].values())
         notes = [_not_comparable(caveat) for caveat in dict.fromkeys(caveats) if caveat]
+        config = next(iter(comparison.cells[column].values())).first.config
+        if config.fold:
+            notes.append(f"Only fold {config.fold} of {config.folds}.")
+        elif config.folds > 1:
+            notes.append(f"Each seed's score is the mean of {config.folds} folds.")
         return Heading(column.network, (column.title, metric), notes=notes)
 
     caption = "At the epoch chosen on validation: mean ± standard deviation (seeds)."

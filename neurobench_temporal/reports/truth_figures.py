@@ -18,17 +18,18 @@ _SMALLEST_DOT, _LARGEST_DOT = 6, 70
 def truth_plots(comparison: Comparison) -> Iterator[Plot]:
     """Yield the figures of each column's best row on validation, for its first run."""
     best = [
-        (f"{row}, {group.first.run_name}, on {column}", group.first)
+        (row, column, group.first)
         for column in comparison.cells
         for row, group in comparison.best(column, 1).items()
     ]
-    for title, run in best:
+    for row, column, run in best:
         if run.confusion:
+            title = f"{row}, {run.run_name}, on {column}"
             yield Plot("Confusion matrix", title, partial(_draw_confusion, run.confusion))
-    for title, run in best:
-        for grid in run.against_truth:
-            draw = partial(_draw_against_truth, grid)
-            yield Plot("Prediction against truth", f"{grid.name}: {title}", draw)
+    for row, column, record in best:
+        for grid in (run := record.runs[0]).against_truth:
+            title = f"{grid.name}: {row}, {run.run_name}, on {column}"
+            yield Plot("Prediction against truth", title, partial(_draw_against_truth, grid))
 
 
 def _draw_confusion(confusion: Confusion, figure: Figure) -> None:

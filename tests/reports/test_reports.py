@@ -104,6 +104,32 @@ def test_each_mean_covers_only_the_runs_with_its_settings(seed):
     assert sorted(found) == pytest.approx(sorted(map(statistics.mean, expected.values())))
 
 
+def fold(number, test, data="", **config):
+    confusion = {"rows": ["a"], "columns": ["a"], "counts": [[number]]}
+    top = {"chance": number, "confusion": confusion}
+    return record(
+        test=test, data={"hash": f"{number}{data}"}, top=top, folds=2, fold=number, **config
+    )
+
+
+def test_folds_give_one_row_with_one_mean_for_each_seed():
+    as_printed = {"format": 1, "folds": [fold(1, 30, seed=1), fold(2, 50, seed=1)]}
+    runs = [fold(2, 30), fold(1, 10, backend="torch"), as_printed]
+    (row,) = cells(runs).values()
+    assert [numbers(row, name) for name in ("mean", "seeds", "chance")] == [[30], [2], [1.5]]
+    assert "the mean of 2 folds" in row["notes"]
+    (groups,) = ntb.report(runs).comparison.cells.values()
+    assert [group.first.confusion.counts for group in groups.values()] == [[[3]]]
+
+
+@pytest.mark.parametrize("more", [[], [fold(2, 30), fold(1, 90, "edited")]])
+def test_missing_or_mixed_folds_get_no_mean(more):
+    report = ntb.report(fold(1, 10), *more)
+    assert "10.00 (1)" in str(report)
+    assert "Only fold 1 of 2" in str(report)
+    assert "no mean over folds" in report.problems[0]
+
+
 def test_repeated_seed_counts_once_and_is_not_chosen_by_score(tmp_path):
     save(tmp_path, "a", record(test=10))
     save(tmp_path, "b", record(test=90, backend="torch"))

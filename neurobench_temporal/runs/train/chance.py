@@ -21,7 +21,10 @@ def chance_scores(task: Task, data: Data, batch_size: int) -> dict[str, float]:
     A task's own metric is left out if it gives no finite score for that constant.
     """
     objective, scores = task.target_objective, {}
-    train, test = (all_targets(task, split, batch_size) for split in (data.train, data.test))
+    # Overlapping forecasts repeat each value `horizon` times, so a sample of them is fitted.
+    most = MOST_LOGITS if objective.target.horizon else None
+    train = all_targets(task, data.train, batch_size, most)
+    test = all_targets(task, data.test, batch_size)
     constants = objective.best_constants(train) if task.follows_objective else {}
     try:
         own = constants[objective.metrics[0].name] if constants else _fitted(task, train)

@@ -15,12 +15,13 @@ from ...contracts.rule import LearningRule
 from ...datasets.display import paragraphs
 from ...plugin.registry import PluginRef
 from ..config.assembly import build_network, check_fit, fit_encoder, load_task, try_samples
-from ..config.folds import mean_over, runs_of
+from ..config.folds import runs_of
 from ..config.grid import as_list, check_steps, expand
 from ..config.settings import Settings, Source, resolve
 from ..config.stored import stored_settings
 from ..store.files import FileAccess
 from ..store.folder import DamagedCheckpoint, RunFolder, load_checkpoint
+from ..store.folds import mean_over
 from ..store.results import CHECKPOINT_FILE, Result
 from .outcome import receptive_field_notice, summarize
 from .progress import Progress

@@ -45,14 +45,25 @@ def require_labels(task: Task, data: Data, batch_size: int) -> None:
                 raise UserError(f"Nothing in the {name} split has a label. Each split needs some.")
 
 
-def all_targets(task: Task, split: Split, batch_size: int) -> Tensor:
-    """Return a split's n targets on the CPU, without padding, as a loss takes them."""
+def all_targets(task: Task, split: Split, batch_size: int, most: int | None = None) -> Tensor:
+    """Return a split's n targets on the CPU, without padding, as a loss takes them.
+
+    With `most`, batches are drawn in a fixed random order until they hold that many values.
+    """
+    order, parts, count = torch.Generator().manual_seed(0) if most else None, [], 0
     with forked_random():  # A split may augment its samples.
-        return torch.cat(list(_batch_targets(task, split, batch_size))).cpu()
+        for targets in _batch_targets(task, split, batch_size, order):
+            parts.append(targets)
+            count += targets.numel()
+            if most and count >= most:
+                break
+    return torch.cat(parts).cpu()
 
 
-def _batch_targets(task: Task, split: Split, batch_size: int) -> Iterator[Tensor]:
-    for _, targets, lengths in split.batches(batch_size):
+def _batch_targets(
+    task: Task, split: Split, batch_size: int, order: torch.Generator | None = None
+) -> Iterator[Tensor]:
+    for _, targets, lengths in split.batches(batch_size, order):
         if task.per_step:
             mask = padding_mask(lengths, len(targets))
             targets = targets.flatten(0, 1) if mask is None else targets[mask]
