@@ -57,7 +57,8 @@ def read_npz(
         }
         roles = dict.fromkeys(archive.files, "ignored")
     roles |= {name: role for own in names.values() for role, name in own.items()}
-    reasons = {name: _UNKNOWN for name, role in roles.items() if role == "ignored"}
+    why = "a forecast predicts the inputs" if reading.objective == "forecast" else _UNKNOWN
+    reasons = {name: why for name, role in roles.items() if role == "ignored"}
     found = _Samples([], [], [], [], [])
     for part, own in arrays.items():
         where = f"{path}, {part}" if len(arrays) > 1 else str(path)

@@ -58,7 +58,7 @@ def read_sounds(path: Path, reading: ntb.Reading, name_pattern: str = "") -> ntb
     remarks = []
     if others := [file for file in files if file.suffix.lower() in _OTHER_SOUNDS]:
         remarks.append(f"{len(others):,} sounds are not WAV and are left out, such as {others[0]}.")
-    if "label" in marks and "group" not in marks and "split" not in marks:
+    if "label" in marks and "group" not in marks:
         remarks.append(
             "Nothing says who made each sound, so a speaker may be in both the training and the "
             f"test part, which flatters the score. If the file names say it: {_EXAMPLE}."
@@ -109,7 +109,7 @@ def _marks(
     folders = [name.parts[: -1 - pattern.count("/")] for name in names]
     while all(own and own[0] == folders[0][0] for own in folders):
         folders = [own[1:] for own in folders]
-    parts = [_part(own[0]) if own else "" for own in folders]
+    parts = _parts([own[0] if own else "" for own in folders])
     if TRAIN in parts and len(set(parts) - {""}) > 1:
         if "" in parts:
             raise ntb.UserError(
@@ -129,9 +129,11 @@ def _marks(
     return marks
 
 
-def _part(folder: str) -> str:
-    rest, part = split_name(folder)
-    return "" if rest else part or ""
+def _parts(folders: Sequence[str]) -> list[str]:
+    """Return the part that each folder names, if only that word sets it apart from training's."""
+    names = [split_name(folder) for folder in folders]
+    base = min((rest.casefold() for rest, part in names if part == TRAIN), default=None)
+    return [part if part and rest.casefold() == base else "" for rest, part in names]
 
 
 def _matches(names: Sequence[Path], root: Path, pattern: str) -> dict[str, list[str]]:

@@ -68,6 +68,16 @@ def test_folders_give_parts_and_a_pattern_the_group(read):
     assert (found.parts, list(found.warnings)) == (["test", "train", "train"], [])
 
 
+def test_folders_that_differ_only_in_the_part_are_parts(read):
+    found = read("audio_test/1_a.wav audio_train/2_a.wav", "{label}_{}")
+    assert (labels(found), found.parts) == (["1", "2"], ["test", "train"])
+
+
+def test_a_class_may_be_called_train(read):
+    found = read("car/a.wav test_tone/a.wav train/a.wav")
+    assert (labels(found), found.parts) == (["car", "test_tone", "train"], None)
+
+
 @pytest.mark.parametrize(
     ("names", "pattern"),
     [
