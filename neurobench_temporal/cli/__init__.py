@@ -13,6 +13,7 @@ from .data_command import data_command
 from .export_command import export_command
 from .list_command import list_command
 from .new_plugin_command import new_plugin_command
+from .predict_command import predict_command
 from .probe_command import probe_command
 from .report_command import report_command
 from .reproduce_command import reproduce_command
@@ -45,6 +46,7 @@ def main() -> None:
 
 main.add_command(run_command)
 main.add_command(resume_command)
+main.add_command(predict_command)
 main.add_command(probe_command)
 main.add_command(tune_command)
 main.add_command(reproduce_command)

@@ -64,3 +64,7 @@ class Recordings:
     """Further files that were read, such as those that a table lists."""
     starts: Sequence[int] | None = None
     """From `PathTask.read`, for windows: the step of its recording where each starts."""
+    rows: Sequence[NDArray[Any]] | None = None
+    """To predict from a table: the row of each step, or the one row of all. They count from 0."""
+    row_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """With `rows`: the cells of the columns that identify a row, such as its sample and time."""

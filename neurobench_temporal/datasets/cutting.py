@@ -227,4 +227,9 @@ def cut_to_predict(found: Recordings, windowing: Windowing) -> Recordings:
         owners += [n] * len(own)
         starts += own
     places, ids = ([values[n] for n in owners] for values in (found.places, ids))
-    return Recordings(inputs, None, found.schema, places, ids=ids, starts=starts)
+    rows = found.rows and [
+        own if len(own := found.rows[n]) == 1 else own[start : start + window]
+        for n, start in zip(owners, starts, strict=True)
+    ]
+    cut = Recordings(inputs, None, found.schema, places, ids=ids, starts=starts, rows=rows)
+    return replace(cut, row_names=found.row_names, warnings=found.warnings)

@@ -11,6 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from ..base.spreadsheets import as_text
 from .tables import Entry, Heading, Table, printable, wrapped
 
 _MISSING = "–"
@@ -132,8 +133,7 @@ def as_csv(table: Table) -> str:
 
 
 def _csv_text(text: str) -> str:
-    """Prefix an apostrophe to text that a spreadsheet would run as a formula, even in quotes."""
-    return ("'" if text.lstrip().startswith(tuple("=+-@")) else "") + printable(text)
+    return printable(as_text(text))
 
 
 def as_latex(table: Table) -> str:

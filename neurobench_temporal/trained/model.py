@@ -1,9 +1,10 @@
 """A trained network that takes whole sequences or one step at a time."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +13,24 @@ from torch.nn import functional
 from ..base.errors import UserError
 from ..base.files import PathLike
 from ..contracts.encoder import Encoder
+from ..contracts.path_task import PathTask
 from ..contracts.state import TRACES, detached
 from ..data.batches import Batch, Data, padding_mask
+from ..data.schema import Target
 from ..layers.layer import SpikingLayer
 from ..network.model import NetworkState
 from ..network.network import Network
 from ..network.plan import encoder_refusal
 from ..network.readout import integrate
+from ..plugin.registry import existing_path, logger
 from ..runs.config.assembly import load_task
 from ..runs.config.settings import Settings
 from .inputs import as_tensor, checked_lengths, without_padding
 from .recording import Recording, record
 from .units import Units, Unscaled
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class StepState(NamedTuple):
@@ -144,6 +151,41 @@ class TrainedModel(nn.Module):
         if network.task.per_step or network.readout == "last":
             return latest, state
         return summed / (network.body_steps(steps + 1) if network.readout == "mean" else 1), state
+
+    @torch.no_grad()
+    def predict(self, path: PathLike) -> "pd.DataFrame":
+        """Read a new file as the training file was read, and return the table of `ntb predict`.
+
+        Its column `prediction` holds class names, or values in the file's units. The others say
+        which sample, window or step a row is for. Raises a `UserError` if the file does not fit
+        the model, or the run was not trained on a file.
+
+            model.predict("new.csv")["prediction"]
+        """
+        from .predictions import prediction_table  # pandas is slow to import.
+
+        task = self.network.task
+        if not isinstance(task, PathTask):
+            raise UserError(
+                f"This run was trained on the task {task.name}, not on a file, so it cannot read "
+                "one. In Python, call ntb.load_model(RUN) on the values."
+            )
+        if self.schema is None:
+            raise UserError(
+                f"This run does not record how {task.path} was read, so the columns of another "
+                "file cannot be matched. Train it again, or call ntb.load_model(RUN) on the values."
+            )
+        found = task.read(existing_path(os.fspath(path)), self.schema)
+        for warning in found.warnings:
+            logger.warning("Warning: %s", warning)
+
+        def decide(inputs: Tensor, lengths: Tensor) -> Tensor:
+            outputs = self._outputs(*self._sequences(inputs, lengths)).cpu()
+            return self.output_units.unscaled(task.target_objective.decide(outputs))
+
+        names = self.class_names or tuple(map(str, range(self.classes)))
+        target = self.target or Target("classify", names, task.per_step)
+        return prediction_table(found, target, decide, self.settings.keys.batch_size)
 
     def for_network(self, batch: Batch) -> Batch:
         """Return a batch with its inputs checked and scaled, as `self.network` takes them."""
