@@ -1,0 +1,436 @@
+"""Decides whether a row is a sample or a step, and which columns name and order the samples."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import neurobench_temporal as ntb
+
+from ..samples import Array
+from .column import Column
+from .evidence import (
+    as_clock,
+    combined,
+    count,
+    determines,
+    flows_down,
+    is_shuffled_clock,
+)
+from .labels import Labels, is_constant
+from .names import folded, hint, stem_and_number
+from .options import Asked, span
+from .plan import Cut
+from .sequences import arrange, by_key
+from .table import Table
+from .times import Times, jumps, read_times
+
+_MANY_STEPS = 24
+_EXAMINED = 64
+_EACH_ROW = "If each row is a whole sequence, use --set sample_columns=row."
+
+
+@dataclass
+class Shape:
+    """A table with a row for each step."""
+
+    keys: list[Column] = field(default_factory=list)
+    time: Column | None = None
+    times: Times | None = None
+    cut: Cut = ""
+
+
+def numbered(columns: Sequence[Column]) -> dict[str, list[Column]]:
+    """Return the columns x_0, x_1, …, y_0, … by stem and in order, if most are named so."""
+    stems, spelling = defaultdict(list), dict[str, str]()
+    for column in columns:
+        if own := stem_and_number(column.title):
+            stems[spelling.setdefault(own[0].casefold(), own[0])].append((own[1], column))
+    lengths = [len(own) for own in stems.values()]
+    if 2 * sum(lengths) <= len(columns) or max(lengths) == 1:
+        return {}
+    return {
+        stem: [column for _, column in sorted(own, key=lambda pair: pair[0])]
+        for stem, own in stems.items()
+    }
+
+
+def examined(columns: Sequence[Column]) -> list[Column]:
+    """Return the columns that could be more than a step: not the middle of a long series."""
+    if len(columns) <= _EXAMINED:
+        return list(columns)
+    ends = {*columns[:8], *columns[-8:]}
+    return [c for c in columns if c in ends or not _is_step(c)]
+
+
+def _is_step(column: Column) -> bool:
+    is_named = column.title[:1].isalpha() and not column.title[-1].isdigit()
+    return not (column.is_text or is_named)
+
+
+class ShapeFinder:
+    """Weighs names and values. `free` are the columns that have no role yet."""
+
+    def __init__(
+        self,
+        table: Table,
+        asked: Asked,
+        free: Sequence[Column],
+        labels: Labels | None,
+        split: Sequence[Column],
+        continuous: bool,
+    ) -> None:
+        self.table, self.asked, self.labels, self.split = table, asked, labels, list(split)
+        self.continuous = continuous
+        self.free = [c for c in examined(free) if c.kind != "missing"]
+        self.hinted = [c for c in examined([*free, *asked.inputs]) if c.hint]
+        self.values = asked.inputs or [c for c in free if c.is_numeric and c not in self.hinted]
+        self.series = numbered(self.values)
+        self.names_steps = self._names_steps()
+        if self.names_steps:
+            steps = {column for own in self.series.values() for column in own}
+            self.free = [column for column in self.free if column not in steps]
+        self.keys = asked.samples or self._named_keys()
+        self.keys = list(dict.fromkeys([*asked.group, *self.keys]))
+        self.has_sample_name = any(c.hint == "sample" for c in self.keys)
+        self.time: Column | None = None
+        self.times: Times | None = None
+
+    def find(self) -> Shape | None:
+        """Return how steps form sequences, or None if each row is a sample."""
+        named = self.asked.samples or self.has_sample_name
+        told_apart = [self.labels.codes] if self.labels and self.names_steps else []
+        if self.asked.each_row or (named and not self._repeats(self._key(*told_apart))):
+            return None
+        self.time = self._find_time()
+        if not self.asked.samples:
+            self._add_unnamed_keys()
+        self._verify_time()
+        if not self._rows_are_steps():
+            return None
+        if not (self.asked.time or self.asked.no_time):
+            self._refuse_doubtful_time()
+        if self.time:
+            self.times = self.times or read_times(self.table, self.time)
+        cut = "jumps" if self.continuous else "" if self.asked.samples else self._cut()
+        return Shape(self.keys, self.time, self.times, cut)
+
+    def _key(self, *more: Array) -> Array:
+        columns = [*self.split, *self.keys]
+        return combined([*(c.text.codes for c in columns), *more], len(self.table))
+
+    def _repeats(self, codes: Array) -> bool:
+        return 3 * count(codes) <= 2 * len(codes)
+
+    def _names_steps(self) -> bool:
+        """Return whether the header numbers steps, as in t0, t1, and not channels."""
+        lengths = [len(own) for own in self.series.values()]
+        if len(lengths) == 1:
+            stem = next(iter(self.series))
+            return hint(stem) in ("time", "row") or "lag" in folded(stem)
+        titles = [c.title for c in self.values]
+        are_times = len(titles) > 3 and all(t.replace(".", "", 1).isdecimal() for t in titles)
+        return are_times or min(lengths, default=0) > 9
+
+    def _named_keys(self) -> list[Column]:
+        named = [c for c in self.hinted if c.hint in ("group", "session", "sample")]
+        named = [c for c in named if c.is_discrete or c.is_steady or self._repeats(c.codes)]
+        keys = [c for c in named if c.distinct < len(self.table)]
+        is_timed = self.asked.time or any(c.hint == "time" for c in self.hinted)
+        if not is_timed and any(c.hint == "sample" and c.is_steady for c in keys):
+            return [c for c in keys if c.is_steady]  # In `trial, sample`, the second counts steps.
+        return keys
+
+    def _steady(self) -> list[Column]:
+        """Return the columns without a role that could name stretches of rows."""
+        return [
+            c
+            for c in self.free
+            if c is not self.time and c not in self.keys and c.hint not in ("time", "fold")
+            if (c.is_discrete or c.kind == "date") and c.is_steady and c.runs > 1
+            if c.kind != "truth"
+            and not (c.is_numeric and np.isin(c.values[:999], (0, 1)).all() and c.distinct == 2)
+        ]
+
+    def _inside(self) -> Array:
+        """Return which rows surely belong to the same sequence as the row before."""
+        inside = np.diff(self._key()) == 0
+        for column in self._steady():
+            inside &= ~column.changes
+        if self.labels and np.mean(same := np.diff(self.labels.codes) == 0) >= 0.5:
+            inside &= same
+        return inside
+
+    def _find_time(self) -> Column | None:
+        if self.asked.time or self.asked.no_time:
+            return next(iter(self.asked.time), None)
+        named = [c for c in self.hinted if c.hint == "time" and c.kind in ("number", "date")]
+        named += [c for c in self.free if c.kind == "date" and c not in named]
+        named = [c for c in named if c.runs > 1]
+        inside = self._inside()
+        clocks = [c for c in self.free if c.kind == "number" and c not in self.keys]
+        clocks = [c for c in clocks if not c.is_steady and _ticks(c.values, inside)]
+        # The finest clock orders the rows. A `T` that goes up and down is a temperature.
+        ticking = [c for c in named if c in clocks or (c.kind == "date" and not c.is_steady)]
+        if not ticking and not (clocks and all(map(self._is_no_clock, named))):
+            ticking = named
+        restarts = [c for c in clocks if (c.values[1:] < c.values[:-1]).any()]
+        unnamed = clocks if self.continuous else restarts or clocks
+        best = max(ticking, key=lambda c: c.runs, default=None)
+        return best or min(unnamed, key=lambda c: c.is_whole, default=None)
+
+    def _is_no_clock(self, column: Column) -> bool:
+        return column.is_steady or not as_clock(column.values, self._inside())
+
+    def _breaks(self) -> Array | None:
+        """Return where the time jumps, if there is one that follows the order of the rows."""
+        if not self.time or self.time.is_steady or (self.time.kind == "date" and self.names_steps):
+            return None
+        self.times = self.times or read_times(self.table, self.time)
+        steps = np.diff(self.times.values)
+        return jumps(steps) if np.mean(steps < 0) <= 0.5 else jumps(-steps)
+
+    def _add_unnamed_keys(self) -> None:
+        """Add the columns that divide the rows into blocks, and never return to a value."""
+        breaks, named = self._breaks(), list(self.keys)
+        classes = [self.labels.codes] if self.labels else []
+        key = self._key()
+        for column in sorted(self._steady(), key=lambda c: c.runs):
+            edges = np.diff(key) != 0
+            if self.has_sample_name and edges.sum() + 1 == count(key):
+                restarts = breaks is not None and (breaks & ~edges & column.changes).any()
+                if not restarts:
+                    continue
+            finer = combined([key, column.codes], len(key))
+            if count(finer) == count(key) or not any(
+                _is_contiguous(combined([finer, *more], len(key))) for more in ([], classes)
+            ):
+                continue
+            if self._divides(column, column.changes & ~edges, breaks, edges):
+                self.keys.append(column)
+                key = finer
+        for column in [c for c in self.keys if c not in named]:
+            self.keys.remove(column)
+            if count(self._key()) < count(key):
+                self.keys.append(column)
+        if not self.has_sample_name and not self.names_steps:
+            self._add_scattered_key()
+        self.keys.sort(key=lambda column: column.number)
+
+    def _divides(self, column: Column, at: Array, breaks: Array | None, edges: Array) -> bool:
+        """Return whether a column's changes `at` these rows start samples, unlike a signal's."""
+        if not at.any() or (breaks is not None and breaks[at].mean() >= 0.9):
+            return True
+        if self.labels and determines(self.labels.codes, column.codes):
+            return False
+        if breaks is not None and (
+            self.continuous or (breaks & edges).any() or breaks.mean() > 0.02
+        ):
+            return self.continuous and column.kind == "word" and not self.keys
+        if not column.is_numeric:
+            return True
+        falls = np.diff(column.values)[at] < 0
+        if self.continuous:  # A battery's level falls in blocks too.
+            return not (falls.any() if self.keys else falls.all())
+        return bool(not self.keys or falls.all() or not falls.any())
+
+    def _add_scattered_key(self) -> None:
+        """Find the samples' names where their rows are interleaved or shuffled."""
+        if self.keys and is_constant(self.labels, self._key()):
+            return
+        others = [c for c in self.free if c is not self.time and c not in self.keys]
+        for column in others:
+            if column.is_steady or not (column.is_discrete and self._repeats(column.codes)):
+                continue
+            if self.time:
+                pairs = combined([self._key(), column.codes, self.time.codes], len(self.table))
+                has_ties = self._repeats(self._key(self.time.codes))
+                if has_ties and count(pairs) == len(self.table):
+                    self.keys.append(column)
+                    return
+            elif self.labels and is_constant(self.labels, column.codes):
+                clocks = [c for c in others if c.is_numeric and c is not column]
+                if any(is_shuffled_clock(c.values, column.codes) for c in clocks):
+                    self.keys = [column]
+                    return
+
+    def _verify_time(self) -> None:
+        """Hold the time against the samples, or find it now that these are known."""
+        if self.asked.time or self.asked.no_time:
+            return
+        key = self._key()
+        order, inside, _ = by_key(key)
+        if self.time and not (np.diff(self._clock(self.time)[order]) != 0)[inside].any():
+            self.time = self.times = None  # It dates whole samples.
+        if self.time and self.keys and not (_is_named(self.time) or self.continuous):
+            wraps = (np.diff(self.time.values[order])[inside] < 0).any()
+            is_whole = self.asked.samples or self.has_sample_name or is_constant(self.labels, key)
+            if wraps and is_whole and not self._repeats(self._key(self.time.codes)):
+                self.time = self.times = None  # Sorting by it would scramble the rows.
+        if self.time is None and not isinstance(order, slice):
+            for column in self.free:
+                if column.kind == "number" and column not in self.keys:
+                    found = as_clock(column.values[order], inside)
+                    if not found and is_shuffled_clock(column.values, key):
+                        self.time = column
+                        return
+
+    def _clock(self, column: Column) -> Array:
+        return column.values if column.is_numeric else column.text.codes
+
+    def _rows_are_steps(self) -> bool:
+        time, keys = self.time, self.keys
+        if self.asked.samples or self.asked.time:
+            self._require_samples()
+            return True
+        values = [c for c in self.values if c is not time and c not in keys]
+        is_named = bool(time and _is_named(time))
+        is_real = bool(time and (is_named or not time.is_whole or _step(time) != 1))
+        is_local = bool(time and time.is_numeric and (np.diff(time.values) < 0).any())
+        is_local = is_local and (is_named or bool(time and _ticks(time.values, self._inside())))
+        is_nameless = bool(self.series) or not self.table.has_header
+        has_one_label = is_constant(self.labels, self._key())
+        if self.has_sample_name and (time or not self.names_steps or len(values) < 8):
+            return True
+        if self.names_steps and not (keys and is_real and is_local):
+            if self.has_sample_name:
+                raise self._either_way()
+            return False
+        flows = flows_down(values, self._inside())
+        is_many = is_nameless and len(values) >= _MANY_STEPS
+        if is_many and not (flows or is_named or (is_real and is_local)):
+            if self.table.has_header and self.continuous:
+                return True
+            if not (keys and is_local and has_one_label):
+                return False
+        if self.continuous:
+            return True
+        if is_real or flows or (is_local and not is_nameless):
+            self._require_samples()
+            return True
+        if not [c for c in keys if c.hint not in ("group", "session")] and not is_local:
+            return False
+        if is_nameless and not (has_one_label and keys):
+            if is_local and (keys or self._restarts() is not None):
+                raise self._either_way()
+            return False
+        if is_nameless:
+            raise self._either_way()
+        return True
+
+    def _refuse_doubtful_time(self) -> None:
+        """Refuse a time that the values do not bear out, or whose direction is not known."""
+        time, key = self.time, self._key()
+        order, inside, _ = by_key(key)
+        doubt = ""
+        if time is None:
+            ticking = (c for c in self.free if c.kind == "number" and not c.is_steady)
+            time = next((c for c in ticking if _ticks(c.values[order], inside, "falls")), None)
+            doubt = "falls in equal steps, as the time does if the newest row is first"
+        elif time.is_numeric and _is_named(time):
+            steps = np.diff(time.values[order])[inside]
+            is_ordered = min(np.mean(steps < 0), np.mean(steps > 0)) <= 1 / 3
+            is_mixed = bool(self.keys) and not any(c.is_steady for c in self.keys)
+            if not (is_ordered or is_mixed or is_shuffled_clock(time.values, key)):
+                doubt = "is named like a time, but goes up and down"
+        elif time.is_whole and not (self.has_sample_name or self.asked.samples):
+            is_transposed = is_constant(self.labels, time.codes) and self._repeats(time.codes)
+            if self.keys and is_transposed and not is_constant(self.labels, key):
+                raise ntb.UserError(
+                    f"{self.table.path}: the label follows {time}, which could name the samples "
+                    f"or count their steps. Choose with --set sample_columns={time.flag} or "
+                    f"--set sample_columns={span(self.keys)}."
+                )
+        if time and doubt:
+            raise ntb.UserError(
+                f"{self.table.path}: {time} {doubt}. Sort the rows by it with --set "
+                f"time_column={time.flag}, or keep their order with --set time_column=none."
+            )
+
+    def _require_samples(self) -> None:
+        """Refuse steps that nothing divides into sequences."""
+        if self.continuous or self.keys or self._restarts() is not None:
+            return
+        cause = f"{self.time} is a clock" if self.time else "each row continues the one before"
+        raise ntb.UserError(
+            f"{self.table.path}: {cause}, so each row seems to be one step. Add a column `sample` "
+            "that says which sequence a row belongs to, name such columns with --set "
+            f"sample_columns=A,B, or cut the recording up with --set window=STEPS. {_EACH_ROW}"
+        )
+
+    def _either_way(self) -> ntb.UserError:
+        steps = f"sample_columns={span(self.keys)}" if self.keys else ""
+        steps = steps or f"time_column={self.time.flag if self.time else 'NAME'}"
+        return ntb.UserError(
+            f"{self.table.path}: a row could be one step of several channels, or a whole "
+            f"sequence. If it is a step, use --set {steps}. {_EACH_ROW}"
+        )
+
+    def _restarts(self) -> Array | None:
+        """Number the stretches in which no name or time starts again, if they are samples."""
+        key = self._key()
+        if self.time:
+            self.times = self.times or read_times(self.table, self.time)
+        times = self.times.values if self.times and self.time else None
+        rows = arrange(self.table, [*self.split, *self.keys], times, "restarts")
+        pieces = np.cumsum(np.r_[0, ~rows.inside])
+        if count(pieces) == count(key) or not self._repeats(pieces):
+            return None
+        if not is_constant(self.labels, pieces):
+            return None
+        classes = [self.labels.codes] if self.labels else []
+        if count(self._key(*classes)) == count(pieces):
+            return pieces  # Each class numbers its samples afresh.
+        if self.has_sample_name or times is None:
+            return None
+        is_tied = self._repeats(self._key(self.time.codes)) if self.time else False
+        return pieces if is_tied else None
+
+    def _cut(self) -> Cut:
+        """Return how sequences end, and refuse names that may not be those of single sequences."""
+        if self._restarts() is not None:
+            return "restarts"
+        key, flag = self._key(), f"--set sample_columns={span(self.keys)}"
+        order, inside, _ = by_key(key)
+        steps = np.diff(self.times.values[order]) if self.times and self.time else None
+        if not isinstance(order, slice):
+            is_steady = np.mean(np.diff(key) == 0) >= 0.5
+            returns = inside & (np.diff(order) != 1)
+            if steps is not None:
+                returns &= is_steady & (steps > 0) & jumps(np.where(inside, steps, 0))
+            elif not is_steady and is_constant(self.labels, key):
+                returns[:] = False
+            if returns.any():
+                before, row = order[returns.argmax() :][:2]
+                raise ntb.UserError(
+                    f"{self.table.place(row)} returns to the sample that ended on line "
+                    f"{self.table.lines[before]}. If they are one sequence, say so with {flag}. "
+                    "If not, add the column that tells them apart to that option."
+                )
+        is_broken = steps is None or jumps(np.where(inside, steps, 0)).any()
+        if is_broken and not self.has_sample_name and not is_constant(self.labels, key):
+            raise ntb.UserError(
+                f"{self.table.path}: the label changes within the rows of one {self.keys[-1]}. "
+                "Cut them into samples with --set window=STEPS, or learn a label at each step "
+                f"with {flag}. {_EACH_ROW}"
+            )
+        return ""
+
+
+def _is_named(time: Column) -> bool:
+    """Return whether a column is a time by more than the pattern of its values."""
+    return time.hint == "time" or time.kind == "date"
+
+
+def _ticks(values: Array, inside: Array, direction: str = "rises") -> bool:
+    found = as_clock(values, inside)
+    return bool(found and found.strength == "clear" and found.reason.startswith(direction))
+
+
+def _step(column: Column) -> float:
+    return float(np.median(np.diff(column.values[:1000])))
+
+
+def _is_contiguous(codes: Array) -> bool:
+    return bool((codes[1:] >= codes[:-1]).all())
