@@ -121,14 +121,14 @@ def _roles(names: list[str], reading: ntb.Reading, path: Path) -> dict[str, dict
             if role in given and not given[role] and _base(name) in map(_base, names):
                 given[role] = (name,)
     role_of = {base: role for role in _NAMES if not given.get(role) for base in _NAMES[role]}
-    for role, own in given.items():
-        if len(own) > 1:
+    for role, asked in given.items():
+        if len(asked) > 1:
             raise ntb.UserError(f"For {path}, {_OPTIONS[role]} takes the name of one array.")
-        if own and _base(own[0]) not in map(_base, names) and not reading.schema:
+        if asked and _base(asked[0]) not in map(_base, names) and not reading.schema:
             raise ntb.UserError(
-                f"{_OPTIONS[role]} is {own[0]!r}, and {path} has the arrays {', '.join(names)}."
+                f"{_OPTIONS[role]} is {asked[0]!r}, and {path} has the arrays {', '.join(names)}."
             )
-        role_of |= {_base(name): role for name in own}
+        role_of |= {_base(name): role for name in asked}
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         role = role_of.get(_base(name), "")
@@ -201,7 +201,8 @@ def _is_one_recording(
     """Say whether inputs with two axes are steps and channels, rather than samples and steps."""
     rows, columns = shape = arrays["input"].shape
     if reading.schema:
-        if reading.schema.layout.get("label_per") == "sample" and np.size(arrays.get("label")) > 1:
+        has_several_labels = "label" in arrays and arrays["label"].size > 1
+        if has_several_labels and reading.schema.layout.get("label_per") == "sample":
             return False
         count = len(reading.schema.channels)
         return count > 1 or (rows if axes == "channels-first" else columns) == 1
@@ -258,8 +259,8 @@ def _samples(
             )
         spans = [(n, 0, int(end)) for n, end in enumerate(ends)]
     firsts = [start if is_one else n for n, start, _ in spans]
-    groups, parts = (marks[r][firsts].tolist() if r in marks else [] for r in ("group", "split"))
-    found = _Samples([], places, [], groups, parts)
+    each = {role: values[firsts].tolist() for role, values in marks.items()}
+    found = _Samples([], places, [], each.get("group", []), each.get("split", []))
     for (n, start, end), place in zip(spans, places, strict=True):
         found.series.append(without_padding(series[n, start:end].astype(np.float64), place))
         if labels is not None:

@@ -1,7 +1,7 @@
 """What the readers share: parsing numbers, and checking samples, targets and options."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,6 @@ Array = np.typing.NDArray[Any]
 Floats = np.typing.NDArray[np.float64]
 MISSING = frozenset({"", "?", "nan", "na", "n/a", "#n/a", "null", "none"})
 _BYTES_PER_CHARACTER = 30
-
-
-@dataclass(frozen=True)
-class Samples:
-    series: Sequence[Floats]
-    """One array [steps, channels] for each sample."""
-    labels: Sequence[str]
-    places: Sequence[str]
-    """Each sample's location for error messages, such as "a.csv, line 3"."""
-    channels: tuple[str, ...] = ()
-    """The channels' names, if the file gives them."""
 
 
 def read_text(path: Path) -> str:

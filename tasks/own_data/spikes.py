@@ -138,7 +138,7 @@ def _window(spans: Sequence[_Span], duration: float | None, time_origin: str) ->
     if not duration and max(ends) > _FAR * usual > 0:
         kept = max(end for end in [usual, *ends] if end <= _FAR * usual)
         raise ntb.UserError(
-            f"{spans[np.argmax(ends)].place} has a spike {max(ends):g} after the start, and nearly "
+            f"{spans[ends.index(max(ends))].place} has a spike {max(ends):g} after the start, and nearly "
             f"all others come within {usual:g}, so they would share a few bins. To drop late "
             f"spikes, add --set duration={kept}; to keep them, --set duration={max(ends)}."
         )
@@ -180,7 +180,7 @@ def _dropped(samples: Sequence[Sample], total: int, steps: int, window: Extent) 
 def _groups(files: Sequence[SpikeFile], name: str, is_needed: bool) -> list[str] | None:
     if not (is_needed or any(name in file.arrays for file in files)):
         return None
-    groups = []
+    groups: list[str] = []
     for file in files:
         own = as_words(file.values(name), str(file.path)).tolist() if name in file.arrays else []
         if len(own) != len(file):

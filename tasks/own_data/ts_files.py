@@ -76,7 +76,7 @@ def read_ts(path: Path, reading: ntb.Reading, time_step: float | None = None) ->
 
 
 def _header(lines: Iterator[tuple[str, str]], path: Path) -> Header:
-    header = {}
+    header: Header = {}
     for place, text in lines:
         tag, *words = text.lower().split()
         if tag == "@data" and words:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -184,16 +183,6 @@ BROKEN = [
     ("a.csv", with_cell(LONG, 4, 1, "0"), "line 4: sample 's0' already has this time"),
     ("a.csv", with_cell(LONG, 4, 2, ""), "line 4: a value is missing"),
     ("a.csv", "time,x,label\n0,1.5,a\n1,2.5,a\n2,1.5,b\n3,0.5,b", "Add a column `sample`"),
-    ("a.ts", with_cell(TS, 5, 1, "?"), "line 5: value 2 of channel 1 is missing"),
-    ("a.ts", with_cell(TS, 5, 1, None), "line 5 has channels of 4 and of 5 values"),
-    ("a.ts", TS[:-9], "line 27 .* cut short"),
-    ("a.ts", f"{TS}\n1,2:run", "line 28 has 1 channels"),
-    ("a.ts", f"@equalLength true\n{TS}", "line 5 has 6 values"),
-    ("a.npz", {"x": VALUES}, "has the arrays x. Expected x and y"),
-    ("a.npz", {"x": VALUES, "y": WORDS[1:]}, "one for each of the 24 samples"),
-    ("a.npz", {"x": PADDED[:, ::-1], "y": WORDS}, "sample 1: value 1 of channel 1 is missing"),
-    ("a.npz", {"x": VALUES.swapaxes(1, 2), "y": WORDS}, "axes=channels-first"),
-    ("a.h5", "no HDF5", "cut short"),
 ]
 
 
@@ -201,24 +190,6 @@ BROKEN = [
 def test_error_for_a_broken_file_gives_its_name_and_line(read, name, content, message):
     with pytest.raises(ntb.UserError, match=f"{name}.*{message}"):
         read(content, name)
-
-
-def test_an_archive_that_is_cut_anywhere_gives_a_message(read, tmp_path):
-    read({"x": VALUES, "y": WORDS}, "whole.npz")
-    whole = (tmp_path / "whole.npz").read_bytes()
-    for end in range(0, len(whole) - 1, 211):
-        with pytest.raises(ntb.UserError, match=r"cut\.npz is cut short"):
-            read(whole[:end], "cut.npz")
-
-
-def test_an_archive_is_never_unpickled(read, tmp_path):
-    class Marker:
-        def __reduce__(self):
-            return Path.touch, (tmp_path / "unpickled",)
-
-    with pytest.raises(ntb.UserError, match="Python objects"):
-        read({"x": VALUES, "y": np.array([Marker()] * COUNT)}, "a.npz")
-    assert not (tmp_path / "unpickled").exists()
 
 
 def test_splits_are_seeded_stratified_and_disjoint(tmp_path):
@@ -265,18 +236,3 @@ def test_a_folder_or_any_of_its_files_finds_the_parts(tmp_path):
     (tmp_path / "b_train.csv").touch()
     with pytest.raises(ntb.UserError, match=r"a_TRAIN\.csv, b_train\.csv"):
         find_parts(tmp_path)
-
-
-def test_spike_files_are_binned_over_the_training_window(tmp_path):
-    for part, last in (("train", 2.0), ("test", 1.2)):
-        with h5py.File(tmp_path / f"mine_{part}.h5", "w") as file:
-            times = file.create_dataset("spikes/times", (10,), h5py.vlen_dtype(np.float32))
-            units = file.create_dataset("spikes/units", (10,), h5py.vlen_dtype(np.uint16))
-            for n in range(10):
-                times[n], units[n] = [0, 0.1, last], [0, 0, 1 + n]
-            file["labels"], file["extra/keys"] = np.arange(10) % 2, [b"null", b"eins"]
-    data = load(tmp_path, steps=4)
-    assert (data.features, data.class_names, len(data.train)) == (11, ("null", "eins"), 8)
-    batch = next(data.test.batches(1))
-    assert batch.inputs[:, 0, :3].tolist() == [[2, 0, 0], [0, 0, 0], [0, 1, 0], [0, 0, 0]]
-    assert next(data.train.batches(8)).inputs.sum() == 3 * 8

@@ -38,3 +38,9 @@ def test_hdf5_file_of_another_layout_is_refused_with_its_entries(tmp_path):
         file["images"] = [1]
     with pytest.raises(ntb.UserError, match=r"no array 'spikes/times'.*this one has images"):
         SpikeFile(tmp_path / "a.h5")
+
+
+def test_a_file_that_is_no_hdf5_is_refused(tmp_path):
+    (tmp_path / "a.h5").write_text("no HDF5")
+    with pytest.raises(ntb.UserError, match=r"a\.h5.*cut short"):
+        SpikeFile(tmp_path / "a.h5")

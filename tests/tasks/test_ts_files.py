@@ -30,6 +30,11 @@ def test_classes_channels_and_unequal_lengths(read, text):
     assert (listed(found.inputs), listed(found.targets)) == (VALUES, [["run"], ["sit"]])
 
 
+def test_labels_match_the_header_whatever_their_spelling(read):
+    found = read("@classLabel true 1 Cafe\u0301\n@data\n1,2:1.0\n3,4:CAFÉ")
+    assert listed(found.targets) == [["1.0"], ["CAFÉ"]]
+
+
 def test_target_label_means_regression(read):
     found = read(REAL.replace("sit", "-2e3"))
     assert (found.objective, listed(found.targets)) == ("regress", [[0.5], [-2000]])
