@@ -136,9 +136,10 @@ def _window(spans: Sequence[_Span], duration: float | None, time_origin: str) ->
     bulks = [span.bulk - origin for span, origin in zip(spans, origins, strict=True)]
     usual = np.quantile(bulks, 0.9, method="lower")
     if not duration and max(ends) > _FAR * usual > 0:
+        late = spans[ends.index(max(ends))]
         kept = max(end for end in [usual, *ends] if end <= _FAR * usual)
         raise ntb.UserError(
-            f"{spans[ends.index(max(ends))].place} has a spike {max(ends):g} after the start, and nearly "
+            f"{late.place} has a spike {max(ends):g} after the start, and nearly "
             f"all others come within {usual:g}, so they would share a few bins. To drop late "
             f"spikes, add --set duration={kept}; to keep them, --set duration={max(ends)}."
         )
