@@ -123,6 +123,8 @@ class TrainedModel(nn.Module):
             ended = x.isnan().all(1, keepdim=True).cpu()
             if state.ended is not None and (state.ended & ~ended).any():
                 raise UserError("A sample goes on after a step of NaN. Fill that step in.")
+            if ended.all():
+                return self._in_units(state.output), state._replace(ended=ended)
             x = x.masked_fill(ended.to(x.device), 0)
         output, after = self._advance(self._scaled(x[None], None), state)
         if ended is not None and state.output is not None:

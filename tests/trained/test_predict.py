@@ -158,7 +158,7 @@ def test_steps_through_a_stored_encoder_equal_the_whole_sequence(train, settings
     )
     test = model.load_data().test
     assert ntb.estimate_energy(model, test) == result.energy
-    coarsen_weights(model, gain=4)
+    coarsen_weights(model, gain=16)
     x, state, outputs = next(test.batches(4)).inputs, None, []
     for row in x:
         output, state = model.step(row, state)
