@@ -66,5 +66,5 @@ class Recordings:
     """From `PathTask.read`, for windows: the step of its recording where each starts."""
     rows: Sequence[NDArray[Any]] | None = None
     """To predict from a table: the row of each step, or the one row of all. They count from 0."""
-    row_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    row_names: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """With `rows`: the cells of the columns that identify a row, such as its sample and time."""

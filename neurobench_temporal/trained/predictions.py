@@ -75,11 +75,12 @@ def _identifiers(
         order = np.argsort(rows, kind="stable")
         for name, cells in found.row_names.items():
             if is_timed or roles.get(name) != "time":
-                theirs[name] = np.asarray(cells, object)[rows]
-    if not any(roles.get(name) == "sample" for name in theirs):
-        ids = np.arange(len(found.places)) if found.ids is None else np.array(found.ids, object)
+                theirs[name] = cells[rows]
+    given = {roles.get(name) for name in theirs}
+    ids = np.arange(len(found.places)) if found.ids is None else np.array(found.ids, object)
+    if found.schema.sample_rate or not given & {"sample", "time"}:
         ours["file" if found.schema.sample_rate else "sample"] = ids[owners]
-    if is_timed and not any(roles.get(name) == "time" for name in theirs):
+    if is_timed and "time" not in given:
         ours["step"] = steps if found.starts is None else np.array(found.starts)[owners] + steps
     return order, theirs, ours
 

@@ -38,7 +38,14 @@ def read_table(path: Path, reading: ntb.Reading) -> ntb.Recordings:
         rows, labels = _stored_rows(found), _stored_labels(found)
         if labels and plan.cut == "jumps" and not plan.per_step:
             plan.per_step = is_per_step(labels, rows, windowed=True)
-        return replace(_recordings(found, rows, labels, reading), schema=reading.schema)
+        naming = [name for name in (plan.group, *plan.samples, plan.time) if found.one(name)]
+        cells = [column.text.at(slice(None)) for column in found.present(naming)]
+        return replace(
+            _recordings(found, rows, labels, reading),
+            schema=reading.schema,
+            rows=rows.split(rows.indices),
+            row_names=dict(zip(naming, cells, strict=True)),
+        )
     table = load_table(path, option_names(reading))
     roles = Roles(table, reading)
     plan = roles.plan
