@@ -69,8 +69,8 @@ def test_growth_is_followed_across_the_windows_of_a_continuous_task(monkeypatch)
     trainer = trainer_for([Runaway], gain=2.0, steps=24, train_size=200)
     task, train = trainer.network.task, trainer.data.train
     monkeypatch.setattr(type(task), "continuous", True)
-    monkeypatch.setattr(type(task), "per_step", True)
-    train = dataclasses.replace(train, targets=train.targets[:, None].expand(-1, 24))
+    task.per_step = True
+    train = ntb.TensorSplit(train.inputs, train.targets[:, None].expand(-1, 24))
     trainer.data = dataclasses.replace(trainer.data, train=train, valid=train, test=train)
     assert "in epoch 2, batch 6. The state variable 'charge' of layers.1" in failure(trainer)
 
