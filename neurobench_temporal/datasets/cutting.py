@@ -228,7 +228,7 @@ def cut_to_predict(found: Recordings, windowing: Windowing) -> Recordings:
         starts += own
     places, ids = ([values[n] for n in owners] for values in (found.places, ids))
     rows = found.rows and [
-        own if len(own := found.rows[n]) == 1 else own[start : start + window]
+        found.rows[n][start : start + window] if len(found.rows[n]) > 1 else found.rows[n]
         for n, start in zip(owners, starts, strict=True)
     ]
     cut = Recordings(inputs, None, found.schema, places, ids=ids, starts=starts, rows=rows)

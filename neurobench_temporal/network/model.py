@@ -131,8 +131,9 @@ class Model(nn.Module):
         start, state = before or Encoding()
         x, state = self.encoder(inputs, state)
         done = self.body_steps(start)
-        shape = (self.body_steps(start + len(inputs)) - done, inputs.shape[1])
-        if x.shape != (shape := (*shape, self.encoder.out_features)) or x.dtype != inputs.dtype:
+        steps = self.body_steps(start + len(inputs)) - done
+        shape = (steps, inputs.shape[1], self.encoder.out_features)
+        if x.shape != shape or x.dtype != inputs.dtype:
             raise UserError(
                 f"{self.encoder.name} gave {x.dtype} of shape {list(x.shape)}. Its out_steps and "
                 f"out_features promise {list(shape)}, and the dtype must stay {inputs.dtype}."

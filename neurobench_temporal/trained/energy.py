@@ -25,10 +25,9 @@ def estimate_energy(
         model = ntb.load_model(folder)
         ntb.estimate_energy(model, model.load_data().test)["nj_per_sample"]
     """
-    if isinstance(split, Unscaled):
-        split = split.split
-    elif isinstance(network, TrainedModel):
-        split = Converted(split, network.for_network)
-    if isinstance(network, TrainedModel):
-        network, costs = network.network, costs or network.settings.keys
-    return energy.estimate_energy(network, split, batch_size, costs)
+    if not isinstance(network, TrainedModel):
+        scaled = split.split if isinstance(split, Unscaled) else split
+        return energy.estimate_energy(network, scaled, batch_size, costs)
+    is_own = isinstance(split, Unscaled) and split.units == network.input_units
+    scaled = split if is_own else Converted(split, network.for_network)
+    return estimate_energy(network.network, scaled, batch_size, costs or network.settings.keys)

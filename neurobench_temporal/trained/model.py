@@ -90,7 +90,8 @@ class TrainedModel(nn.Module):
                 inputs.unscaled(batch.inputs), outputs.unscaled(batch.targets), batch.lengths
             )
 
-        train, valid, test = (Unscaled(s, unscaled) for s in (data.train, data.valid, data.test))
+        splits = data.train, data.valid, data.test
+        train, valid, test = (Unscaled(s, unscaled, inputs) for s in splits)
         target = data.target and replace(data.target, scaling=None)
         return replace(data, train=train, valid=valid, test=test, scaling=None, target=target)
 

@@ -44,7 +44,8 @@ def _in_batches(
     found: Recordings, target: Target, predict: Predictor, size: int
 ) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """Return the predictions of one sample after another, and how many each has."""
-    pieces, counts = [], []
+    pieces = []
+    counts: list[int] = []
     for start in range(0, len(found.places), size):
         chosen = range(start, min(start + size, len(found.places)))
         samples = [torch.from_numpy(np.array(found.inputs[n], np.float64)) for n in chosen]

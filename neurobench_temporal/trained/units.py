@@ -58,5 +58,9 @@ class Converted(Split):
         return self.split.digest()
 
 
+@dataclass(frozen=True, eq=False)
 class Unscaled(Converted):
     """A network's `split`, shown in the units of the user's files."""
+
+    units: Units
+    """Those of its inputs."""

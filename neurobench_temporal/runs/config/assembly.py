@@ -125,9 +125,8 @@ def _encoder(
             f"{task.name} has an encoder of its own, so {chosen.component.name} does not apply. "
             "Set encoder=none."
         )
-    return chosen.create(
-        InputSpec(data.features, data.frame, data.schema and data.schema.sample_rate)
-    )
+    sample_rate = data.schema.sample_rate if data.schema else None
+    return chosen.create(InputSpec(data.features, data.frame, sample_rate))
 
 
 def fit_encoder(network: Network, train: Split) -> None:
@@ -193,7 +192,8 @@ def check_fit(network: Network, data: Data, batch_size: int) -> None:
         else:
             needed += sum(a.backend.activation_bytes(a.layer, steps, batch) for a in layers)
     if isinstance(network.encoder, Encoder):
-        needed += FLOAT_BYTES * all_steps * batch * network.encoder.out_features
+        width = max(network.encoder.out_features, network.encoder.state_size)
+        needed += FLOAT_BYTES * all_steps * batch * width
     if network.task.per_step:  # Evaluation holds the logits and their softmax.
         needed += 2 * FLOAT_BYTES * steps * batch * data.classes
     require_memory(
