@@ -33,6 +33,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 class Cifar(ntb.DatasetTask):
     citation = "Krizhevsky, Learning Multiple Layers of Features from Tiny Images, 2009"
+    fixed_splits = True
     fetched_by_name = True
     methods: ClassVar[Mapping[str, str]] = {"architecture": "resnet18"}
     training: ClassVar[Mapping[str, Any]] = {

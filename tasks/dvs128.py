@@ -76,6 +76,7 @@ def _polarity_events(content: bytes, offset: int) -> NDArray[np.int64]:
 
 
 class Dvs128Task(ntb.DatasetTask):
+    fixed_splits = True
     fetched_by_name = True
     methods: ClassVar[Mapping[str, str]] = {"architecture": "vgg11"}
     training: ClassVar[Mapping[str, Any]] = {

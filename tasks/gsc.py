@@ -23,6 +23,7 @@ class SpeechCommands(ntb.DatasetTask):
 
     name = "gsc"
     citation = "Warden, Speech Commands, arXiv 1804.03209"
+    fixed_splits = True
     files = (
         ntb.DataFile(
             "gsc/speech_commands_v0.02.tar.gz",

@@ -39,6 +39,7 @@ class _Frames:
 
 class Heidelberg(ntb.DatasetTask):
     citation = "Cramer et al., IEEE Transactions on Neural Networks and Learning Systems 2020"
+    fixed_splits = True
     fetched_by_name = True
     methods: ClassVar[Mapping[str, str]] = {"architecture": "bn-mlp"}
     training: ClassVar[Mapping[str, Any]] = {

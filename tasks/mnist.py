@@ -57,6 +57,7 @@ class MNIST(ntb.DatasetTask):
 
     name = "mnist"
     citation = "MNIST: LeCun, Cortes and Burges"
+    fixed_splits = True
     files = MNIST_FILES
     classes = 10
     methods: ClassVar[Mapping[str, str]] = {"architecture": "conv3"}

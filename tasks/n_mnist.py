@@ -20,6 +20,7 @@ class NeuromorphicMNIST(ntb.DatasetTask):
 
     name = "n-mnist"
     citation = "Orchard et al., Frontiers in Neuroscience 2015"
+    fixed_splits = True
     files = tuple(
         ntb.DataFile(
             f"nmnist/{part.lower()}.zip", _URL.format(key), md5=md5, unpacks_to=f"nmnist/{part}"

@@ -69,6 +69,7 @@ class Timit(ntb.DatasetTask):
 
     name = "timit"
     citation = "Garofolo et al., TIMIT, Linguistic Data Consortium 1993"
+    fixed_splits = True
     files = (ntb.DataFile("timit", "https://catalog.ldc.upenn.edu/LDC93S1", manual=True),)
     fetched_by_name = True
     per_step = True

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,11 @@ from rich.progress import track
 
 from ..base.errors import UserError
 from ..base.files import cache_directory, replacing
+from .events import tallied
 from .samples import Sample, Samples
+
+_READ_TWICE = 200
+"""Held-out samples that are tried for a random transform."""
 
 
 class Entry(NamedTuple):
@@ -33,23 +38,37 @@ class Entry(NamedTuple):
 class Survey(NamedTuple):
     entries: list[Entry]
     digest: str
+    tally: dict[str, int]
+    """What binning the samples' events left out."""
+    prints: list[int]
+    """For each sample, a hash that its copies share within this process."""
 
 
 def survey(samples: Samples, write: Callable[[bytes], object] = len) -> Survey:
     """Read each sample once, pass its packed bytes to `write`, and return entries and a digest."""
-    entries, digest, start = [], hashlib.sha256(), 0
+    entries, prints, digest, start = [], [], hashlib.sha256(), 0
+    tally = Counter[str]()
     console = Console(stderr=True)
     quiet = not console.is_terminal
     for n in track(range(len(samples)), "Reading", console=console, transient=True, disable=quiet):
-        inputs, label = samples[n]
+        with tallied() as own:
+            inputs, label = samples[n]
+        tally.update(own)
+        if samples.is_held_out and n < _READ_TWICE:
+            samples.require_repeatable(n, inputs)
         content, dtype, nonzero = _pack(inputs.reshape(-1))
         entries.append(
             Entry(label, list(inputs.shape), dtype, nonzero, start, start + len(content))
         )
+        prints.append(_fingerprint(entries[-1], content))
         digest.update(repr(entries[-1]).encode() + content)
         write(content)
         start += len(content)
-    return Survey(entries, digest.hexdigest())
+    return Survey(entries, digest.hexdigest(), tally, prints)
+
+
+def _fingerprint(entry: Entry, content: bytes) -> int:
+    return hash((*entry.shape, entry.dtype, content))
 
 
 def _pack(values: NDArray[np.float32]) -> tuple[bytes, str, int | None]:
@@ -101,11 +120,13 @@ class CachedSamples:
     def _open(self, index: Path) -> bool:
         """Open the copy on disk. Return False if it is missing or does not match its digest."""
         try:
-            entries, digest = json.loads(index.read_bytes())
-            self.survey = Survey([Entry(*entry) for entry in entries], digest)
+            entries, digest, tally = json.loads(index.read_bytes())
+            self.survey = Survey([Entry(*entry) for entry in entries], digest, tally, [])
             self._bytes, found = self._map(), hashlib.sha256()
             for entry in self.survey.entries:
-                found.update(repr(entry).encode() + self._bytes[entry.start : entry.stop].tobytes())
+                content = self._bytes[entry.start : entry.stop].tobytes()
+                found.update(repr(entry).encode() + content)
+                self.survey.prints.append(_fingerprint(entry, content))
         except (OSError, ValueError, TypeError):
             return False
         return found.hexdigest() == digest
@@ -119,5 +140,5 @@ class CachedSamples:
         with replacing(self.path) as draft, draft.open("wb") as file:
             found = survey(samples, file.write)
         with replacing(index) as draft:
-            draft.write_text(json.dumps(found), encoding="utf-8")
+            draft.write_text(json.dumps(found[:-1]), encoding="utf-8")
         return found

@@ -113,8 +113,8 @@ def _split(data: Described) -> Iterator[str]:
     for part in PARTS:
         if groups := parts[part]["groups"]:
             yield f"{part.capitalize()} has {_count(len(groups), 'group')}: {listed(groups)}"
-    if summary["repeats"]:
+    if summary.get("repeats"):
         yield f"Samples that repeat another's inputs: {summary['repeats']:,}"
-    for reason, count in summary["dropped"].items():
+    for reason, count in summary.get("dropped", {}).items():
         yield f"Dropped: {count:,} {reason}"
-    yield from summary["notes"]
+    yield from summary.get("notes", ())

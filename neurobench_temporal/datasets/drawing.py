@@ -80,7 +80,7 @@ def draw_units(pool: Pool, units: Indices, wanted: Wanted) -> Members:
     If each class has one training sample and no more, those are the validation part too.
     """
     members = {part: pool.given(part) for part in (TEST, VALID, TRAIN)}
-    stays_whole = units is pool.groups or len(np.unique(units)) < len(units)
+    stays_whole = len(np.unique(units[members[TRAIN]])) < len(members[TRAIN])
     units = pool.joined_by_copies(units)
     for part, random in _generators(wanted).items():
         rest, size = members[TRAIN], wanted.sizes[part]

@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     inputs: NDArray[np.float32]
     """A picture [C, H, W], or a sequence [T, F] or [T, C, H, W]."""
     label: Any
-    """A whole number or a word, or on a per-step task a list of them."""
+    """A whole number or a word, or a list of real values. On a per-step task, a list of those."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class Samples:
     name: str
     steps: int
     per_step: bool
+    has_values: bool = False
+    """Whether labels are real values and not classes."""
+    is_held_out: bool = False
+    """Whether they are taken from a training set to be scored, and so must not be augmented."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -45,6 +49,14 @@ class Samples:
             return Sample(inputs, self._label(item[1], len(inputs)))
         except (TypeError, ValueError) as error:
             raise UserError(f"{self.where(position)}: {error}") from None
+
+    def require_repeatable(self, position: int, inputs: NDArray[np.float32]) -> None:
+        if not np.array_equal(self[position].inputs, inputs):
+            raise UserError(
+                f"{self.where(position)} differs each time it is read, so held-out samples would "
+                "be augmented. Move the augmentation to the task's `transform`, or give the same "
+                "samples without it: ntb.Datasets(train, test, unaugmented=...)."
+            )
 
     def where(self, position: int) -> str:
         return f"{self.name}, sample {self.indices[position]}"
@@ -79,6 +91,8 @@ class Samples:
 
     def _label(self, value: Any, steps: int) -> Any:
         label = np.asarray(value)
+        if self.has_values:
+            return self._values(label, steps)
         if label.size != (steps if self.per_step else 1):
             expected = f"one for each of {steps} steps" if self.per_step else "one"
             raise UserError(f"Found {label.size} labels, and expected {expected}.")
@@ -87,8 +101,18 @@ class Samples:
         elif label.dtype.kind in "biuf" and (label % 1 == 0).all():
             label = label.astype(np.int64)
         else:
-            raise UserError(f"Expected a whole number or a word as the label, found {value!r}.")
+            raise UserError(
+                f"Expected a whole number or a word as the label, found {value!r}. "
+                'For real values, set objective = "regress".'
+            )
         return label.ravel().tolist() if self.per_step else label.item()
+
+    def _values(self, label: NDArray[Any], steps: int) -> Any:
+        if label.dtype.kind not in "biuf" or not label.size or np.isinf(label).any():
+            raise UserError(f"Expected finite numbers or NaN as the target, found {label!r}.")
+        if self.per_step and label.shape[:1] != (steps,):
+            raise UserError(f"Found targets {list(label.shape)} for {steps} steps.")
+        return label.astype(np.float64).reshape((steps, -1) if self.per_step else -1).tolist()
 
 
 def _sensor_size(dataset: Any) -> Sequence[int]:

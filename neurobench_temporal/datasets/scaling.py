@@ -26,9 +26,11 @@ def fit_scaling(values: NDArray[Any], *, keep_binary: bool) -> Scaling:
 
 
 def scaled(values: NDArray[Any], scaling: Scaling | None) -> NDArray[np.float32]:
-    """Return values [n, columns] scaled, as float32."""
+    """Return values [n, columns] or [columns] scaled, as float32."""
     if scaling is None:
         return values.astype(np.float32)
+    if values.ndim == 1:
+        return scaled(values[None], scaling)[0]
     result = np.empty(values.shape, np.float32)
     for start in range(0, len(values), _ROWS_AT_ONCE):  # Bounds the float64 intermediates.
         rows = slice(start, start + _ROWS_AT_ONCE)

@@ -1,7 +1,7 @@
 """A split that reads its samples a batch at a time."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ..data.batches import Batch, Split
 from .cache import CachedSamples
 from .samples import PICTURE_AXES, Samples
+from .sequences import in_batches, padded
 
 
 @contextmanager
@@ -34,38 +34,35 @@ def seeded(seed: int) -> Iterator[None]:
 @dataclass(frozen=True, eq=False)
 class StreamedSplit(Split):
     samples: Samples | CachedSamples
+    positions: Sequence[int]
+    """Which of `samples` belong to this split."""
     content_digest: str
-    class_of: Mapping[Any, int]
+    target_of: Callable[[Any], Tensor]
+    per_step: bool
     transform: Callable[[Tensor], Tensor]
     steps: int
     """The number of steps for which a still picture is repeated."""
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.positions)
 
     def digest(self) -> str:
         return self.content_digest
 
     def batches(self, size: int, shuffle: torch.Generator | None = None) -> Iterator[Batch]:
-        count = len(self)
-        order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
+        order = in_batches(len(self), size, shuffle)
         # Drawn from the shuffling generator, so that every method sees the same augmentations.
         seed = 0 if shuffle is None else int(torch.randint(2**31, (), generator=shuffle))
-        for number, positions in enumerate(order.split(size)):
+        for number, positions in enumerate(order):
             with seeded(seed + number):
                 batch = self._batch(positions.tolist())
             yield batch
 
     def _batch(self, positions: list[int]) -> Batch:
-        arrays, labels = zip(*(self.samples[n] for n in positions), strict=True)
+        arrays, labels = zip(*(self.samples[self.positions[n]] for n in positions), strict=True)
         inputs = [self.transform(torch.from_numpy(array)) for array in arrays]
-        if isinstance(labels[0], list):
-            targets = pad_sequence([torch.tensor([self.class_of[k] for k in s]) for s in labels])
-        else:
-            targets = torch.tensor([self.class_of[label] for label in labels])
+        targets = [self.target_of(label) for label in labels]
         if inputs[0].dim() == PICTURE_AXES:
-            return Batch(torch.stack(inputs).flatten(1).expand(self.steps, -1, -1), targets)
-        lengths = torch.tensor([len(sequence) for sequence in inputs])
-        if (lengths == lengths[0]).all():
-            return Batch(torch.stack(inputs, 1).flatten(2), targets)
-        return Batch(pad_sequence(inputs).flatten(2), targets, lengths)
+            pictures = torch.stack(inputs).flatten(1).expand(self.steps, -1, -1)
+            return Batch(pictures, torch.stack(targets))
+        return padded([sequence.flatten(1) for sequence in inputs], targets, self.per_step)

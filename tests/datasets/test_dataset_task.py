@@ -27,9 +27,18 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "frames"
 
 
-def task_of(*sets, per_step=False, **more):
+def task_of(*sets, per_step=False, objective="classify", fixed_splits=False, **more):
     body = {"name": "mine", "datasets": lambda *_: ntb.Datasets(*sets, **more)}
-    return type("Mine", (ntb.DatasetTask,), {**body, "per_step": per_step, "__module__": __name__})
+    body |= {"per_step": per_step, "objective": objective, "fixed_splits": fixed_splits}
+    return type("Mine", (ntb.DatasetTask,), {**body, "__module__": __name__})
+
+
+def same_in_all(items, **more):
+    return task_of(items, items, valid=items, fixed_splits=True, **more)
+
+
+def values_in(data):
+    return [whole_batch(s).inputs.flatten().tolist() for s in (data.train, data.valid, data.test)]
 
 
 def whole_batch(split, seed=None):
@@ -56,9 +65,7 @@ def test_the_example_in_the_docs_learns(cli, tmp_path):
 def test_splits_share_no_sample_and_a_subset_is_marked():
     task = task_of(TensorDataset(torch.arange(50.0)[:, None], torch.arange(50) % 2))
     whole, part = task().load(Path()), task(train_size=5).load(Path())
-    seen = [
-        whole_batch(s).inputs.flatten().tolist() for s in (whole.train, whole.valid, whole.test)
-    ]
+    seen = values_in(whole)
     assert list(map(len, seen)) == [36, 4, 10]
     assert sorted(seen[0] + seen[1] + seen[2]) == list(range(50))
     assert part.test.digest() == whole.test.digest() != task(data_seed=1).load(Path()).test.digest()
@@ -67,7 +74,7 @@ def test_splits_share_no_sample_and_a_subset_is_marked():
 
 def test_sequences_of_unequal_length_are_padded_and_words_become_classes():
     items = [(np.ones((n, 2)), word) for n, word in [(3, "up"), (5, "down")]]
-    data = task_of(items, items, valid=items)().load(Path())
+    data = same_in_all(items)().load(Path())
     inputs, targets, lengths = whole_batch(data.test)
     assert (data.steps, data.features, data.classes) == (5, 2, 2)
     assert (targets.tolist(), lengths.tolist()) == ([1, 0], [3, 5])
@@ -76,7 +83,7 @@ def test_sequences_of_unequal_length_are_padded_and_words_become_classes():
 
 def test_per_step_labels_are_numbered_padded_and_trainable(tmp_path):
     items = [(torch.rand(n), torch.arange(n) % 2 + 7) for n in (2, 3)]
-    task = task_of(items, items, valid=items, per_step=True)
+    task = same_in_all(items, per_step=True)
     assert whole_batch(task().load(Path()).test).targets.tolist() == [[0, 0], [1, 1], [0, 0]]
     assert ntb.run(task, out=tmp_path, epochs=1, hidden=(4,)).data["steps"] == 3
 
@@ -86,7 +93,7 @@ def test_per_step_labels_are_numbered_padded_and_trainable(tmp_path):
     [(Image.new("RGB", (5, 4), "white"), (3, 4, 5)), (torch.ones(1, 4, 5), (1, 4, 5))],
 )
 def test_a_picture_is_shown_at_every_step(picture, frame):
-    data = task_of([(picture, n % 2) for n in range(10)])(steps=3).load(Path())
+    data = task_of([(picture, n % 2) for n in range(10)], fixed_splits=True)(steps=3).load(Path())
     assert data.frame == frame
     assert torch.equal(whole_batch(data.test).inputs, torch.ones(3, 2, data.features))
 
@@ -98,7 +105,7 @@ def test_events_of_a_tonic_data_set_are_binned_into_steps(tmp_path):
     digits = tonic.datasets.SHD.__new__(tonic.datasets.SHD)  # Its constructor may download.
     tonic.Dataset.__init__(digits, str(tmp_path))
     digits.data_filename = "shd_train.h5"
-    data = task_of(Subset(digits, range(10)))().load(tmp_path)
+    data = task_of(Subset(digits, range(10)), fixed_splits=True)().load(tmp_path)
     assert (data.steps, data.features, data.frame) == (20, 700, None)
     assert whole_batch(data.test).inputs.sum((0, 2)).tolist() == [90, 90]
 
@@ -122,7 +129,11 @@ def test_random_transforms_vary_by_epoch_and_repeat_by_seed():
         def __getitem__(self, index):
             return [[random.random(), np.random.rand(), float(torch.rand(()))]], index % 2
 
-    first, second = (task_of(Noisy(range(10)))().load(Path()) for _ in range(2))
+    with pytest.raises(ntb.UserError, match="differs each time it is read"):
+        task_of(Noisy(range(10)))().load(Path())
+    task = task_of(Noisy(range(10)), unaugmented=[([[n, n, n]], n % 2) for n in range(10)])
+    first, second = (task().load(Path()) for _ in range(2))
+    assert all(value % 1 == 0 for held_out in values_in(first)[1:] for value in held_out)
     assert first.describe() == second.describe()
     assert torch.equal(whole_batch(first.train, 1).inputs, whole_batch(second.train, 1).inputs)
     assert (whole_batch(first.train, 1).inputs != whole_batch(first.train, 2).inputs).all()
@@ -136,12 +147,12 @@ def cached(tmp_path):
     arrays = [spikes, spikes * 300, -1.0 * spikes, draw.normal(size=(4, 30)), ~spikes, spikes * 0]
     items = Counting((array, n % 2) for n, array in enumerate(arrays))
     (source := tmp_path / "source").write_text("one")
-    return items, source, task_of(items, items, valid=items, sources=[source])
+    return items, source, same_in_all(items, sources=[source])
 
 
 def test_cached_samples_equal_uncached_ones(cached):
     items, _, task = cached
-    found, expected = task().load(Path()), task_of(items, items, valid=items)().load(Path())
+    found, expected = task().load(Path()), same_in_all(items)().load(Path())
     assert found.describe() == expected.describe()
     for ours, theirs in zip(
         whole_batch(found.train, 1), whole_batch(expected.train, 1), strict=True
@@ -231,3 +242,47 @@ def test_a_bad_item_is_refused_with_its_index_and_cause(last, message):
 def test_a_split_larger_than_the_data_is_refused():
     with pytest.raises(ntb.UserError, match="8 samples left for the train split, and train_size"):
         task_of([([1], 0), ([2], 1)] * 5)(train_size=9, test_size=1).load(Path())
+
+
+def test_a_blind_draw_is_the_seeded_permutation_that_benchmarks_rely_on():
+    data = task_of([([n], n % 2) for n in range(50)], fixed_splits=True)().load(Path())
+    order = np.random.default_rng(0).permutation(50).tolist()
+    assert values_in(data) == [sorted(order[14:]), sorted(order[10:14]), sorted(order[:10])]
+
+
+def test_copies_and_groups_stay_in_one_part():
+    copied = task_of([([n % 20], n % 2) for n in range(100)])
+    grouped = task_of([([n], n % 2) for n in range(100)], groups=torch.arange(100) // 5)
+    for task, unit_of in ((copied, int), (grouped, lambda value: value // 5)):
+        units = [set(map(unit_of, own)) for own in values_in(task().load(Path()))]
+        assert [len(own) for own in units] == [14, 2, 4] and len(set.union(*units)) == 20
+
+
+def test_a_rare_class_is_kept_for_training():
+    task = task_of([([n], min(n, 1)) for n in range(10)])
+    assert all(0 in values_in(task(data_seed=seed).load(Path()))[0] for seed in range(10))
+
+
+@pytest.mark.parametrize("options", [{}, {"train_size": 5}])
+def test_a_test_label_that_training_lacks_is_refused(options):
+    task = task_of([([n], n % 2) for n in range(20)], [([50], 1), ([51], 2)])
+    with pytest.raises(ntb.UserError, match=r"test set, sample 1: no training sample .* '2'"):
+        task(**options).load(Path())
+
+
+def test_copies_in_a_given_test_set_are_counted_and_too_many_refused():
+    train, new = [([n], n % 2) for n in range(20)], [([50], 0), ([51], 1)]
+    data = task_of(train, train[:2] + new)().load(Path())
+    assert data.warnings == ("2 of the 4 test samples are copies of training samples.",)
+    with pytest.raises(ntb.UserError, match="3 of the 5 test samples are copies"):
+        task_of(train, train[:3] + new)().load(Path())
+
+
+@pytest.mark.parametrize("per_step", [False, True])
+def test_real_targets_are_scaled_by_the_training_part(per_step):
+    items = [([n, n], [[n, 100.0 * n]] * 2 if per_step else [n, 100.0 * n]) for n in range(30)]
+    data = task_of(items, objective="regress", per_step=per_step)().load(Path())
+    seen, batch = np.array(values_in(data)[0]), whole_batch(data.test)
+    expected = ((batch.inputs - seen.mean()) / seen.std()).expand(-1, -1, 2)
+    torch.testing.assert_close(batch.targets, expected if per_step else expected[0])
+    assert data.target.scaling[0] == pytest.approx((seen.mean(), 100 * seen.mean()))

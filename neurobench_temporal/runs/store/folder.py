@@ -100,7 +100,8 @@ class RunFolder:
     def changes_in_data(self, stored: Mapping[str, Any]) -> list[str]:
         """Return the entries in which a result's or checkpoint's data differ from this run's."""
         data = stored.get("data", {})
-        return [key for key in data if key != "caveat" and data[key] != self.data.get(key)]
+        recorded = [key for key in data if data[key] and key not in ("caveat", "summary")]
+        return [key for key in recorded if data[key] != self.data.get(key)]
 
     def write_config(self) -> None:
         self.files.write(self.path / CONFIG_FILE, tomli_w.dumps(self.config).encode())
