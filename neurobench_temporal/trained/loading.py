@@ -14,13 +14,14 @@ from ..layers.backend_choice import AUTO
 from ..network.network import Network
 from ..plugin.component import Component, code_digest
 from ..plugin.registry import DISTRIBUTION, PluginRef, installed, logger
-from ..runs.config.assembly import build_network, load_task
+from ..runs.config.assembly import build_network
 from ..runs.config.grid import as_list
 from ..runs.config.settings import Settings
 from ..runs.config.stored import stored_settings
 from ..runs.store.folder import load_checkpoint
 from ..runs.store.results import RESULT_FILE, read_result
 from .model import TrainedModel
+from .same_data import load_again
 
 _SHAPE_KEYS = ("features", "classes", "steps", "frame", "scaling")
 
@@ -53,8 +54,9 @@ def load_model(
     config = checkpoint["config"] | {"device": str(device), "backend": backend}
     settings = stored_settings(config, as_list(plugins))
     _warn_of_edits(settings, result.get("plugin_sources", {}))
+    described = result.get("data") or checkpoint.get("data", {})
     with torch.random.fork_rng(devices=[]):
-        network, data = _build(settings, result.get("data") or checkpoint.get("data", {}), data_dir)
+        network, data = _build(settings, described, data_dir)
     epoch = result.get("best_epoch", len(checkpoint["history"]))
     for module in network.modules():
         if isinstance(module, Component):
@@ -66,7 +68,7 @@ def load_model(
             f"The weights in {folder} do not fit the network that its plugins build now. "
             f"Use the plugins as they were in training. {' '.join(str(error).split())}"
         ) from None
-    model = TrainedModel(network, settings, data, data_dir)
+    model = TrainedModel(network, settings, data, data_dir, described)
     return model.eval().requires_grad_(False)
 
 
@@ -96,7 +98,7 @@ def _build(
     try:
         return build_network(settings, settings.task.create(), data), data
     except AttributeError:  # The stored shape is incomplete, or the task needs the data itself.
-        task, data = load_task(settings, data_dir)
+        task, data = load_again(settings, described, data_dir)
     if data.schema and not described:
         raise UserError(
             "This unfinished run is too old to record the order and scaling of its channels. "

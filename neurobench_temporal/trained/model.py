@@ -1,7 +1,7 @@
 """A trained network that takes whole sequences or one step at a time."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,10 +23,10 @@ from ..network.network import Network
 from ..network.plan import encoder_refusal
 from ..network.readout import integrate
 from ..plugin.registry import existing_path, logger
-from ..runs.config.assembly import load_task
 from ..runs.config.settings import Settings
 from .inputs import as_tensor, checked_lengths, without_padding
 from .recording import Recording, record
+from .same_data import load_again
 from .units import Units, Unscaled
 
 if TYPE_CHECKING:
@@ -62,10 +62,16 @@ class TrainedModel(nn.Module):
     """
 
     def __init__(
-        self, network: Network, settings: Settings, shape: Data, data_dir: PathLike | None
+        self,
+        network: Network,
+        settings: Settings,
+        shape: Data,
+        data_dir: PathLike | None,
+        stored_data: Mapping[str, Any],
     ) -> None:
         super().__init__()
         self.network, self.settings, self.data_dir = network, settings, data_dir
+        self._stored_data = stored_data
         self.features, self.classes, self.steps = shape.features, shape.classes, shape.steps
         self.target, self.schema = shape.target, shape.schema
         self.channels = shape.schema.channels if shape.schema else ()
@@ -79,8 +85,11 @@ class TrainedModel(nn.Module):
         return self.network.spiking_layers()
 
     def load_data(self) -> Data:
-        """Load the training, validation and test splits, in the units that the model takes."""
-        data = load_task(self.settings, self.data_dir)[1]
+        """Load the training, validation and test splits, in the units that the model takes.
+
+        Raises `UserError` if they are no longer those that the model was trained and tested on.
+        """
+        data = load_again(self.settings, self._stored_data, self.data_dir)[1]
         inputs, outputs = Units(data.scaling), Units.of_target(data.target)
         if not (inputs.scaling or outputs.scaling):
             return data
