@@ -24,7 +24,7 @@ class Text(NamedTuple):
 
     def merged(self, spell: Callable[[str], object]) -> "Text":
         """Return the text in which each word is replaced by `spell(word)`."""
-        spelled = np.array([spell(word) for word in self.words], object)
+        spelled = np.fromiter(map(spell, self.words), object, len(self.words))
         if (spelled == self.words).all():
             return self
         codes, words = pd.factorize(spelled)
@@ -34,10 +34,17 @@ class Text(NamedTuple):
         words: Array = self.words[self.codes[rows]]
         return words
 
+    def equals(self, word: str) -> Array:
+        """Return which rows hold this word."""
+        found = np.flatnonzero(self.words == word)
+        return self.codes == found[0] if len(found) else np.zeros(len(self.codes), bool)
+
     def first(self, holds: Callable[[str], object]) -> int | None:
         """Return the first row whose cell `holds` is true of, if any."""
-        found = np.array([bool(holds(word)) for word in self.words])[self.codes]
-        return int(found.argmax()) if found.any() else None
+        found = np.fromiter(map(holds, self.words), bool, len(self.words))
+        if not (found.any() and (rows := found[self.codes]).any()):
+            return None
+        return int(rows.argmax())
 
 
 def thinned(values: Array, count: int = _SAMPLED) -> Array:
@@ -87,9 +94,12 @@ class Column:
     def kind(self) -> str:
         """What most filled cells are: number, truth, date, sound or word. Else missing."""
         if not self.is_text:
-            return "missing" if np.isnan(self.values).all() else "number"
+            is_empty = np.isnan(self.values[0]) and np.isnan(self.values).all()
+            return "missing" if is_empty else "number"
         codes, words = self.text
-        counts = Counter(map(cells.kind, words[thinned(codes[(words != "")[codes]])]))
+        counts = Counter(map(cells.kind, words[thinned(codes)]))
+        if set(counts) == {"missing"}:  # It may be filled in a few rows.
+            counts.update(map(cells.kind, words[np.unique(codes)]))
         del counts["missing"]
         if not counts:
             return "missing"
@@ -105,8 +115,10 @@ class Column:
     @cached_property
     def is_whole(self) -> bool:
         """Whether it holds only whole numbers or truth values, where it is filled."""
+        if self._parsed is not None and self._parsed.dtype.kind in "iu":
+            return True
         return self.is_numeric and not any(
-            (np.abs(part - np.rint(part)) > 0).any() for part in (self.values[:9], self.values)
+            (part > np.floor(part)).any() for part in (self.values[:9], self.values)
         )
 
     @property

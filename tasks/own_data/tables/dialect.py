@@ -18,6 +18,7 @@ from .names import folded, hint
 _SEPARATORS = "\t;|, "
 _FEWEST_LINES, _MOST_LINES, _MOST_BYTES = 20, 400, 1 << 16
 _EDGE = 32
+_GROUPING = re.compile(r"(?<=\d)[.,'’\s](?=\d{3}\b)")
 
 
 class Row(NamedTuple):
@@ -93,15 +94,12 @@ def find_dialect(text: str, path: Path, known: Collection[str]) -> Dialect:
         raise ntb.UserError(f"{path} has no rows of numbers. Expected a table of samples.")
     first = rows[start]
     is_stored = len(first.cells) > 1 and all(folded(cell) in known for cell in first.cells)
-    if is_stored or names_columns(first) or _numbers_the_columns(first):
+    is_headed = any(names_columns(row) and _filled(row) >= full for row in rows[:start])
+    if not is_headed and (is_stored or names_columns(first) or _numbers_the_columns(first)):
         start += not _shares_a_word(first, rows)  # A class may be called "target".
     above = [row for row in rows[:start] if _filled(row) >= max(min(2, full), full - 1)]
     # Beside the names there may be a row of units, or of headings that span several columns.
-    header = max(
-        above,
-        key=lambda row: (names_columns(row), len(set(row.cells) - {""}) >= _filled(row)),
-        default=None,
-    )
+    header = max(above, key=lambda row: (names_columns(row), _distinct_names(row)), default=None)
     if not (rows := rows[start:]):
         raise ntb.UserError(f"{path} has a header, but no samples.")
     return Dialect(separator, _decimal(rows, separator), header, rows, width)
@@ -149,9 +147,14 @@ def _filled(row: Row) -> int:
     return len(row.cells) - row.cells.count("")
 
 
+def _distinct_names(row: Row) -> int:
+    """Count a row's different cells. The first may be empty, above row numbers."""
+    return len(set(row.cells[1:]) - {""})
+
+
 def _are_values(cells: Sequence[list[str]]) -> bool:
     """Return whether at least half of the filled cells are not words, as in data."""
-    kinds = [kind(cell) for own in cells for cell in own if cell]
+    kinds = [kind(_GROUPING.sub("", cell)) for own in cells for cell in own if cell]
     return bool(kinds) and 2 * kinds.count("word") <= len(kinds)
 
 

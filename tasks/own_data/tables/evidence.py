@@ -24,10 +24,14 @@ class Finding(NamedTuple):
 
 def combined(codes: Sequence[Array], rows: int) -> Array:
     """Number the combinations of several columns' codes, in the order of their first rows."""
-    key = np.zeros(rows, np.int64)
+    is_start = np.r_[True, np.zeros(rows - 1, bool)]
     for own in codes:
-        key = pd.factorize(key * (int(own.max()) + 1) + own)[0]
-    return key
+        is_start[1:] |= own[1:] != own[:-1]
+    starts = np.flatnonzero(is_start)
+    key = np.zeros(len(starts), np.int64)
+    for own in codes:
+        key = pd.factorize(key * count(own) + own[starts])[0]
+    return np.repeat(key, np.diff(starts, append=rows))
 
 
 def count(codes: Array) -> int:
@@ -145,6 +149,18 @@ def as_function(values: Floats, target: Floats) -> Finding | None:
     if len(rows) >= 20 and near < far * min(0.3, 30 / len(rows)):
         return Finding("seems to be computed from the target", "doubtful")
     return None
+
+
+def as_sum(values: Floats, targets: Floats) -> Finding | None:
+    """Judge whether values are a weighted sum of several real targets."""
+    rows = thinned(np.flatnonzero(np.isfinite(values) & np.isfinite(targets).all(1)))
+    if not 1 < targets.shape[1] < len(rows) / 4:
+        return None
+    values, terms = values[rows], np.c_[targets[rows], np.ones(len(rows))]
+    errors = values - terms @ np.linalg.lstsq(terms, values)[0]
+    return (
+        Finding("is a sum of the targets", "clear") if errors.std() < values.std() / 1e3 else None
+    )
 
 
 def flows_down(columns: Sequence[Column], inside: Array) -> bool:

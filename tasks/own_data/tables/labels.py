@@ -17,6 +17,7 @@ from .names import folded, stem_and_number
 from .plan import Plan
 from .table import Table
 
+BY_PLACE = "holds few distinct values"
 _MOST_NUMBERED_CLASSES = 20
 _NO_LABEL = ("", "?", "nan", "n/a", "#n/a")
 _LIST = re.compile(r"[;|,]")
@@ -53,16 +54,18 @@ def find_label(table: Table, free: Sequence[Column], is_real: bool) -> tuple[Col
         found, reason = named, "by its name"
     elif classes and not is_real:
         rivals = [c for c in ends if c is free[-1] and _stands_out(c, free)]
+        rivals = [c for c in rivals if not determines(c.codes, classes[0].codes)]
         found, reason = classes + rivals, "the column of words"
     elif is_archive(table) and free and free[0].number == 1:
         found, reason = [free[0]], "the first column, as in the UCR archive"
     else:
-        found, reason = [] if is_real else ends or words[:1], "holds few distinct values"
+        found, reason = [] if is_real else ends or words[:1], BY_PLACE
     if not found:
         raise ntb.UserError(
             f"{table.path}: no column is clearly the label. Name it with --set label_column=NAME, "
             f"or predict the signal's future with --set objective=forecast. {table.listing()}"
         )
+    found = [c for c in found if not any(_names_samples(c, other) for other in found)]
     best = found[0]
     if others := [c for c in found[1:] if not _are_alike(best, c)]:
         raise ntb.UserError(
@@ -94,6 +97,12 @@ def _stands_out(column: Column, free: Sequence[Column]) -> bool:
     """Return whether a column of few whole numbers is unlike the signal beside it."""
     numeric = [c for c in free if c.is_numeric and c is not column]
     return column.kind == "number" and not (numeric and numeric[-1].is_whole)
+
+
+def _names_samples(column: Column, label: Column) -> bool:
+    """Return whether a column has many values, each of which belongs to one class."""
+    is_finer = column.distinct > max(_MOST_NUMBERED_CLASSES, 3 * label.distinct)
+    return is_finer and not column.hint and determines(column.codes, label.codes)
 
 
 def _are_alike(one: Column, other: Column) -> bool:
@@ -129,7 +138,7 @@ def _is_real(table: Table, column: Column) -> bool:
         return False
     values = np.unique(column.values[np.isfinite(column.values)])
     repeats = 2 * len(values) <= len(table)
-    if column.is_whole:
+    if column.is_whole and len(values):
         are_numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
         is_classes = is_archive(table) or (column.hint == "label" and are_numbered)
         if len(values) <= _MOST_NUMBERED_CLASSES or (is_classes and repeats):
@@ -171,7 +180,7 @@ def read_labels(table: Table, columns: Sequence[Column], plan: Plan) -> Labels:
         no_label = (*_NO_LABEL, "na") if columns[0].kind == "number" else _NO_LABEL
         text = columns[0].text.merged(lambda word: "" if word.lower() in no_label else word)
         codes = text.merged(ntb.class_key).codes
-        return Labels(text.codes[:, None], text.words, names, codes, (text.words != "")[text.codes])
+        return Labels(text.codes[:, None], text.words, names, codes, ~text.equals(""))
     table.require_numbers(columns)
     values = np.stack([column.values for column in columns], 1)
     present = ~np.isnan(values).all(1)
@@ -212,7 +221,7 @@ def _read_lists(table: Table, column: Column, names: Sequence[str]) -> Labels:
     for n, word in enumerate(text.words):
         flags[n, [index[ntb.class_key(name)] for name in _listed(word)]] = 1
     codes = np.unique(flags, axis=0, return_inverse=True)[1].ravel()[text.codes]
-    return Labels(flags[text.codes], None, tuple(names), codes, (text.words != "")[text.codes])
+    return Labels(flags[text.codes], None, tuple(names), codes, ~text.equals(""))
 
 
 def is_constant(labels: Labels | None, samples: Array) -> bool:

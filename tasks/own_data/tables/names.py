@@ -15,6 +15,7 @@ _HINTS = {
     rf"|datum|tiempo|fecha|temps|时间|时间戳){_UNIT}",
     "group": r"(subject|subj|speaker|participant|patient|user|person|group|proband|sprecher"
     rf"|teilnehmer|sujeto|paciente|sujet|受试者|被试){_ID}",
+    "calendar": r"year|month|(week)?day|hour|minute|second",
     "session": rf"session{_ID}",
     "fold": rf"fold{_ID}",
     "split": r"split|partition|subset",

@@ -1,7 +1,7 @@
 """How a table is read: settled once from the training file, and stored for later files."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 import neurobench_temporal as ntb
@@ -52,7 +52,7 @@ class Plan:
         return roles
 
     def layout(self) -> dict[str, object]:
-        return {"table": asdict(self)}
+        return {"table": vars(self)}
 
 
 def stored_plan(schema: ntb.Schema) -> Plan:

@@ -9,9 +9,17 @@ import neurobench_temporal as ntb
 
 from ..layout import split_name
 from .column import Column, thinned
-from .evidence import Finding, as_class_code, as_clock, as_function, determines, is_shuffled_clock
+from .evidence import (
+    Finding,
+    as_class_code,
+    as_clock,
+    as_function,
+    as_sum,
+    determines,
+    is_shuffled_clock,
+)
 from .groups import find_group
-from .labels import Labels, find_label, read_labels, settle_objective
+from .labels import BY_PLACE, Labels, find_label, read_labels, settle_objective
 from .options import is_row_number, read_options, span
 from .plan import Plan
 from .sequences import Rows, arrange, is_per_step, label_changes, name_of, single_rows
@@ -38,10 +46,13 @@ class Roles:
 
     def __init__(self, table: Table, reading: ntb.Reading) -> None:
         self.table, self.reading = table, reading
+        if len(table) == 1:
+            raise ntb.UserError(f"{table.path} has one row, which is too little to learn from.")
         self.asked = read_options(table, reading)
         self.plan = Plan([column.name for column in table.columns], table.has_header)
         self.plan.objective = reading.objective
         self.is_forecast = reading.objective == "forecast"
+        self.continuous = reading.windowed or self.is_forecast
         self.reasons: dict[str, str] = {}
         named = self.asked.named()
         self.free = dict.fromkeys(column for column in table.columns if column not in named)
@@ -65,6 +76,9 @@ class Roles:
             self.reasons[column.name] = reason
 
     def _take_plain_columns(self) -> None:
+        calendar = [c for c in examined(list(self.free)) if c.hint == "calendar" and c.is_whole]
+        for column in calendar if self.continuous and len(calendar) > 1 else ():
+            self._take(column, "is part of a date")
         for column in examined(list(self.free)):
             if is_row_number(self.table, column):
                 self._take(column, "row numbers")
@@ -114,7 +128,7 @@ class Roles:
 
     def _take_shape(self) -> None:
         table, plan, asked = self.table, self.plan, self.asked
-        continuous = self.reading.windowed or self.is_forecast
+        continuous = self.continuous
         shape = ShapeFinder(
             table, asked, list(self.free), self.labels, self.split, continuous
         ).find()
@@ -133,22 +147,33 @@ class Roles:
             plan.time, plan.day_first = shape.time.name, shape.times.day_first
         if self.labels:
             plan.per_step = is_per_step(self.labels, self.rows, continuous)
-            if not (continuous or self.reading.objective):
-                self._refuse_stray_label(self.labels)
+            if plan.per_step and not self.reading.objective:
+                self._refuse_doubtful_step_labels(self.labels, continuous)
         self._take_channels()
 
-    def _refuse_stray_label(self, labels: Labels) -> None:
-        """Refuse a label that changes in very few samples, which is more likely a slip."""
+    def _refuse_doubtful_step_labels(self, labels: Labels, continuous: bool) -> None:
+        """Refuse a label that may be a switch, or whose few changes are more likely slips."""
+        label = self.table.by_name[self.plan.labels[0]]
+        if self.reasons.get(label.name) == BY_PLACE and not (continuous and label.is_steady):
+            raise ntb.UserError(
+                f"{self.table.path}: {label} changes within samples, so it could be a signal or "
+                f"a label at each step. Name the label, as in --set label_column={label.flag}."
+            )
         here, there = label_changes(labels, self.rows)
         samples = len(self.rows.starts)
-        if labels.words is None or samples < 4 or not 0 < len(here) <= max(2, samples / 25):
+        if continuous:
+            is_lone = np.bincount(labels.codes) == 1
+            slips = is_lone[labels.codes[here]] | is_lone[labels.codes[there]]
+            here, there = here[slips], there[slips]
+        elif samples < 4 or len(here) > max(2, samples / 25):
             return
-        name = name_of(self.keys, here[:1])[0] if self.keys else ""
+        if labels.words is None or not len(here):
+            return
+        which = f"sample {name_of(self.keys, here[:1])[0]!r}" if self.keys else "the recording"
         raise ntb.UserError(
-            f"{self.table.place(here[0])}: sample {name!r} has the label "
-            f"{labels.at(here)[0, 0]!r} here and {labels.at(there)[0, 0]!r} on line "
-            f"{self.table.lines[there[0]]}, and most samples have one label. Correct it, or "
-            "learn a label at each step with --set objective=classify."
+            f"{self.table.place(here[0])}: {which} has the label {labels.at(here)[0, 0]!r} here "
+            f"and {labels.at(there)[0, 0]!r} on line {self.table.lines[there[0]]}, which looks "
+            "like a slip. Correct it, or learn a label at each step with --set objective=classify."
         )
 
     def _leave_out(self, columns: Sequence[Column], reason: str) -> None:
@@ -188,7 +213,7 @@ class Roles:
             self.free |= dict.fromkeys(self.asked.labels)
         self.keys = self.asked.samples or [c for c in examined(list(self.free)) if _is_id(c)][:1]
         self.plan.samples = [column.name for column in self.keys]
-        hinted = [c for c in examined(list(self.free)) if c.hint and c.hint != "label"]
+        hinted = [c for c in examined(list(self.free)) if c.hint not in ("", "label", "target")]
         self._leave_out(hinted, "describes the sample, by its name")
         steps = [c for c in self.free if c.is_numeric or c.kind == "missing"]
         if series := numbered(steps):
@@ -274,6 +299,7 @@ class Roles:
         if labels and (steps or self.plan.per_step):
             if self.plan.objective == "regress":
                 found += [as_function(values, target) for target in labels.values.T]
+                found.append(as_sum(values, labels.values))
             else:
                 found.append(as_class_code(column, labels.codes, np.flatnonzero(labels.present)))
         if steps and _is_apart(column, steps):
@@ -281,6 +307,12 @@ class Roles:
         if not steps and column.is_whole and not isinstance(self.rows.order, slice):
             in_file = as_clock(values, np.ones_like(inside))  # Numbered after a shuffle.
             found.append(in_file if in_file and in_file.strength == "clear" else None)
+        if (
+            not steps
+            and column.is_steady
+            and 2 < column.distinct == column.runs <= len(values) / 10
+        ):
+            found.append(Finding("never returns to a value, as an identifier does", "doubtful"))
         ranked = ("clear", "doubtful", "weak")
         return min(filter(None, found), key=lambda own: ranked.index(own.strength), default=None)
 
@@ -345,5 +377,5 @@ def _is_apart(column: Column, steps: Sequence[Column]) -> bool:
         and 2 * sum(c.is_whole for c in others) < len(others)
     ):
         return True
-    sizes = [np.abs(np.nan_to_num(c.values[:999])).max() for c in others]
-    return bool(np.abs(column.values[:999]).min() > 1000 * np.median(sizes) > 0)
+    sizes = [np.abs(np.nan_to_num(c.values[:999], posinf=0, neginf=0)).max() for c in others]
+    return bool(np.abs(column.values[:999]).min() / 1000 > np.median(sizes) > 0)

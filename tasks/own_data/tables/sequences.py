@@ -59,9 +59,14 @@ def single_rows(table: Table) -> Rows:
 def key_codes(table: Table, keys: Sequence[Column]) -> Array:
     """Number the combinations of the key columns' cells, as they were written."""
     for column in keys:
-        if (row := column.text.first(lambda cell: not cell)) is not None:
-            raise ntb.UserError(f"{table.place(row)}: a value is missing in {column}. Fill it in.")
+        _require_filled(table, column)
     return combined([column.text.codes for column in keys], len(table))
+
+
+def _require_filled(table: Table, column: Column) -> None:
+    if (empty := column.text.equals("")).any():
+        place = table.place(int(empty.argmax()))
+        raise ntb.UserError(f"{place}: a value is missing in {column}. Fill it in.")
 
 
 def name_of(keys: Sequence[Column], rows: Array) -> list[str]:
@@ -144,6 +149,9 @@ def row_inputs(table: Table, channels: Sequence[Sequence[Column]]) -> list[Array
 def label_changes(labels: Labels, rows: Rows) -> tuple[Array, Array]:
     """Return the rows whose label differs from the sequence's last one, and the rows of those."""
     present = labels.present[rows.order]
+    if present.all():
+        found = np.flatnonzero(rows.inside & (np.diff(labels.codes[rows.order]) != 0))
+        return rows.indices[found + 1], rows.indices[found]
     sequence = np.cumsum(np.r_[0, ~rows.inside])[present]
     labelled = rows.indices[present]
     found = np.flatnonzero((np.diff(labels.codes[labelled]) != 0) & (np.diff(sequence) == 0))
@@ -189,5 +197,5 @@ def targets(table: Table, labels: Labels, rows: Rows, plan: Plan, is_new: bool) 
 
 def sequence_words(table: Table, column: Column, rows: Rows) -> list[str]:
     """Return the cell that all rows of each sequence share in a column."""
-    key_codes(table, [column])
+    _require_filled(table, column)
     return list(column.text.at(rows.firsts))

@@ -61,7 +61,8 @@ def examined(columns: Sequence[Column]) -> list[Column]:
     if len(columns) <= _EXAMINED:
         return list(columns)
     ends = {*columns[:8], *columns[-8:]}
-    return [c for c in columns if c in ends or not _is_step(c)]
+    are_whole = columns[len(columns) // 2].is_whole and columns[len(columns) // 3].is_whole
+    return [c for c in columns if c in ends or not _is_step(c) or (c.is_whole and not are_whole)]
 
 
 def _is_step(column: Column) -> bool:
@@ -83,8 +84,11 @@ class ShapeFinder:
     ) -> None:
         self.table, self.asked, self.labels, self.split = table, asked, labels, list(split)
         self.continuous = continuous
+        self._numbered: tuple[tuple[Column, ...], Array] = (), np.zeros(len(table), np.int64)
         self.free = [c for c in examined(free) if c.kind != "missing"]
-        self.hinted = [c for c in examined([*free, *asked.inputs]) if c.hint]
+        self.hinted = [
+            c for c in examined([*free, *asked.inputs]) if c.hint not in ("", "calendar")
+        ]
         self.values = asked.inputs or [c for c in free if c.is_numeric and c not in self.hinted]
         self.series = numbered(self.values)
         self.names_steps = self._names_steps()
@@ -117,8 +121,12 @@ class ShapeFinder:
         return Shape(self.keys, self.time, self.times, cut)
 
     def _key(self, *more: Array) -> Array:
-        columns = [*self.split, *self.keys]
-        return combined([*(c.text.codes for c in columns), *more], len(self.table))
+        """Number the samples that the keys give so far, divided further by `more` codes."""
+        columns = (*self.split, *self.keys)
+        if self._numbered[0] != columns:
+            self._numbered = columns, combined([c.text.codes for c in columns], len(self.table))
+        key = self._numbered[1]
+        return combined([key, *more], len(key)) if more else key
 
     def _repeats(self, codes: Array) -> bool:
         return 3 * count(codes) <= 2 * len(codes)
@@ -128,6 +136,9 @@ class ShapeFinder:
         lengths = [len(own) for own in self.series.values()]
         if len(lengths) == 1:
             stem = next(iter(self.series))
+            if not stem and self.continuous:  # pandas numbers channels in the same way.
+                inside = np.ones(len(self.table) - 1, bool)
+                return not (any(map(_is_named, self.free)) or flows_down(self.values, inside))
             return hint(stem) in ("time", "row") or "lag" in folded(stem)
         titles = [c.title for c in self.values]
         are_times = len(titles) > 3 and all(t.replace(".", "", 1).isdecimal() for t in titles)
@@ -210,6 +221,8 @@ class ShapeFinder:
             if self._divides(column, column.changes & ~edges, breaks, edges):
                 self.keys.append(column)
                 key = finer
+            elif self.continuous and breaks is not None and not self.keys:
+                self._refuse_blocks(column)
         for column in [c for c in self.keys if c not in named]:
             self.keys.remove(column)
             if count(self._key()) < count(key):
@@ -217,6 +230,18 @@ class ShapeFinder:
         if not self.has_sample_name and not self.names_steps:
             self._add_scattered_key()
         self.keys.sort(key=lambda column: column.number)
+
+    def _refuse_blocks(self, column: Column) -> None:
+        """Ask about long blocks through which the time runs on, as these may be people."""
+        is_long = 2 < column.distinct == column.runs <= len(self.table) / 20 and column.is_whole
+        if self.labels and is_long and not self.asked.no_group and not self.names_steps:
+            if determines(self.labels.codes, column.codes):
+                return
+            raise ntb.UserError(
+                f"{self.table.path}: {column} divides the recording into blocks. If they are "
+                f"people or sessions, keep them apart with --set group_column={column.flag}. "
+                "If not, use --set group_column=none."
+            )
 
     def _divides(self, column: Column, at: Array, breaks: Array | None, edges: Array) -> bool:
         """Return whether a column's changes `at` these rows start samples, unlike a signal's."""
@@ -297,7 +322,7 @@ class ShapeFinder:
             if self.has_sample_name:
                 raise self._either_way()
             return False
-        flows = flows_down(values, self._inside())
+        flows = flows_down(values, self._inside()) or (not is_nameless and self._label_alternates())
         is_many = is_nameless and len(values) >= _MANY_STEPS
         if is_many and not (flows or is_named or (is_real and is_local)):
             if self.table.has_header and self.continuous:
@@ -319,6 +344,11 @@ class ShapeFinder:
             raise self._either_way()
         return True
 
+    def _label_alternates(self) -> bool:
+        """Return whether the classes take turns in long stretches, as in a continuous log."""
+        codes = self.labels.codes if self.labels else np.zeros(1, int)
+        return 2 * count(codes) <= np.count_nonzero(np.diff(codes)) + 1 <= len(codes) / 10
+
     def _refuse_doubtful_time(self) -> None:
         """Refuse a time that the values do not bear out, or whose direction is not known."""
         time, key = self.time, self._key()
@@ -336,6 +366,7 @@ class ShapeFinder:
                 doubt = "is named like a time, but goes up and down"
         elif time.is_whole and not (self.has_sample_name or self.asked.samples):
             is_transposed = is_constant(self.labels, time.codes) and self._repeats(time.codes)
+            is_transposed = is_transposed and bool(self.labels and self.labels.words is not None)
             if self.keys and is_transposed and not is_constant(self.labels, key):
                 raise ntb.UserError(
                     f"{self.table.path}: the label follows {time}, which could name the samples "
@@ -352,7 +383,7 @@ class ShapeFinder:
         """Refuse steps that nothing divides into sequences."""
         if self.continuous or self.keys or self._restarts() is not None:
             return
-        cause = f"{self.time} is a clock" if self.time else "each row continues the one before"
+        cause = f"{self.time} is a clock" if self.time else "the rows continue one another"
         raise ntb.UserError(
             f"{self.table.path}: {cause}, so each row seems to be one step. Add a column `sample` "
             "that says which sequence a row belongs to, name such columns with --set "

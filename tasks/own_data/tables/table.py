@@ -24,7 +24,6 @@ from .dialect import Dialect, at_edges, ends_rows_with_semicolons, find_dialect,
 from .names import folded, hint
 
 _MEMORY_PER_BYTE = 10
-_MISSING = sorted({form for word in MISSING for form in (word, word.upper())} | {"NaN", "None"})
 _SUMMARIES = ("total", "totals", "sum", "mean", "average", "summe", "gesamt", "合计", "总计")
 
 
@@ -140,6 +139,9 @@ class _Parser:
         self.first_line = dialect.rows[0].line
         # pandas does not check the first row of each block for extra cells: a spare column does.
         self.slots = max(len(row.cells) for row in dialect.rows) + 1
+        # Other spellings make pandas give text, which is slower to read but means the same.
+        seen = {cell for row in dialect.rows for cell in row.cells[-3:] if cell.lower() in MISSING}
+        self.missing = sorted({"", "NaN", *seen})
         self.kept: Array | slice = slice(None)
         self.lines = np.empty(0, np.int64)
 
@@ -158,8 +160,7 @@ class _Parser:
         for n in texts:
             parsed[n] = _text(parsed[n])
         self._choose_rows(parsed, titles, extra)
-        filled = [not _is_empty(parsed[n])[self.kept].all() for n in range(width)]
-        used = [n for n in range(width) if titles[n] or filled[n]]
+        used = [n for n in range(width) if titles[n] or not _is_empty(parsed[n])[self.kept].all()]
         if not dialect.header:  # Without names, an empty column between others is a missing value.
             used = list(range(used[0], used[-1] + 1))
         columns, seen = [], Counter[str]()
@@ -193,9 +194,9 @@ class _Parser:
         rows = [row.cells for row in self.dialect.rows if len(row.cells) >= len(titles)]
         for n in at_edges(len(titles)):
             own = [row[n] for row in rows]
-            repeats = 2 * len(set(own)) <= len(own)
             is_words = any(cells.kind(cell) not in ("number", "missing") for cell in own[:20])
-            is_codes = repeats and (n < 4 or n >= len(titles) - 4) and "".join(own).isdecimal()
+            repeats = (2 if n in (0, len(titles) - 1) else 8) * len(set(own)) <= len(own)
+            is_codes = repeats and min(n, len(titles) - 1 - n) < 4 and "".join(own).isdecimal()
             if is_words or is_codes or hint(titles[n]) in ("sample", "group"):
                 texts.append(n)
         return texts
@@ -217,7 +218,7 @@ class _Parser:
                     index_col=False,
                     usecols=texts if only else None,
                     dtype=dict.fromkeys(texts, object),
-                    na_values={n: _MISSING if n < width else [""] for n in numbers},
+                    na_values={n: self.missing if n < width else [""] for n in numbers},
                     keep_default_na=False,
                     skipinitialspace=True,
                     skip_blank_lines=False,
@@ -245,12 +246,12 @@ class _Parser:
         """Find each row's line, refuse ragged rows, and pass over empty rows and headers."""
         width = self.dialect.width
         count = len(_is_empty(parsed[0]))
-        breaks = np.zeros(count, np.int64)
+        lines, breaks = np.arange(self.first_line, self.first_line + count), np.zeros(count, int)
         if b'"' in self.data:
             for own in parsed.values():
                 if isinstance(own, Text):
                     breaks += np.array([word.count("\n") for word in own.words])[own.codes]
-        lines = np.arange(self.first_line, self.first_line + count) + breaks.cumsum() - breaks
+            lines += breaks.cumsum() - breaks
         for n, filled in reversed(list(enumerate(extra, width + 1))):
             if filled.any():
                 raise self._ragged(lines[filled.argmax()], n)
@@ -291,9 +292,7 @@ def _text(parsed: Array) -> Text:
 
 
 def _is_empty(parsed: Text | Array) -> Array:
-    empty: Array = (
-        (parsed.words == "")[parsed.codes] if isinstance(parsed, Text) else np.isnan(parsed)
-    )
+    empty: Array = parsed.equals("") if isinstance(parsed, Text) else np.isnan(parsed)
     return empty
 
 
@@ -302,7 +301,7 @@ def _rows_like(parsed: Mapping[int, Any], row: Sequence[str]) -> Array:
     alike = np.ones(len(_is_empty(parsed[0])), bool)
     for n, cell in enumerate(row):
         if isinstance(own := parsed[n], Text):
-            alike &= (own.words == cell)[own.codes]
+            alike &= own.equals(cell)
         else:
             alike &= own == cells.value(cell) if cell else np.isnan(own)
         if not alike.any():
