@@ -347,6 +347,26 @@ def test_a_continuous_recording_needs_a_window(read, flags):
     assert (shapes(found), found.per_step) == ((1, {(N * T, 2)}), True)
 
 
+@pytest.mark.parametrize("people", [np.arange(10), np.argsort(noise(10))], ids=["sorted", "mixed"])
+def test_blocks_in_a_continuous_recording_may_be_people(read, flags, people):
+    table = steps(sek=ROW / 50, wer=people[SAMPLE // 4]).drop(columns="sample")
+    found = read(table, windowed=True, **flags(table, "'wer'", windowed=True)[0])
+    assert (shapes(found), found.groups) == ((10, {(4 * T, 2)}), list(map(str, people)))
+
+
+def test_a_lone_label_in_a_continuous_recording_is_a_slip(flags):
+    table = steps().assign(label=np.where(ROW == 30, "wlak", WORD[CLASS][SAMPLE]))
+    assert flags(table, "line 32: .*'wlak'", windowed=True) == [{"objective": "classify"}]
+
+
+def test_numbered_columns_of_a_forecast_are_channels_and_the_calendar_is_none(read):
+    table = pd.DataFrame(noise((N * T, 4)).cumsum(0).round(3))
+    calendar = {"day": ROW // 24 + 1, "hour": ROW % 24}
+    for times in ({"date": dates("%Y-%m-%d %H:%M")}, calendar):
+        found = read(table.assign(**times), objective="forecast", windowed=True)
+        np.testing.assert_array_equal(found.inputs, [table])
+
+
 def test_a_table_may_list_sounds(read, tmp_path):
     (tmp_path / "clips").mkdir()
     for n in range(8):

@@ -108,6 +108,11 @@ class Column:
         kind = counts.most_common(1)[0][0]
         return "word" if kind == "truth" and counts[kind] < 0.9 * counts.total() else kind
 
+    def first_stray(self) -> int | None:
+        """Return the first row that is not missing, and holds no number or no truth value."""
+        allowed = ("truth" if self.kind == "truth" else "number", "missing")
+        return self.text.first(lambda cell: cells.kind(cell) not in allowed)
+
     @property
     def is_numeric(self) -> bool:
         return self.kind in ("number", "truth")

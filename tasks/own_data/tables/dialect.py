@@ -38,7 +38,8 @@ class Dialect(NamedTuple):
 
 def opening(data: bytes) -> str:
     """Return the first lines of a file."""
-    lines, size = [], 0
+    lines: list[bytes] = []
+    size = 0
     for line in io.BytesIO(data):
         if len(lines) >= (_FEWEST_LINES if size > _MOST_BYTES else _MOST_LINES):
             break

@@ -183,7 +183,7 @@ def read_labels(table: Table, columns: Sequence[Column], plan: Plan) -> Labels:
         return Labels(text.codes[:, None], text.words, names, codes, ~text.equals(""))
     table.require_numbers(columns)
     values = np.stack([column.values for column in columns], 1)
-    present = ~np.isnan(values).all(1)
+    present = np.asarray(~np.isnan(values).all(1))
     is_real = plan.objective in ("regress", "forecast")
     wrong = np.isinf(values) if is_real else ~np.isnan(values) & (values != 0) & (values != 1)
     if wrong.any():

@@ -23,7 +23,8 @@ from .labels import BY_PLACE, Labels, find_label, read_labels, settle_objective
 from .options import is_row_number, read_options, span
 from .plan import Plan
 from .sequences import Rows, arrange, is_per_step, label_changes, name_of, single_rows
-from .shape import ShapeFinder, examined, numbered
+from .series import by_channel, examined, is_apart, numbered
+from .shape import ShapeFinder
 from .table import Table
 
 _OTHER_PARTS = {
@@ -225,7 +226,7 @@ class Roles:
         self._leave_out(others, "is no step of the sequence")
         inputs = self._inputs(steps, steps)
         self._require(inputs)
-        self.plan.inputs = self._by_channel(inputs)
+        self.plan.inputs = by_channel(self.table, inputs)
 
     def _numeric(self) -> list[Column]:
         """Leave out the columns of words and dates, and return the others."""
@@ -247,7 +248,7 @@ class Roles:
         if self.asked.inputs:
             for column in columns:
                 self._take(column, "is not in input_columns")
-                if not self.rows.varies(column).any() and _is_apart(column, self.asked.inputs):
+                if not self.rows.varies(column).any() and is_apart(column, self.asked.inputs):
                     self.attributes.append(column)
             return _in_order(set(self.asked.inputs))
         self.table.require_numbers(columns)
@@ -266,7 +267,7 @@ class Roles:
         for column, found in doubts.items():
             is_outer = not kept or not kept[0].number < column.number < kept[-1].number
             is_step = column in steps and not (is_single and is_outer)
-            if found.strength != "clear" or (is_step and not _is_apart(column, steps)):
+            if found.strength != "clear" or (is_step and not is_apart(column, steps)):
                 without = f", or leave it out with --set input_columns={span(kept)}" if kept else ""
                 raise ntb.UserError(
                     f"{self.table.path}: {column} {found.reason}, so it may be no signal, and a "
@@ -280,7 +281,7 @@ class Roles:
         self, column: Column, steps: Sequence[Column], found: Finding | None
     ) -> bool:
         """Return whether a column among the steps holds codes or numbers of samples instead."""
-        if not (column.is_whole and _is_apart(column, steps)):
+        if not (column.is_whole and is_apart(column, steps)):
             return False
         if found and found.strength == "clear" and not column.is_steady:
             return False
@@ -302,7 +303,7 @@ class Roles:
                 found.append(as_sum(values, labels.values))
             else:
                 found.append(as_class_code(column, labels.codes, np.flatnonzero(labels.present)))
-        if steps and _is_apart(column, steps):
+        if steps and is_apart(column, steps):
             found.append(Finding("is unlike the other steps", "doubtful"))
         if not steps and column.is_whole and not isinstance(self.rows.order, slice):
             in_file = as_clock(values, np.ones_like(inside))  # Numbered after a shuffle.
@@ -328,22 +329,6 @@ class Roles:
             f"{remedy or self.table.listing()}"
         )
 
-    def _by_channel(self, inputs: Sequence[Column]) -> dict[str, list[str]]:
-        series = numbered(inputs)
-        if sum(map(len, series.values())) < len(inputs):
-            series = {"": list(inputs)}
-        lengths = sorted({len(own) for own in series.values()})
-        if len(lengths) > 1 or lengths[0] < len(series):
-            raise ntb.UserError(
-                f"{self.table.path}: the header seems to name {len(series)} channels, with "
-                f"{' or '.join(map(str, lengths))} steps. Give all channels the same steps, named "
-                "as in x_0, x_1, …, y_0, y_1, …, or choose columns with --set input_columns=A..B."
-            )
-        return {
-            stem if len(series) > 1 else "value": [column.name for column in own]
-            for stem, own in series.items()
-        }
-
     def _take_group(self) -> None:
         if self.asked.group or self.asked.no_group:
             self.plan.group = "".join(column.name for column in self.asked.group)
@@ -364,18 +349,3 @@ def _is_id(column: Column) -> bool:
 
 def _is_class_code(column: Column, classes: np.typing.NDArray[np.int64]) -> bool:
     return 2 * classes.max() < len(classes) and determines(classes, column.codes)
-
-
-def _is_apart(column: Column, steps: Sequence[Column]) -> bool:
-    """Return whether a column is whole where the steps are not, or far larger than they are."""
-    others = [c for c in steps[:: max(1, len(steps) // 9)] if c is not column and c.is_numeric]
-    if len(others) < 2 or column.runs == 1 or np.mean(np.isnan(column.values[:99])) > 0.5:
-        return False
-    if (
-        column.is_whole
-        and len(column.values) >= 8
-        and 2 * sum(c.is_whole for c in others) < len(others)
-    ):
-        return True
-    sizes = [np.abs(np.nan_to_num(c.values[:999], posinf=0, neginf=0)).max() for c in others]
-    return bool(np.abs(column.values[:999]).min() / 1000 > np.median(sizes) > 0)

@@ -70,8 +70,7 @@ class Table:
         for column in columns:
             if not column.is_text:
                 continue
-            allowed = ("truth" if column.kind == "truth" else "number", "missing")
-            if (row := column.text.first(lambda c, a=allowed: cells.kind(c) not in a)) is not None:  # type: ignore[misc]
+            if (row := column.first_stray()) is not None:
                 raise ntb.UserError(
                     f"{self.place(row)}: found {column.text.at(row)[:40]!r}, not a number, in "
                     f"{column}. Write a plain number, with no unit and no grouping of thousands."
@@ -207,18 +206,19 @@ class _Parser:
             stream.readline()
         separator, width = self.dialect.separator, self.dialect.width
         numbers = set() if only else set(range(self.slots)) - set(texts)
+        missing: dict[Any, list[str]] = {n: self.missing if n < width else [""] for n in numbers}
         try:
             with warnings.catch_warnings(action="ignore"):  # Of mixed types, which are read again.
-                frame: pd.DataFrame = pd.read_csv(  # type: ignore[call-overload]
+                frame: pd.DataFrame = pd.read_csv(
                     stream,
                     sep=r"\s+" if separator == " " else separator,
                     decimal=self.dialect.decimal,
                     header=None,
                     names=range(self.slots - 1 if only else self.slots),
                     index_col=False,
-                    usecols=texts if only else None,
+                    usecols=np.array(texts) if only else None,
                     dtype=dict.fromkeys(texts, object),
-                    na_values={n: self.missing if n < width else [""] for n in numbers},
+                    na_values=missing,
                     keep_default_na=False,
                     skipinitialspace=True,
                     skip_blank_lines=False,

@@ -64,7 +64,7 @@ def read_times(table: Table, column: Column, day_first: bool | None = None) -> T
     if day_first is not None:
         return readings[not day_first]
     orders = [np.argsort(times.values, kind="stable") for times in readings]
-    if np.array_equal(*orders) and np.array_equal(*breaks):
+    if np.array_equal(orders[0], orders[1]) and np.array_equal(breaks[0], breaks[1]):
         return Times(readings[0].values)
     row = int((readings[0].values != readings[1].values).argmax())
     raise ntb.UserError(
