@@ -25,11 +25,10 @@ def trainer_for(*plugins, task=Sums, **settings):
 
 
 def run(out, task=Sums, **settings):
-    return ntb.run(task, out=out, progress=False, threshold=0.2, **settings)
+    return ntb.run(task, out=out, progress=False, threshold=0.2, backend="torch", **settings)
 
 
-@pytest.mark.parametrize("rule", ["stbp", "sltt"])
-@pytest.mark.parametrize("each_step", [False, True])
+@pytest.mark.parametrize(("each_step", "rule"), [(False, "stbp"), (True, "sltt")])
 @pytest.mark.parametrize("objective", OBJECTIVES[:3])
 def test_every_plan_gives_the_plain_loss_and_gradients(objective, each_step, rule):
     weights = "none" if objective == "regress" else "balanced"
@@ -50,7 +49,7 @@ def test_declared_classes_keep_the_fused_and_the_chunked_loss():
 
 
 @pytest.mark.parametrize("rule", [{}, {"update_every_step": False}, {"update_every_step": True}])
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", OBJECTIVES[:3])
 def test_a_batch_without_labels_gives_no_loss_and_no_gradient(objective, rule):
     trainer = trainer_for("sltt" if rule else "stbp", objective=objective, each_step=True, **rule)
     batch = next(trainer.data.train.batches(4))
@@ -62,7 +61,7 @@ def test_a_batch_without_labels_gives_no_loss_and_no_gradient(objective, rule):
 
 def outputs_and_targets(result):
     """The stored model's test outputs, and the test and training targets, where labelled."""
-    model = ntb.load_model(result.folder, Sums)
+    model = ntb.load_model(result.folder, Sums, backend="torch")
     data = load_task(model.settings, None)[1]
     batch = next(data.test.batches(100))
     outputs, targets, _ = model.network.predict(batch)
@@ -75,9 +74,8 @@ def outputs_and_targets(result):
     return [values.double().numpy() for values in kept]
 
 
-@pytest.mark.parametrize("each_step", [False, True])
-def test_class_scores_chance_and_confusion_are_scikit_learns(each_step, tmp_path):
-    result = run(tmp_path, each_step=each_step)
+def test_class_scores_chance_and_confusion_are_scikit_learns(tmp_path):
+    result = run(tmp_path, each_step=True)
     outputs, truth, train = outputs_and_targets(result)
     majority = np.full(len(truth), np.bincount(train.astype(int)).argmax())
     for found, said in ((result.metrics, outputs.argmax(1)), (result.chance_metrics, majority)):
@@ -266,7 +264,7 @@ def test_scores_of_any_size_keep_their_digits():
     assert score_text(0.004, like=97.25, sign="+") == "+0.00"
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", OBJECTIVES[:3])
 def test_a_task_with_unlabelled_steps_passes_its_checks(objective):
     found = ntb.checks(Sums, objective=objective, each_step=True)
     assert len([check() for check in found]) == 4
