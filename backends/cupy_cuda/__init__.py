@@ -43,7 +43,7 @@ class CupyCuda(ntb.Backend):
             if tensor.device != x.device:
                 return f"its input is on {x.device}, and a parameter on {tensor.device}"
         try:
-            return compiler.kernel_refusal(self, layer, x)
+            return compiler.kernel_refusal(self, layer, x, tried=layer.backend != self.name)
         except (ImportError, OSError) as error:
             return f"CuPy does not load: {str(error).strip()}"
 

@@ -87,7 +87,7 @@ def _numba_cache_in(folder: Path) -> Iterator[None]:
 
 @functools.cache
 def _warn_once(folder: Path) -> None:
-    logging.getLogger(ntb.__name__).warning(
+    logging.getLogger("neurobench_temporal").warning(
         "Cannot keep kernels in %s, so every process compiles them anew. "
         "Set NTB_CACHE_DIR to a writable folder.",
         folder,

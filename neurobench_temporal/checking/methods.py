@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..base.errors import Incompatible
 from ..base.snapshot import undoing
-from ..compiler.cache import FAILED_TRIAL
 from ..contracts.shortcuts import lapse
 from ..energy import estimate_energy
 from ..layers.agreement import coarse, coarsen_weights, difference, disagreement
@@ -63,7 +62,6 @@ def backends_agree_with_the_plain_loop(subject: Subject) -> str:
                 fault = disagreement(layer, name, like.device)
             except Refused as refusal:
                 notes |= dict.fromkeys(refusal.args if backend.priority > 0 else ())
-                require(FAILED_TRIAL not in str(refusal), f"{refusal.args[0]}.")
                 continue
             require(not fault, f"On {name}, in a {_form(layer)} layer, {fault}.")
             notes[name] = None

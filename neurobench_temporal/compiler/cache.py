@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.devices import isolated
 from ..base.snapshot import Opaque
 from ..contracts.backend import Backend
-from ..layers.agreement import trial
+from ..layers.agreement import FAILED_TRIAL, trial
 from ..layers.layer import SpikingLayer
 from ..layers.placement import unplaced
 from .ir import Unsupported
@@ -18,9 +18,8 @@ from .program import Program
 from .purity import Impure, Reads, Watcher, require_same
 from .trace import TRACE_BATCH, ExampleStep
 
-FAILED_TRIAL = "its kernel failed a trial against the plain loop"
 _KEPT_PER_LAYER = 4
-_OTHER_BATCH = 5
+_OTHER_BATCH = 2
 _verdicts: dict[Any, str | None] = {}
 """The outcome of each kernel's trial. Layers with the same kernel share one."""
 
@@ -96,13 +95,26 @@ def _pure_step(
     try:
         if step is None:
             with torch.inference_mode(False):
-                step = _PureStep(layer, torch.empty(0, device=device, dtype=dtype))
+                step = _observed(layer, torch.empty(0, device=device, dtype=dtype), batch)
             kept[:] = [step, *kept[: _KEPT_PER_LAYER - 1]]
         step.require_batch(batch or TRACE_BATCH)
     except Impure as error:
         layer.programs[impure] = str(error)
         raise
     return step
+
+
+def _observed(layer: SpikingLayer, like: Tensor, batch: int | None) -> _PureStep:
+    try:
+        return _PureStep(layer, like)
+    except Unsupported:
+        raise
+    except Exception as error:
+        # A step that fails on the caller's batch too is wrong, and the plain loop is no way out.
+        ExampleStep(layer, like, Reads(), batch or TRACE_BATCH).observe()
+        raise Impure(
+            f"its step fails on another batch size, or without gradients: {error}"
+        ) from None
 
 
 def _program(step: _PureStep) -> Program:
@@ -119,28 +131,32 @@ def compile_layer(layer: SpikingLayer, device: torch.device) -> Program:
     return _program(_pure_step(layer, device, torch.float32))
 
 
-def kernel_refusal(backend: Backend, layer: SpikingLayer, x: Tensor) -> str | None:
+def kernel_refusal(
+    backend: Backend, layer: SpikingLayer, x: Tensor, *, tried: bool = True
+) -> str | None:
     """Say why a backend that renders programs cannot run this layer on x [T, B, ...], or None.
 
-    The step must compile, must not depend on the batch size, and its kernel must pass one trial
-    against the plain loop. An empty `x` only asks whether the step compiles.
+    The step must compile, must not depend on the batch size, and, if `tried`, its kernel must
+    pass one trial against the plain loop. An empty `x` only asks whether the step compiles.
     """
     try:
         step = _pure_step(layer, x.device, torch.float32, x.shape[1] if x.numel() else None)
         _program(step)
-        if x.numel() and backend not in step.verdicts:
+        if not (tried and x.numel()):
+            return None
+        if backend not in step.verdicts:
             kernel = (backend, backend.source(layer), step.graph)
             if kernel not in _verdicts:
-                _verdicts[kernel] = _trial(layer, backend, x.device)
+                _verdicts[kernel] = _trial(layer, backend, x)
             step.verdicts[backend] = _verdicts[kernel]
     except Unsupported as error:
         return str(error)
-    return step.verdicts.get(backend)
+    return step.verdicts[backend]
 
 
-def _trial(layer: SpikingLayer, backend: Backend, device: torch.device) -> str | None:
+def _trial(layer: SpikingLayer, backend: Backend, x: Tensor) -> str | None:
     try:
-        fault = trial(layer, backend, device)
+        fault = trial(layer, backend, x.device, max(TRACE_BATCH, x.shape[1]))
     except Exception as error:
         fault = f"{type(error).__name__}: {error}"
     return fault and f"{FAILED_TRIAL}: {fault}"

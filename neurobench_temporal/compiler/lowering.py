@@ -20,6 +20,7 @@ from .operators import RULES
 from .trace import Trace
 from .zero_gradients import ZeroGradients
 
+_BOUNDED = {"sigmoid", "tanh"}
 _REARRANGEMENTS = {
     *("view", "_unsafe_view", "expand", "squeeze", "unsqueeze", "t", "transpose", "permute"),
     *("select", "slice", "split", "split_with_sizes", "unbind", "getitem", "flip", "roll"),
@@ -279,7 +280,7 @@ class Lowering:
             value = rule(*args, **kwargs)
             if operation.meta["val"].dtype == torch.bool and not value.is_comparison:
                 return value.apply(Op.NE, 0)
-            if name_of(operation) in ("sigmoid", "tanh"):
+            if name_of(operation) in _BOUNDED:
                 self.zero_gradients.finite[value] = True
             return self.zero_gradients.guarded(value)
 

@@ -1,8 +1,10 @@
 """Records a layer's step, and the backward step that PyTorch derives from it, as one graph."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -87,12 +89,10 @@ class ExampleStep:
 
     def trace(self, *, with_lines: bool = False) -> Trace:
         """Record the graph. `with_lines` puts the user's line into each node's `stack_trace`."""
-        watcher = (
-            _LineMarker(self.module, self.reads, strict=False) if with_lines else nullcontext()
-        )
+        marker = _marking_lines(self.reads) if with_lines else nullcontext()
         try:
             with isolated(self.like.device), fx.traceback.preserve_node_meta():
-                module = self._record(lambda values: self._run(values, watcher, nullcontext()))
+                module = self._record(lambda values: self._run(values, marker, nullcontext()))
         except Unsupported:
             raise
         except Exception as error:
@@ -153,11 +153,24 @@ class ExampleStep:
         return module
 
 
-class _LineMarker(Watcher):
-    """Tells the tracer which line each operation comes from."""
+@contextmanager
+def _marking_lines(reads: Reads) -> Iterator[None]:
+    """Tell the tracer which of the user's lines each operation comes from."""
 
-    def _before_line(self, *_: Any) -> None:
-        fx.traceback.set_stack_trace([self.line])
+    def mark(frame: FrameType, event: str, _: Any) -> Any:
+        if id(frame.f_globals) not in reads.variables:
+            return None
+        if event == "return" and frame.f_back and id(frame.f_back.f_globals) in reads.variables:
+            frame = frame.f_back  # The rest of the caller's line is still to run.
+        fx.traceback.set_stack_trace([f"{frame.f_code.co_filename}, line {frame.f_lineno}"])
+        return mark
+
+    outer = sys.gettrace()
+    sys.settrace(mark)
+    try:
+        yield
+    finally:
+        sys.settrace(outer)
 
 
 def _cause(error: Exception) -> str:

@@ -13,11 +13,12 @@ from ..base.snapshot import undoing
 from ..base.torch_private import swapped
 from ..contracts.backend import Backend
 from ..contracts.state import TRACES
-from .backend_choice import plain_loop
+from .backend_choice import Refused, plain_loop
 from .layer import SpikingLayer
 from .placement import unplaced
 
 TOLERANCE = 1e-4
+FAILED_TRIAL = "its kernel failed a trial against the plain loop"
 _CANCELLED_SHARE, _ROUNDING = 0.1, 1e-5
 _TRIAL_SEEDS = (0, 1, 2)
 
@@ -158,11 +159,15 @@ def disagreement(
     try:
         sides = (backend, type(plain_loop()))
         return _compare(layer, run, sides, torch.device(device), (steps, batch), TOLERANCE)
+    except Refused as refusal:
+        if FAILED_TRIAL not in str(refusal):
+            raise
+        return refusal.args[0]
     finally:
         vars(layer).update(kept)
 
 
-def trial(layer: SpikingLayer, backend: Backend, device: torch.device) -> str | None:
+def trial(layer: SpikingLayer, backend: Backend, device: torch.device, batch: int) -> str | None:
     """Like `disagreement`, for the time loop alone: no hook, norm or synapse outside it runs."""
 
     def run(chosen: Backend, x: Tensor, state: Any) -> Any:
@@ -171,8 +176,9 @@ def trial(layer: SpikingLayer, backend: Backend, device: torch.device) -> str | 
             x = x[..., columns].unflatten(-1, layer.current_shape)
         return chosen.run_layer(layer.plan(len(x), x.shape[1], state, x), x)
 
+    sides, shape = (backend, plain_loop()), (5, min(batch, 11))
     # A fault is gross, while trained weights may magnify rounding.
-    return _compare(unplaced(layer), run, (backend, plain_loop()), device, (5, 11), 10 * TOLERANCE)
+    return _compare(unplaced(layer), run, sides, device, shape, 10 * TOLERANCE)
 
 
 def _compare(

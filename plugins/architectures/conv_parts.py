@@ -21,7 +21,7 @@ Shape = tuple[int, int, int]
 
 @dataclass
 class Sweep:
-    """One call's way through the layers, which always run in the same order."""
+    """The states that one call starts from and ends with, in the order of the layers."""
 
     steps: int
     lengths: Tensor | None
@@ -58,12 +58,16 @@ class Convolution(nn.Module):
             f"Training a convolution from {shape[0]:,} to {channels:,} channels",
             "Lower hidden.",
         )
-        self.conv = nn.Conv2d(shape[0], channels, kernel, stride, kernel // 2, bias=bias)
+        # On AVX2, oneDNN can hang in the gradient of a strided 1 × 1 convolution of few channels.
+        self.subsampling, inner_stride = (stride, 1) if kernel == 1 else (1, stride)
+        self.conv = nn.Conv2d(shape[0], channels, kernel, inner_stride, kernel // 2, bias=bias)
         self.norm = nn.BatchNorm2d(channels) if norm else None
         self.shape = (channels, math.ceil(shape[1] / stride), math.ceil(shape[2] / stride))
         self.copies = 2 if norm else 1
 
     def forward(self, x: Tensor, sweep: Sweep) -> Tensor:
+        if self.subsampling > 1:
+            x = x[:, :, :: self.subsampling, :: self.subsampling]
         x = self.conv(x)
         if self.norm is None:
             return x

@@ -95,4 +95,4 @@ def test_processes_compile_each_kernel_once_and_only_into_the_cache_folder(tmp_p
     assert [process.returncode for process in processes] == [0, 0]
     saved = [line for log in logs for line in log.splitlines() if "data saved" in line]
     assert len(saved) == len(set(saved)) == len(list(tmp_path.rglob("*.nbc")))
-    assert sum("ntb_kernel" in line for line in saved) == 1
+    assert sum("ntb_kernel" in line for line in saved) == 2  # Forward, and backward for the trial.

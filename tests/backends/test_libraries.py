@@ -86,11 +86,11 @@ def test_other_neurons_run_on_flexsn(monkeypatch):
         ntb.spiking_layer("ltc", 4, backend="spikingjelly")(x)
 
 
-def test_spikingjelly_uses_its_own_class_for_a_surrogate_that_it_fuses():
+def test_spikingjelly_uses_its_own_class_for_a_surrogate_that_it_fuses(monkeypatch):
     library("spikingjelly")
     layer = ntb.spiking_layer("lif", 4, surrogate="sigmoid", backend="spikingjelly")
-    with layer.surrogate.register_forward_hook(lambda *_: pytest.fail("it ran the plugin's")):
-        assert layer(torch.ones(3, 1, 4))[0].all()
+    monkeypatch.setattr(ntb.Surrogate, "forward", lambda *_: pytest.fail("it ran the plugin's"))
+    assert layer(torch.ones(3, 1, 4))[0].all()
 
 
 @pytest.mark.parametrize("backend", ["spikingjelly", "snntorch"])

@@ -106,7 +106,7 @@ def test_a_dry_run_shows_where_values_come_from(cli):
 
 
 def test_kernels_can_be_shown(cli):
-    assert "def backward(frame, tile):" in cli(f"run {TINY_FLAGS} --show-kernels").stdout
+    assert "def backward(" in cli(f"run {TINY_FLAGS} --show-kernels").stdout
 
 
 def test_an_edited_neuron_is_trained_again(cli):

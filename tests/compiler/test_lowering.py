@@ -117,7 +117,7 @@ class ClippedGradient(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda gain, batch: gain * torch.arange(batch)[:, None], "treats samples differently"),
+        (lambda gain, batch: gain * torch.arange(batch)[:, None], "another batch size"),
         (lambda gain, batch: gain.expand(batch, -1).cumsum(0), "treats samples differently"),
         (lambda gain, batch: gain[:batch, None], "treats samples differently"),
         (lambda gain, batch: ClippedGradient.apply(gain), "gradient nonlinearly"),
