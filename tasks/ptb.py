@@ -77,6 +77,8 @@ class WordEmbedding(nn.Module):
 
 
 class TiedDecoder(ntb.Synapses):
+    spans_time = False
+
     def __init__(self, weight: nn.Parameter, dropout: float) -> None:
         super().__init__(weight.shape[1], weight.shape[0])
         self.weight = weight

@@ -24,7 +24,7 @@ class NumbaCpu(ntb.StackBackend):
 
     def refusal(self, layer: ntb.SpikingLayer, x: Tensor) -> str | None:
         for tensor in (x, *layer.parameters()):
-            if tensor.device.type != "cpu" or tensor.dtype != torch.float32:
+            if not tensor.is_cpu or tensor.dtype != torch.float32:
                 return f"it takes float32 on the CPU, not {tensor.dtype} on {tensor.device}"
         return compiler.kernel_refusal(self, layer, x)
 

@@ -74,7 +74,10 @@ class Snapshot:
     def changed(self) -> str | None:
         """The name of something that differs from when it was added, or None."""
         for label, read, saved, _, names in self._watches:
-            if not _same(now := tuple(read()), saved):
+            now = tuple(read())
+            if len(now) == len(saved) and all(map(operator.is_, now, saved)):
+                continue  # The usual case, which is checked at every call of a layer.
+            if not _same(now, saved):
                 return f"`{names[[*map(_same, now, saved)].index(False)]}`" if names else label
         return None
 
@@ -180,7 +183,8 @@ class Snapshot:
         followed = own if whole or ANY_ATTRIBUTE in self.names else own.intersection(self.names)
         attributes, others = vars(module), tuple(own - followed)
         self.add_variables(attributes, followed)
-        self._watch("", lambda: map(attributes.get, others), None, others)
+        if others:
+            self._watch("", lambda: map(attributes.get, others), None, others)
         self.add(type(module))
         for name, child in children.items():
             if followed is own or name in self.names:

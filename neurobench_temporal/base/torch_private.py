@@ -21,6 +21,23 @@ def registered(module: nn.Module) -> tuple[Any, Any, Any]:
     return module._modules, module._parameters, module._buffers
 
 
+def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    """Return a layer's parameters and buffers by name, a tied one once."""
+    # In one pass, since `named_parameters` and `named_buffers` are slow beside a small kernel.
+    found: dict[int, tuple[str, Tensor]] = {}
+
+    def visit(prefix: str, module: nn.Module) -> None:
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                found.setdefault(id(tensor), (prefix + name, tensor))
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(f"{prefix}{name}.", child)
+
+    visit("", layer)
+    return dict(found.values())
+
+
 def has_hooks(module: nn.Module, *, or_global: bool = True) -> bool:
     """Whether calling the module runs a forward or backward hook."""
     every = nn.modules.module

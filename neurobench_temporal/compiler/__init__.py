@@ -5,8 +5,7 @@
 passes of a time loop.
 """
 
-from ..base.torch_private import is_transformed
-from ..layers.agreement import layer_tensors
+from ..base.torch_private import is_transformed, layer_tensors
 from ..layers.placement import placed
 from .cache import compile_layer, kernel_refusal
 from .first_order import first_order_only

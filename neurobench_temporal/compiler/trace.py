@@ -12,9 +12,8 @@ from torch import Tensor, fx
 
 from ..base.blame import PluginError
 from ..base.devices import isolated
-from ..base.torch_private import record_graph, schema, swapped
+from ..base.torch_private import layer_tensors, record_graph, schema, swapped
 from ..contracts.state import State
-from ..layers.agreement import layer_tensors
 from ..layers.layer import SpikingLayer
 from ..layers.placement import unplaced
 from .complex_pairs import real_graph

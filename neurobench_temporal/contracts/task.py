@@ -50,7 +50,10 @@ class Task(Component, ABC):
         return None
 
     def decoder(self, data: Data, features: int, encoder: nn.Module | None) -> nn.Linear:
-        """The map from the body's output to logits."""
+        """The map from the body's output to logits.
+
+        One with a `forward` of its own gets whole sequences, unless it sets `spans_time = False`.
+        """
         return nn.Linear(features, data.classes)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:

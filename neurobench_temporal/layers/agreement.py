@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..base.devices import isolated
 from ..base.snapshot import undoing
-from ..base.torch_private import swapped
+from ..base.torch_private import layer_tensors, swapped
 from ..contracts.backend import Backend
 from ..contracts.state import TRACES
 from .backend_choice import Refused, plain_loop
@@ -38,11 +38,6 @@ def coarsen_weights(module: nn.Module, gain: float = 2.0) -> None:
         if isinstance(part, nn.Linear):
             for parameter in part.parameters():
                 parameter.copy_(coarse(gain * parameter))
-
-
-def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
-    """A layer's parameters and then its buffers, by name."""
-    return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
 
 
 @contextmanager

@@ -134,8 +134,13 @@ class _Facts:
             return reason
         if not runs_as(self.model, Model):
             return "the network has a forward of its own"
-        is_linear = self.model.body.has_readout or is_dense(self.model.decoder)
-        return None if is_linear else "the decoder has a forward of its own"
+        decoder = self.model.decoder
+        if self.model.body.has_readout or is_dense(decoder):
+            return None
+        # Routes of a per-step task do call the decoder, but on chunks of time.
+        if self.task.per_step and not getattr(decoder, "spans_time", True):
+            return lapse(decoder, "spans_time")
+        return "the decoder has a forward of its own"
 
     def stack_refusal(self) -> str | None:
         body, names = self.model.body, {layer: name for name, layer in self.modules.items()}

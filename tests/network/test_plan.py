@@ -75,6 +75,26 @@ def test_the_default_network_takes_the_fused_stack():
 
 
 @pytest.mark.parametrize(
+    ("task", "plugin", "shortcut"),
+    [
+        ("ptb", "stbp", "loss chunks"),
+        ("ptb", "ottt", "time chunks"),
+        ("binary-adding", "gsn", "stack"),
+        *(
+            ("binary-adding", name, "last step")
+            for name in ("spiking-tcn", "spike-driven-transformer")
+        ),
+    ],
+)
+def test_built_ins_keep_their_shortcuts(task, plugin, shortcut):
+    network = network_for([plugin], task, hidden=(8, 8))
+    steps = (4, 2) if task == "ptb" else (2,)
+    batch = ntb.Batch(torch.empty(4, 2), torch.zeros(steps, dtype=torch.int64))
+    rule = next((layer.rule for layer in network.spiking_layers().values()), RULE)
+    assert shortcut in network.plan(batch, rule).taken
+
+
+@pytest.mark.parametrize(
     ("plugin", "reason"),
     [(Cumulative, "replaces forward"), (Rebuilt, "replaces build"), (Delayed, "changes `line`")],
 )

@@ -158,7 +158,7 @@ class Search:
         trials = [self.trials[number] for number in range(1, budget + 1)]
         complete = [trial for trial in trials if trial.state == COMPLETE]
         if not complete:
-            raise RunError(f"All {budget} trials diverged. Search lower rates, or set grad_clip.")
+            raise RunError(f"All {budget} trials diverged. Search lower rates.")
         best = (max if self.is_maximized else min)(complete, key=lambda trial: trial.valid[-1])
         settings, path = (
             with_values(self.start, best.values),
