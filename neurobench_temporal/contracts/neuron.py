@@ -43,7 +43,8 @@ class Operations(NamedTuple):
 
 
 class _Firing(threading.local):
-    function: Callable[[Tensor], Tensor] | None = None
+    def __init__(self) -> None:
+        self.function: Callable[[Tensor], Tensor] | None = None
 
 
 firing = _Firing()

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from ..base.errors import UserError
 from ..base.files import PathLike
+from ..compiler.cache import impurity
+from ..contracts.shortcuts import lapse
 from ..contracts.state import TRACES, detached
 from ..data.batches import Batch, Data, Split, padding_mask
 from ..layers.layer import SpikingLayer
@@ -159,9 +161,15 @@ class TrainedModel(nn.Module):
     @cached_property
     def streams(self) -> bool:
         """Whether `step` takes constant time. If not, each call reruns the sequence so far."""
-        return self.network.body.streams and all(
-            layer.streams or _streams_in_evaluation(layer, self.steps, self.network.decoder.weight)
-            for layer in self.layers.values()
+        body, like = self.network.body, self.network.decoder.weight
+        return (
+            body.streams
+            and not lapse(body, "streams")
+            and not any(impurity(layer, like) for layer in self.layers.values())
+            and all(
+                layer.streams or _streams_in_evaluation(layer, self.steps, like)
+                for layer in self.layers.values()
+            )
         )
 
     def _loss(self, logits: Tensor, targets: Any, lengths: Any) -> Tensor:

@@ -3,6 +3,7 @@
 import collections
 import json
 
+import numpy as np
 import pytest
 import torch
 from bodies import EachStep, network_for
@@ -180,8 +181,6 @@ def test_a_dry_run_downloads_nothing_for_its_plan(cli):
 
 
 def test_a_run_with_numpy_noise_repeats_and_leaves_the_callers_generator_alone(tmp_path):
-    import numpy as np
-
     class Noisy(LIF):
         name = "noisy"
 
@@ -195,3 +194,13 @@ def test_a_run_with_numpy_noise_repeats_and_leaves_the_callers_generator_alone(t
         histories.append(run.energy["nj_per_step"])
         assert np.random.rand() == np.random.RandomState(seed).rand()
     assert histories[0] == histories[1]
+
+
+@pytest.mark.parametrize("plugin", [Cumulative, Delayed])
+def test_a_loaded_model_steps_as_its_changed_code_runs(plugin, tmp_path):
+    run = ntb.run("binary-adding", plugin, out=tmp_path, epochs=1, hidden=8, threshold=0.1, **TINY)
+    model, x, state = ntb.load_model(run.folder, plugin), 4 * torch.rand(9, 3, 2), None
+    for row in x:
+        logits, state = model.step(row, state)
+    assert not model.streams
+    assert_same({"logits": logits}, {"logits": model(x)})
