@@ -12,8 +12,10 @@ from torch.nn import functional
 
 from ..base.errors import UserError
 from ..base.files import PathLike
+from ..compiler.cache import impurity
 from ..contracts.encoder import Encoder
 from ..contracts.path_task import PathTask
+from ..contracts.shortcuts import lapse
 from ..contracts.state import TRACES, detached
 from ..data.batches import Batch, Data, padding_mask
 from ..data.schema import Target
@@ -241,7 +243,8 @@ class TrainedModel(nn.Module):
         steps = network.body_steps(self.steps)
         return (
             network.body.streams
-            and not encoder_refusal(network)
+            and not (lapse(network.body, "streams") or encoder_refusal(network))
+            and not any(impurity(a, network.decoder.weight) for a in self.layers.values())
             and all(
                 layer.streams or _streams_in_evaluation(layer, steps, self._like)
                 for layer in self.layers.values()

@@ -3,6 +3,7 @@
 import collections
 import json
 
+import numpy as np
 import pytest
 import torch
 from bodies import EachStep, network_for
@@ -72,6 +73,26 @@ def test_the_default_network_takes_the_fused_stack():
     network, batch = network_and_batch(Renamed)
     plan = network.plan(batch, RULE)
     assert (plan.body, plan.loss, plan.taken) == ("stack", "fused", ("stack", "fused loss"))
+
+
+@pytest.mark.parametrize(
+    ("task", "plugin", "shortcut"),
+    [
+        ("ptb", "stbp", "loss chunks"),
+        ("ptb", "ottt", "time chunks"),
+        ("binary-adding", "gsn", "stack"),
+        *(
+            ("binary-adding", name, "last step")
+            for name in ("spiking-tcn", "spike-driven-transformer")
+        ),
+    ],
+)
+def test_built_ins_keep_their_shortcuts(task, plugin, shortcut):
+    network = network_for([plugin], task, hidden=(8, 8))
+    steps = (4, 2) if task == "ptb" else (2,)
+    batch = ntb.Batch(torch.empty(4, 2), torch.zeros(steps, dtype=torch.int64))
+    rule = next((layer.rule for layer in network.spiking_layers().values()), RULE)
+    assert shortcut in network.plan(batch, rule).taken
 
 
 @pytest.mark.parametrize(
@@ -160,8 +181,6 @@ def test_a_dry_run_downloads_nothing_for_its_plan(cli):
 
 
 def test_a_run_with_numpy_noise_repeats_and_leaves_the_callers_generator_alone(tmp_path):
-    import numpy as np
-
     class Noisy(LIF):
         name = "noisy"
 
@@ -175,3 +194,13 @@ def test_a_run_with_numpy_noise_repeats_and_leaves_the_callers_generator_alone(t
         histories.append(run.energy["nj_per_step"])
         assert np.random.rand() == np.random.RandomState(seed).rand()
     assert histories[0] == histories[1]
+
+
+@pytest.mark.parametrize("plugin", [Cumulative, Delayed])
+def test_a_loaded_model_steps_as_its_changed_code_runs(plugin, tmp_path):
+    run = ntb.run("binary-adding", plugin, out=tmp_path, epochs=1, hidden=8, threshold=0.1, **TINY)
+    model, x, state = ntb.load_model(run.folder, plugin), 4 * torch.rand(9, 3, 2), None
+    for row in x:
+        logits, state = model.step(row, state)
+    assert not model.streams
+    assert_same({"logits": logits}, {"logits": model(x)})
