@@ -141,6 +141,10 @@ class _Parser:
         # Other spellings make pandas give text, which is slower to read but means the same.
         seen = {cell for row in dialect.rows for cell in row.cells[-3:] if cell.lower() in MISSING}
         self.missing = sorted({"", "NaN", *seen})
+        # Skipping spaces slows pandas down, and only quotes and missing values need it.
+        self.is_spaced = f"{dialect.separator} " in opening(data) or (
+            b'"' in data and b' "' in data
+        )
         self.kept: Array | slice = slice(None)
         self.lines = np.empty(0, np.int64)
 
@@ -220,7 +224,7 @@ class _Parser:
                     dtype=dict.fromkeys(texts, object),
                     na_values=missing,
                     keep_default_na=False,
-                    skipinitialspace=True,
+                    skipinitialspace=self.is_spaced,
                     skip_blank_lines=False,
                 )
         except pd.errors.ParserError as error:
