@@ -212,6 +212,11 @@ def test_a_column_that_nests_samples_is_the_group_or_needs_a_choice(read, flags,
     assert named.inputs[0].shape == free.inputs[0].shape == found.inputs[0].shape
 
 
+def test_a_column_called_group_is_the_label_if_nothing_else_is(read):
+    found = read(steps().rename(columns={"label": "group"}))
+    assert (found.schema.roles["group"], found.groups) == ("label", None)
+
+
 def test_a_split_is_known_by_its_values(read):
     found = read(steps(Teil=np.where(SAMPLE % 4, "Training", "test")).assign(sample=SAMPLE // 2))
     assert (found.schema.roles["Teil"], found.parts[:3]) == ("split", ["test", "train", "train"])
@@ -395,6 +400,7 @@ def test_a_new_file_is_read_by_the_stored_names(read, shape):
     alone = new.head(T if shape is steps else 1).drop(columns=["LABEL", "SAMPLE"], errors="ignore")
     single = read(alone, schema=stored(first))
     assert (single.targets, np.array_equal(single.inputs, first.inputs[:1])) == (None, True)
+    assert ("read as 1 sample" in "".join(single.warnings)) == (shape is steps)
     with pytest.raises(ntb.UserError, match=f"lacks the column '{table.columns[2]}'"):
         read(table.drop(columns=table.columns[2]), schema=stored(first))
 

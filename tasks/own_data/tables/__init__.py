@@ -1,6 +1,6 @@
 """Tables with a row for each sample, for each step, or for each sound file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
@@ -102,7 +102,7 @@ def _recordings(
         per_step=bool(plan.per_step),
         groups=sequence_words(table, group, rows) if group else None,
         parts=_parts(sequence_words(table, split, rows), places, split) if split else None,
-        warnings=[*recordings.warnings, *_cut_warning(table, plan, rows)],
+        warnings=[*recordings.warnings, *_warnings(found, rows)],
     )
     if labels:
         own = targets(table, labels, rows, plan, is_new=reading.schema is not None)
@@ -139,10 +139,16 @@ def _parts(words: Sequence[str], places: Sequence[str], column: Column) -> list[
     return [parts[word] for word in words]
 
 
-def _cut_warning(table: Table, plan: Plan, rows: Rows) -> list[str]:
-    if not (rows.cuts and plan.cut == "jumps"):
-        return []
-    return [
-        f"{table.path.name}: the time in {plan.time!r} jumps back or leaves a large gap "
-        f"{rows.cuts:,} times, and a new recording starts at each. time_column=none joins them."
-    ]
+def _warnings(found: Found, rows: Rows) -> Iterator[str]:
+    name, plan = found.table.path.name, found.plan
+    if rows.cuts and plan.cut == "jumps":
+        yield (
+            f"{name}: the time in {plan.time!r} jumps back or leaves a large gap {rows.cuts:,} "
+            "times, and a new recording starts at each. time_column=none joins them."
+        )
+    absent = [column for column in plan.samples if not found.one(column)]
+    if absent and plan.rows == "steps":
+        yield (
+            f"{name} lacks the column {absent[0]!r}, which tells the training samples apart. "
+            f"Its rows are read as {len(rows.starts):,} sample{'s' * (len(rows.starts) > 1)}."
+        )

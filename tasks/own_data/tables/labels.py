@@ -43,6 +43,7 @@ def find_label(table: Table, free: Sequence[Column], is_real: bool) -> tuple[Col
     named = [c for c in free if c.hint in ("label", "target")]
     if not named and not table.named("x"):
         named = [c for c in free if folded(c.title) == "y"]
+    last_resort = [c for c in free if folded(c.title) == "group"]  # As in patients and controls.
     free = [c for c in free if not c.hint]
     words = [c for c in free if c.kind == "word"]
     classes = [c for c in words if _has_classes(c)]
@@ -59,7 +60,7 @@ def find_label(table: Table, free: Sequence[Column], is_real: bool) -> tuple[Col
     elif is_archive(table) and free and free[0].number == 1:
         found, reason = [free[0]], "the first column, as in the UCR archive"
     else:
-        found, reason = [] if is_real else ends or words[:1], BY_PLACE
+        found, reason = [] if is_real else ends or words[:1] or last_resort, BY_PLACE
     if not found:
         raise ntb.UserError(
             f"{table.path}: no column is clearly the label. Name it with --set label_column=NAME, "
