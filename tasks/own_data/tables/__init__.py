@@ -12,7 +12,7 @@ from .column import Column
 from .labels import Labels, read_labels
 from .names import folded
 from .options import option_names
-from .plan import Found, Plan, stored_plan
+from .plan import Found, stored_plan
 from .roles import Roles, part_of
 from .sequences import (
     Rows,

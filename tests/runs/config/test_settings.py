@@ -85,7 +85,8 @@ def test_an_ambiguous_option_is_refused():
 
 def test_a_path_on_the_command_line_replaces_the_config_files_data_and_their_name(tmp_path):
     for name in "ab":
-        (tmp_path / f"{name}.csv").write_text("x,1.5,2\ny,2,1.5\n" * 5)
+        rows = (f"{'xy'[n % 2]},{n * 7 % 10}.5,{n * 3 % 10}.5" for n in range(10))
+        (tmp_path / f"{name}.csv").write_text("\n".join(rows))
     config = tmp_path / "run.toml"
     config.write_text(
         f"task = 'own-data'\n[options.own-data]\npath = '{tmp_path / 'a.csv'}'\ndataset = 'Mine'"
