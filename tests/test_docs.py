@@ -65,7 +65,7 @@ def run_line(line, cli):
 )
 def test_the_commands_and_code_of_a_page_run(page, cli, shrunken, tmp_path, monkeypatch, request):
     blocks = [block for block in BLOCK.finditer(page.read_text("utf-8")) if not block["skip"]]
-    if any(re.search(r"mnist|ptb|ntb data", block["text"]) for block in blocks):
+    if any(re.search(r"mnist|ptb|ntb data +#", block["text"]) for block in blocks):
         request.getfixturevalue("real_data")
     write_files_that_pages_refer_to(tmp_path)
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))

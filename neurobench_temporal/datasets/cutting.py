@@ -62,7 +62,7 @@ class Cut:
         rows = []
         for n in range(len(self.target.names)):
             has = self.targets == n if self.targets.ndim == 1 else self.targets[:, n] == 1
-            counts = self.samples.count(has) if self.target.per_step else has.astype(np.int64)
+            counts = self.samples.marked_in(has) if self.target.per_step else has.astype(np.int64)
             holders = np.flatnonzero(counts)
             rows.append(np.stack([holders, np.full_like(holders, n), counts[holders]], 1))
         return np.concatenate(rows)
@@ -100,7 +100,7 @@ def cut(found: Recordings, windowing: Windowing) -> Cut:
     has_label = _states(targets) >= 0
     if target.per_step or target.horizon:
         ahead = Spans(samples.stops, samples.stops + target.horizon)
-        has_label = (ahead if target.horizon else samples).count(has_label) > 0
+        has_label = (ahead if target.horizon else samples).marked_in(has_label) > 0
     else:
         targets = targets[has_label]
     dropped["samples without a label"] = int((~has_label).sum())
@@ -141,7 +141,7 @@ def _joined(found: Recordings) -> tuple[NDArray[Any], Spans]:
             )
     steps, whole = np.concatenate(list(found.inputs)), Spans.in_a_row(lengths)
     for step in np.flatnonzero(~np.isfinite(steps).all(1))[:1]:
-        place = found.places[whole.containing(step)]
+        place = found.places[int(whole.containing(step))]
         raise UserError(f"{place} has a missing or infinite value. Fill it in.")
     return steps, whole
 
@@ -170,7 +170,7 @@ def _numbers(found: Recordings) -> tuple[Target, NDArray[Any]]:
     runs = np.array([class_of.get(label, UNLABELLED) for label in written])
     classes = np.repeat(runs, np.diff(firsts, append=len(values)))
     if not per_step and classes.min() < 0:
-        place = found.places[classes.argmin()]
+        place = found.places[int(classes.argmin())]
         raise UserError(f"{place}: the label is missing. Add it, or remove the sample.")
     if len(names) < 2:
         raise UserError(
@@ -197,7 +197,7 @@ def _window_label(
     if target.objective != "classify":
         return "each"
     runs = whole.runs(targets)
-    long = runs.at(runs.lengths >= windowing.window)
+    long = runs.at(runs.lengths >= (windowing.window or 0))
     has_every_class = len(np.unique(targets[long.starts])) == len(target.names)
     are_blocks = has_every_class and long.lengths.sum() >= _IN_LONG_RUNS * runs.lengths.sum()
     return "constant" if are_blocks else "each"
@@ -211,7 +211,7 @@ def cut_to_predict(found: Recordings, windowing: Windowing) -> Recordings:
     if not (window := windowing.window):
         return found
     ids = found.ids or [str(n) for n in range(len(found.places))]
-    inputs, owners, starts = [], [], []
+    inputs, owners, starts = [], [], list[int]()
     for n, one in enumerate(found.inputs):
         if windowing.label == "each":
             own = range(0, len(one), window)

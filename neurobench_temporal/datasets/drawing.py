@@ -90,12 +90,13 @@ def draw_units(pool: Pool, units: Indices, wanted: Wanted) -> Members:
             continue
         else:
             share, most = wanted.shares[part]
+            most = np.inf if stays_whole else most  # A limit could leave a single subject.
             count = size or int(min(most, max(1, round(share * len(rest)))))
             found = _Units(pool, units, rest, random)
             taken = found.take(count, at_least=bool(size), each_class=stays_whole and not size)
         if len(taken):
             members[part], members[TRAIN] = taken, np.setdiff1d(rest, taken)
-        elif part == VALID and pool.groups is None and 1 < len(rest) <= len(pool.class_names):
+        elif part == VALID and pool.groups is None and pool.class_counts(rest).max(initial=0) == 1:
             members[part] = rest
         else:
             raise TooFewUnits(part)

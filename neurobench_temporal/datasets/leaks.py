@@ -22,7 +22,8 @@ def validates_on_training(members: Members) -> bool:
 
 def without_copies(pool: Pool, members: Members, drawn: list[str]) -> Members:
     """Drop the samples of drawn parts that repeat an earlier part's, as two groups' may."""
-    kept, earlier = dict(members), members[TRAIN]
+    kept = dict(members)
+    earlier = np.concatenate([members[p] for p in (TRAIN, VALID) if p not in drawn])
     for part in drawn:
         if part == TEST or not validates_on_training(members):
             kept[part] = members[part][~pool.are_copies(members[part], earlier)]

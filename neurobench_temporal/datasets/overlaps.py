@@ -62,9 +62,9 @@ def _links(hashes: NDArray[np.uint64], samples: Spans) -> dict[int, tuple[int, i
     if not len(long) or bits * min(2**bits, samples.lengths.max()) < needed:
         return {}
     runs = hashes[: len(hashes) - _SHORTEST + 1].copy()
-    for n in range(1, _SHORTEST):
+    for shift in range(1, _SHORTEST):
         runs *= _MIX
-        runs += hashes[n : n + len(runs)]
+        runs += hashes[shift : shift + len(runs)]
     heads = runs[samples.starts[long]]
     seen = np.zeros(1 << 24, bool)  # Rules out most steps faster than a search would.
     seen[heads >> np.uint64(40)] = True

@@ -84,6 +84,8 @@ def draw(pool: Pool, cut: Cut, splitting: Splitting, wanted: Wanted) -> Drawn:
             "Those that share steps stay in one part."
         )
     is_cut = len(np.unique(recordings)) < len(pool)
+    if by == "time" and not is_cut and splitting.by == "auto" and not splitting.is_in_steps:
+        by = "recording"  # Each is just long enough for one forecast.
     by = by or ("time" if is_cut and _has_few(pool, recordings, wanted) else "recording")
     if by == "time":
         if not is_cut:
@@ -174,6 +176,7 @@ def _by_time(
         if not len(members[part]):
             raise UserError(
                 f"The {part} part is too short for a window that shares no step with another "
-                "part. Lower window or horizon, or give it more, as in --set split=0.4,0.3,0.3."
+                "part. Lower window or horizon, or give it more, as in --set split=0.4,0.3,0.3. "
+                "Many short recordings can be held out whole with --set split_by=recording."
             )
     return members

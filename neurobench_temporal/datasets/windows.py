@@ -39,7 +39,7 @@ class Spans(NamedTuple):
         opened, closed = (np.bincount(ends, minlength=total + 1) for ends in self)
         return np.cumsum(opened - closed)[:total] > 0
 
-    def count(self, marked: NDArray[np.bool_]) -> Indices:
+    def marked_in(self, marked: NDArray[np.bool_]) -> Indices:
         """Return the number of marked steps in each span."""
         before = np.concatenate([[0], np.cumsum(marked)])
         return before[self.stops] - before[self.starts]
@@ -76,6 +76,6 @@ def split_by_time(
     divided, taken = dict(members), np.zeros(total, bool)
     for n, part in enumerate(ends):
         found = own[position == n]
-        divided[part] = found[claims.at(found).count(taken) == 0]
+        divided[part] = found[claims.at(found).marked_in(taken) == 0]
         taken |= claims.at(divided[part]).covered(total)
     return {part: divided[part] for part in PARTS}

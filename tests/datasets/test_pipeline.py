@@ -196,6 +196,16 @@ def test_a_forecast_is_split_by_time_and_scaled_by_the_training_steps():
     assert max(ahead[0]) < min(ahead[1]) and max(ahead[1]) < min(ahead[2])
 
 
+def test_recordings_of_one_forecast_each_are_held_out_whole():
+    values = np.arange(120.0).reshape(20, 6)
+    task = task_of(values, values, per_step=True, objective="forecast")
+    assert load(task, window=4, horizon=2).describe()["sizes"] == {
+        "train": 13,
+        "valid": 3,
+        "test": 4,
+    }
+
+
 def test_folds_test_each_group_once_and_read_the_file_once():
     task = numbered(70, groups=[str(n // 10) for n in range(70)])
     folds = [values_in(load(task, Fold(n, 3))) for n in (1, 2, 3)]

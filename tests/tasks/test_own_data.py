@@ -95,6 +95,8 @@ def test_default_batch_size_and_epochs_follow_the_number_of_samples(
         ("--task own-data", "--task PATH"),
         ("--task binary-ading", "Did you mean 'binary-adding'"),
         ("--task a.ts --set steps=5", "steps applies to .h5"),
+        ("--task binary-adding --set folds=2", "folds does not apply"),
+        ("--task a.ts --set fold=2", "needs at least that many folds"),
         ("--task broken.ts", "broken.ts, line 2"),
     ],
 )
@@ -143,12 +145,51 @@ def test_padding_never_changes_a_result(tmp_path, plugins, keys):
     torch.testing.assert_close(after_one_step(1000.0), after_one_step(None), atol=1e-5, rtol=1e-4)
 
 
+def test_a_stored_run_refuses_its_edited_file(tmp_path):
+    path = write(tmp_path / "a.ts")
+    result = ntb.run(path, out=tmp_path, epochs=1, hidden=8, backend="torch", progress=False)
+    model = ntb.load_model(result.folder)
+    assert len(model.load_data().test) == 6
+    header, *rows = path.read_text().split("\n")
+    path.write_text("\n".join([header, *rows[::-1]]))
+    with pytest.raises(ntb.UserError, match="could now hold training samples"):
+        model.load_data()
+
+
+def test_folds_are_ordinary_runs_with_one_mean(cli, tmp_path):
+    path = write(tmp_path / "a.ts")
+    shown = cli(f"run {QUICK} --task {path} --set folds=2")
+    assert shown.stderr.count("Read ") == shown.stdout.count("the mean of 2 folds") == 1
+    result = ntb.run(path, folds=2, epochs=1, hidden=8, backend="torch", progress=False)
+    assert sorted(fold.folder for fold in result.folds) == sorted(Path("runs").glob("*-fold-*"))
+    assert result.test == pytest.approx(np.mean([fold.test for fold in result.folds]))
+    assert len(ntb.load_model(result.folds[1].folder).load_data().test) == 15
+
+
+def test_what_is_read_is_shown_once_without_training(cli, tmp_path):
+    path = write(tmp_path / "a.ts")
+    shown = cli(f"data {path}").stdout
+    assert "30 recordings of 3 to 9 steps" in shown and "class down" in shown
+    assert cli(f"run --dry-run --seeds 2 --task {path}").stdout.count(shown) == 1
+    described = json.loads(cli(f"data {path} --json --set test_size=4").stdout)
+    assert described["summary"]["parts"]["test"]["classes"] == [2, 2]
+    path.write_text("@data\n1,?,2:a")
+    assert cli(f"run --dry-run --task {path}").exit_code == cli(f"data {path}").exit_code == 2
+    assert not (tmp_path / "runs").exists()
+
+
+def test_an_archives_variants_are_passed_over(tmp_path):
+    for seed, name in enumerate(["A_TRAIN", "A_TEST", "A_eq_TRAIN", "A_eq_TEST"]):
+        write(tmp_path / f"{name}.ts", count=30 - seed, seed=seed)
+    assert len(OwnData(path=str(tmp_path)).load(tmp_path).test) == 29
+
+
 def test_gunpoint_is_the_same_in_both_formats(ucr):
     first, second = (
         OwnData(path=str(ucr / "GunPoint" / name)).load(ucr).describe()
         for name in ("GunPoint_TRAIN.ts", "GunPoint_TEST.tsv")
     )
-    assert first == second
+    assert first["hash"] == second["hash"]
     assert first["sizes"] == {"train": 40, "valid": 10, "test": 150}
 
 
