@@ -66,7 +66,9 @@ class ReaderTask(PathTask, SplittingTask):
     }
 
     objective: Literal["auto", ObjectiveName] = option(
-        "auto", "What is predicted; by default what the file holds, or with horizon a forecast"
+        "auto",
+        "What is predicted; by default what the file holds, or with horizon a forecast",
+        legacy="classify",
     )
     label_column: Names = option("", "The label or targets: names, numbers from 1, first or last")
     input_columns: Names = option("", "The inputs; by default the columns that hold signals")
@@ -81,7 +83,9 @@ class ReaderTask(PathTask, SplittingTask):
     window_label: WindowLabel = option(
         "auto", "Where labels vary: windows of a constant label, the last step's, or each step's"
     )
-    split_by: SplitBy = option("auto", "What the parts that are held out consist of")
+    split_by: SplitBy = option(
+        "auto", "What the parts that are held out consist of", legacy="recording"
+    )
     split: tuple[Annotated[float, pydantic.Field(gt=0)], ...] = option(
         (), "The shares of train, valid and test, or by time their steps"
     )

@@ -99,9 +99,4 @@ def _build(
         return build_network(settings, settings.task.create(), data), data
     except AttributeError:  # The stored shape is incomplete, or the task needs the data itself.
         task, data = load_again(settings, described, data_dir)
-    if data.schema and not described:
-        raise UserError(
-            "This unfinished run is too old to record the order and scaling of its channels. "
-            "Train it again."
-        )
     return build_network(settings, task, data), data

@@ -43,6 +43,9 @@ class OwnData(ntb.ReaderTask):
     axes: Literal["auto", "steps-first", "channels-first", "samples-first"] = ntb.option(
         "auto", "Which of the last two axes of a .npz file's inputs comes first"
     )
+    channel_order: Literal["file", "name"] = ntb.option(
+        "file", "The order in which the network gets a table's channels", legacy="name"
+    )
     label_per: Literal["auto", "sample", "step"] = ntb.option(
         "auto", "What each label of a .npz file belongs to"
     )
@@ -106,7 +109,7 @@ class OwnData(ntb.ReaderTask):
             return read_npz(path, reading, self.axes, self.label_per)
         if suffix == ".ts":
             return read_ts(path, reading, self.time_step)
-        return read_table(path, reading)
+        return read_table(path, reading, sorts_channels=self.channel_order == "name")
 
 
 def _suffix(path: Path) -> str:

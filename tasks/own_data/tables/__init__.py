@@ -10,7 +10,7 @@ from ..samples import to_forecast
 from ..sounds import read_clips
 from .column import Column
 from .labels import Labels, read_labels
-from .names import folded
+from .names import folded, natural
 from .options import option_names
 from .plan import Found, stored_plan
 from .roles import Roles, part_of
@@ -29,7 +29,7 @@ from .table import Table, load_table
 from .times import read_times
 
 
-def read_table(path: Path, reading: ntb.Reading) -> ntb.Recordings:
+def read_table(path: Path, reading: ntb.Reading, sorts_channels: bool = False) -> ntb.Recordings:
     """Read a .csv, .tsv or .txt table. With `reading.schema`, no role is inferred."""
     if reading.schema:
         plan = stored_plan(reading.schema)
@@ -49,6 +49,8 @@ def read_table(path: Path, reading: ntb.Reading) -> ntb.Recordings:
     table = load_table(path, option_names(reading))
     roles = Roles(table, reading)
     plan = roles.plan
+    if sorts_channels:
+        plan.inputs = {name: plan.inputs[name] for name in sorted(plan.inputs, key=natural)}
     recordings = _recordings(Found(table, plan), roles.rows, roles.labels, reading)
     plan.padded = plan.rows == "samples" and len(set(map(len, recordings.inputs))) > 1
     schema = replace(

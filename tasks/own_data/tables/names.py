@@ -30,6 +30,11 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def natural(name: str) -> str:
+    """Return a key that sorts ch2 before ch10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name.casefold())
+
+
 def hint(name: str) -> str:
     """Return the role that a name suggests, or ""."""
     match = _HINT.fullmatch(re.sub(r"[\W_]+", "_", folded(name)).strip("_"))
