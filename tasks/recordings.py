@@ -1,9 +1,9 @@
-"""Listing and lazily reading the files of a data set that has many."""
+"""Listing and reading the files of a data set, lazily or into memory."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +48,16 @@ def size_caveat(found: int, published: int) -> str:
     if found == published:
         return ""
     return f"The data folder holds {found:,} samples, and the published set {published:,}."
+
+
+def in_memory(data: ntb.Data) -> ntb.Data:
+    """Return small data of one length with each split as tensors, which gives batches faster."""
+
+    def held(split: ntb.Split) -> ntb.TensorSplit:
+        ((inputs, targets, _),) = split.batches(len(split))
+        return ntb.TensorSplit(inputs.transpose(0, 1).contiguous(), targets.t().contiguous())
+
+    return replace(data, train=held(data.train), valid=held(data.valid), test=held(data.test))
 
 
 class Recording(NamedTuple):
