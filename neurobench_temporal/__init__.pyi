@@ -42,6 +42,7 @@ from .contracts.study import Cell as Cell
 from .contracts.study import Study as Study
 from .contracts.surrogate import Surrogate as Surrogate
 from .contracts.task import Task as Task
+from .contracts.updates import call_after_update as call_after_update
 from .contracts.version import CONTRACT as CONTRACT
 from .contracts.version import require_contract as require_contract
 from .contracts.wrapped_neuron import WrappedNeuron as WrappedNeuron

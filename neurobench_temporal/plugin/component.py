@@ -143,6 +143,13 @@ class Component:
         `epoch` counts from 0. A resumed run does not repeat the calls for earlier epochs.
         """
 
+    def after_update(self) -> None:
+        """Called after each step of the optimiser, without gradients: override it to set bounds.
+
+        Change parameters in place, as `self.delay.clamp_(min=0)` does. Read no tensor's value in
+        Python, since a GPU would have to wait for it.
+        """
+
 
 def code_digest(component: type[Component]) -> str:
     """Hash the files of a component and its base classes, with their local imports."""

@@ -18,6 +18,7 @@ from ...base.errors import RunError
 from ...base.precision import without_tf32
 from ...base.torch_private import skip_steps_while, tree_map_only
 from ...contracts.rule import LearningRule
+from ...contracts.updates import call_after_update
 from ...data.batches import Batch, Data
 from ...network.network import Network
 from ...network.plan import StepPlan
@@ -87,6 +88,7 @@ class Trainer:
         self.optimizer = make_optimizer(self.parameters, self.groups, keys)
         # Steps that are queued behind a failure must leave the weights for its diagnosis.
         skip_steps_while(self.optimizer, self._diverged)
+        call_after_update(self.optimizer, network, rule)
         self.history: list[Row] = []
         self.best_weights: dict[str, Any] = {}
 
