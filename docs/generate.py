@@ -17,7 +17,7 @@ from neurobench_temporal.runs.config.keys import RunKeys
 
 NOTICE = "<!-- Written by docs/generate.py. -->"
 EQUATIONS = {
-    "neuron": ("initial_state", "signals", "prepare", "step"),
+    "neuron": ("initial_state", "signals", "prepare", "constants", "step", "after_update"),
     "surrogate": ("derivative", "value"),
     "normalization": ("forward",),
     "rule": ("carry",),
@@ -49,7 +49,7 @@ def describe(component: Any) -> Iterator[str]:
     own = [
         textwrap.dedent(inspect.getsource(method))
         for name in EQUATIONS[component.kind]
-        if (method := getattr(component, name)) is not getattr(contract, name)
+        if (method := getattr(component, name, None)) is not getattr(contract, name, None)
     ]
     if own:
         yield "```py\n" + "\n\n".join(own) + "```"

@@ -113,8 +113,10 @@ def _without_gradient(trainer: Trainer) -> list[str]:
                     unreached.pop(name, None)
         network.zero_grad()
 
-    for _ in range(_GRADIENT_ROUNDS):
+    for attempt in range(2 * _GRADIENT_ROUNDS):
         if unreached:
+            if attempt >= _GRADIENT_ROUNDS:  # Some neurons fire only once their weights are large.
+                coarsen_weights(network, gain=4)
             trainer.rule.train_step(network, next(trainer.data.train.batches(8)), None, inspect)
             _shake(network)  # A parameter that starts at zero may hide another's gradient.
     return list(unreached)
@@ -133,7 +135,7 @@ def _evaluating(subject: Subject) -> tuple[Network, Tensor]:
     except Incompatible as error:
         raise NotApplicable(str(error)) from None
     network, x = trainer.network, coarse(next(trainer.data.test.batches(4)).inputs)
-    for _ in range(_GRADIENT_ROUNDS):
+    for _ in range(2 * _GRADIENT_ROUNDS):
         coarsen_weights(network)
         for _ in range(3):  # Lets the statistics of batch norms settle.
             _output(network.train(), x)

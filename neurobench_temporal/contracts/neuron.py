@@ -69,7 +69,11 @@ class Neuron(Component, nn.Module, ABC):
     """False for a model that is parallel over time: it allows no recurrence and no online rule."""
     carries_state: ClassVar[bool] = True
     """False if every call starts from the initial state, whatever state it is given."""
-    recurrent_bias: ClassVar[bool] = True
+    input_bias: bool = True
+    recurrent_bias: bool = True
+    """Whether these synapses have a bias. `build` may set either from the options."""
+    default_methods: ClassVar[Mapping[str, str]] = {}
+    """As `{"surrogate": name}`, the surrogate that it has unless the user chooses another."""
     surrogate_defaults: ClassVar[Mapping[str, Any]] = {}
     """Options of the surrogate that are part of this model, unless the user sets them."""
 
@@ -83,7 +87,7 @@ class Neuron(Component, nn.Module, ABC):
         """Create parameters and buffers. The layer has `self.size` neurons."""
 
     @abstractmethod
-    def initial_state(self, batch: int) -> Mapping[str, float | Tensor]:
+    def initial_state(self, batch: int) -> Mapping[str, complex | Tensor]:
         """Each state variable's first value: a number, or a tensor [N], [B, N] or [B, N, K]."""
 
     @abstractmethod

@@ -25,7 +25,7 @@ def spiking_layer(
     *,
     in_features: int | None = None,
     recurrent: bool = False,
-    surrogate: PluginRef = DEFAULT_METHODS["surrogate"],
+    surrogate: PluginRef | None = None,
     rule: PluginRef = DEFAULT_METHODS["rule"],
     normalization: PluginRef | None = None,
     max_steps: int | None = None,
@@ -35,8 +35,8 @@ def spiking_layer(
     """Make a layer of `size` neurons for any PyTorch model.
 
     With `in_features` the layer owns its input synapses; without, its input is the current.
-    `options` go to the methods that declare them. No recipe applies. A wrong name or value raises
-    a `UserError`.
+    The default surrogate is the neuron's own, or else `rectangle`. `options` go to the methods that
+    declare them. No recipe applies. A wrong name or value raises a `UserError`.
 
         layer = ntb.spiking_layer("lif", 128, in_features=2, threshold=0.3)
         spikes, state = layer(torch.rand(100, 32, 2))  # [steps, batch, features]
@@ -45,8 +45,11 @@ def spiking_layer(
         {"size": size, "in_features": in_features, "max_steps": max_steps, "recurrent": recurrent}
     )
     candidates(backend)
-    named = {"neuron": neuron, "surrogate": surrogate, "rule": rule, "normalization": normalization}
-    chosen = {kind: _only(ref, kind) for kind, ref in named.items() if ref is not None}
+    chosen = {"neuron": _only(neuron, "neuron")}
+    if surrogate is None:
+        surrogate = {**DEFAULT_METHODS, **chosen["neuron"].default_methods}["surrogate"]
+    named = {"surrogate": surrogate, "rule": rule, "normalization": normalization}
+    chosen |= {kind: _only(ref, kind) for kind, ref in named.items() if ref is not None}
     values: dict[str, dict[str, Any]] = {component.name: {} for component in chosen.values()}
     values[chosen["surrogate"].name] |= chosen["neuron"].surrogate_defaults
     for key, value in options.items():

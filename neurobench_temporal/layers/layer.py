@@ -87,7 +87,11 @@ class SpikingLayer(nn.Module):
         self.norm = methods.normalization.create(neuron) if methods.normalization else None
         self.current_shape = (spec.size, *([neuron.branch_count] if neuron.branch_count else []))
         self.width = math.prod(self.current_shape)
-        self.input = make_synapses(spec.in_features, self.width) if spec.in_features else None
+        self.input = (
+            make_synapses(spec.in_features, self.width, bias=neuron.input_bias)
+            if spec.in_features
+            else None
+        )
         self.recurrent = (
             make_synapses(spec.size, self.width, bias=neuron.recurrent_bias)
             if spec.recurrent

@@ -72,4 +72,5 @@ def _moments(
         return Moments(mean, (current - mean).square().mean(0), count)
     mean, covariance = backend.stack_covariance(below, x) if below else mean_and_covariance(x)
     variance = ((weight @ covariance) * weight).sum(1).clamp(min=0)
-    return Moments(torch.addmv(bias, weight, mean), variance, count)
+    mean = weight @ mean if bias is None else torch.addmv(bias, weight, mean)
+    return Moments(mean, variance, count)

@@ -10,9 +10,10 @@ METHOD_KINDS = ("architecture", "neuron", "normalization", "surrogate", "rule", 
 DEFAULT_METHODS = {"architecture": "mlp", "neuron": "lif", "surrogate": "rectangle", "rule": "stbp"}
 
 
-def default_methods(task: Any, architecture: Any) -> dict[str, str]:
-    """Return the default method of each kind, given the task and the architecture or None."""
-    return {**DEFAULT_METHODS, **task.methods, **getattr(architecture, "default_methods", {})}
+def default_methods(task: Any, architecture: Any, neuron: Any = None) -> dict[str, str]:
+    """Return the default method of each kind, given the task, and any architecture and neuron."""
+    of_body, of_neuron = (getattr(c, "default_methods", {}) for c in (architecture, neuron))
+    return {**DEFAULT_METHODS, **task.methods, **of_body, **of_neuron}
 
 
 def owners(key: str, components: Sequence[type[Component]]) -> list[str]:

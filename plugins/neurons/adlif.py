@@ -1,15 +1,16 @@
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 import neurobench_temporal as ntb
 
+from .normalized import AdaptiveNeuron
+
 Interval = tuple[float, float]
 
 
-class AdLIF(ntb.ResettingNeuron):
+class AdLIF(AdaptiveNeuron):
     """LIF with an adaptation current, and a built-in batch norm on its input.
 
     As in Ma et al., a spike subtracts 1 whatever the threshold. Each learned constant is clamped to
@@ -19,9 +20,8 @@ class AdLIF(ntb.ResettingNeuron):
 
     name = "adlif"
     citation = "Bittar and Garner, Frontiers in Neuroscience 2022"
-    recurrent_bias = False
+    scale_and_shift = AdaptiveNeuron.scale_and_shift
 
-    threshold: float = ntb.option(0.5, "Firing threshold θ", gt=0, search=ntb.Between(0.1, 1.0))
     tau_mem_range: Interval = ntb.option((5, 25), "Time constants of the potential")
     tau_adapt_range: Interval = ntb.option((30, 120), "Time constants of the adaptation")
     coupling_range: Interval = ntb.option(
@@ -29,11 +29,12 @@ class AdLIF(ntb.ResettingNeuron):
     )
     jump_range: Interval = ntb.option((0, 2), "Jumps q of the adaptation after a spike")
     zero_init: bool = ntb.option(False, "Start p and q at 0")
+    input_bias: bool = ntb.option(True, "Give the input synapses a bias, which the norm cancels")
 
     def build(self) -> None:
         if min(*self.tau_mem_range, *self.tau_adapt_range) <= 0:
             raise ntb.UserError("adlif: time constants must be positive.")
-        self.norm = ntb.SequenceBatchNorm(self.size, momentum=0.05)
+        super().build()
         self.intervals = {
             "mem_decay": sorted(math.exp(-1 / tau) for tau in self.tau_mem_range),
             "adapt_decay": sorted(math.exp(-1 / tau) for tau in self.tau_adapt_range),
@@ -46,34 +47,8 @@ class AdLIF(ntb.ResettingNeuron):
                 start.zero_()
             self.register_parameter(name, nn.Parameter(start))
 
-    def init_synapses(self, input: nn.Linear | None, recurrent: nn.Linear | None) -> None:
-        if recurrent is not None:
-            nn.init.orthogonal_(recurrent.weight)
-
-    def recurrent_weight(self, weight: Tensor) -> Tensor:
-        return weight * (1 - torch.eye(self.size, dtype=weight.dtype, device=weight.device))
-
-    def initial_state(self, batch: int) -> dict[str, float]:
-        return {"v": 0.0, "adapt": 0.0}
-
-    def prepare(
-        self, current: Tensor, state: ntb.State, mask: Tensor | None
-    ) -> tuple[Tensor, ntb.State]:
-        return self.norm(current, mask), state
-
-    def scale_and_shift(
-        self, moments: Callable[[], ntb.Moments], t: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return self.norm.scale_and_shift(moments)
-
-    def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
-        alpha, beta, p, q = (getattr(self, n).clamp(*ends) for n, ends in self.intervals.items())
-        adapt = beta * state.adapt + p * state.v + q * state.s
-        v = alpha * (state.v - self.resetting(state.s)) + (1 - alpha) * (current - adapt)
-        return self.spike(v - self.threshold), ntb.State(v=v, adapt=adapt)
-
-    def operations(self, rate: float) -> ntb.Operations:
-        return ntb.Operations(macs=4, acs=1 + 2 * rate)
+    def constants(self) -> tuple[Tensor, ...]:
+        return tuple(getattr(self, name).clamp(*ends) for name, ends in self.intervals.items())
 
 
 @ntb.hookimpl

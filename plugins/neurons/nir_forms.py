@@ -20,6 +20,24 @@ def leaky_node(size: int, decay: float, threshold: float, dt: float) -> Any:
     return nir.LIF(tau=r * dt, r=r, v_leak=0 * ones, v_threshold=ones * threshold)
 
 
+def current_based_node(
+    size: int, syn_decay: float, decay: float, threshold: float, dt: float
+) -> Any:
+    """The NIR node for c ← α c + I and v ← β v + c, with a reset to zero."""
+    import nir
+
+    ones = np.ones(size, np.float32)
+    w_in, r = ones / (1 - syn_decay), ones / (1 - decay)
+    return nir.CubaLIF(
+        tau_syn=w_in * dt,
+        tau_mem=r * dt,
+        r=r,
+        v_leak=0 * ones,
+        v_threshold=ones * threshold,
+        w_in=w_in,
+    )
+
+
 def filter_node(size: int, taps: Sequence[float], threshold: float, dt: float) -> Any:
     """The NIR graph for a threshold on Σ_k taps[k] · I[t − k]."""
     import nir

@@ -22,6 +22,8 @@ def first_input_gradient(layer, x):
         ({"detach_reset": True}, 0.1, 0),
         ({"reset": "soft"}, 0.8 * 0.7 - 0.5 + 0.1, 0.8 - 0.5),
         ({"reset": "soft", "detach_reset": True}, 0.8 * 0.7 - 0.5 + 0.1, 0.8),
+        ({"reset": "subtract"}, 0.8 * (0.7 - 0.5) + 0.1, 0.8 * (1 - 0.5)),
+        ({"reset": "subtract", "detach_reset": True}, 0.8 * (0.7 - 0.5) + 0.1, 0.8),
     ],
 )
 def test_resets(options, v, gradient):

@@ -15,7 +15,7 @@ from ntb_plugins.paper import Paper
 
 STEPS = 2400
 EXTREMES = torch.tensor([-1e30, -200, -5, -0.01, 0, 5, 200, 1e30])
-WEIGHTS = re.compile(r".*weight|.*bias|context|kernel|skip|[bc]_(real|imag)|frequency")
+WEIGHTS = re.compile(r".*weight|.*bias|context|kernel|skip|[bc]_(real|imag)|frequency|input_gain")
 """Parameters that scale a signal, or turn its phase, without feeding it back."""
 RESONATOR = TESTS.parent / "examples" / "ntb-resonator" / "ntb_resonator.py"
 NEURONS = installed().of_kind("neuron") | {
@@ -40,7 +40,7 @@ def inputs(steps):
 def largest_state(layer, steps=STEPS):
     """The largest state variable after `steps`, as a multiple of the largest input current."""
     _, state = layer(inputs(steps))
-    current = (layer.input.weight.abs().flatten() + layer.input.bias.abs()).max()
+    current = sum(parameter.abs().flatten() for parameter in layer.input.parameters()).max()
     return float(torch.stack([state[k].abs().max() for k in state if k != "t"]).max() / current)
 
 

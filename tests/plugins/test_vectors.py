@@ -1,10 +1,11 @@
-"""Both backends against the outputs of the paper's own code."""
+"""The backends against the outputs of the methods' own code."""
 
 import json
 
 import numpy as np
 import pytest
 import torch
+from cuda_emulator import emulate
 from places import TESTS
 from twins import assert_same, gradients, tiny_trainer
 
@@ -35,9 +36,20 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
-@both_backends
-@files("neurons/*.npz")
-def test_neuron(path, backend):
+def neuron_cases():
+    """Every file on every backend. Slow are kernels that other tests hold to the plain loop."""
+    for path in sorted(VECTORS.glob("neurons/*.npz")):
+        is_newer = path.stem.startswith(("seadlif", "brf", "silif", "csilif", "cuba"))
+        for backend in ("torch", "numba", "cupy"):
+            is_slow = backend == "cupy" or (backend == "numba" and is_newer)
+            marks = [pytest.mark.slow] * is_slow
+            yield pytest.param(path, backend, id=f"{path.stem}-{backend}", marks=marks)
+
+
+@pytest.mark.parametrize(("path", "backend"), list(neuron_cases()))
+def test_neuron(path, backend, monkeypatch):
+    if backend == "cupy":
+        emulate(monkeypatch)
     options, tensors = read(path)
     x = tensors["x"].requires_grad_()
     name = options.pop("plugin")
@@ -51,10 +63,11 @@ def test_neuron(path, backend):
     assert parameters.keys() == section(tensors, "param.").keys()
     for name, value in (section(tensors, "param.") | section(tensors, "buffer.")).items():
         (parameters | buffers)[name].data.copy_(value)
-    is_drawn = options.get("dendrite_init") == "uniform"
+    is_drawn = options.get("dendrite_init") == "uniform" or path.stem.endswith("_random")
 
     spikes, state = layer(x, section(tensors, "state0.") if is_drawn else None)
 
+    assert layer.backend_used == backend
     assert torch.equal(spikes, tensors["spikes"])
     found = gradients((spikes * tensors["cotangent"]).sum(), {"x": x, **parameters})
     found |= {f"final.{name}": (state | buffers)[name] for name in section(tensors, "final.")}

@@ -52,6 +52,7 @@ def train(tmp_path):
         (["lif"], {"recurrent": True, "recurrent_last": True}),
         (["plif", "tdbn"], {"recurrent": True, "threshold": 0.1}),
         ([CurrentBased], {}),
+        (["cuba"], {}),
     ],
 )
 def test_snntorch_reads_the_file_and_gives_the_same_spikes(train, tmp_path, plugins, settings):

@@ -226,12 +226,13 @@ def _choose(
 
 
 def _with_defaults(task: Any, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    methods: dict[str, Any] = {}
+
     def or_default(kind: str) -> Any:
-        default = default_methods(task, chosen["architecture"]).get(kind)
+        default = default_methods(task, chosen["architecture"], methods.get("neuron")).get(kind)
         return chosen[kind] or (default and installed().find(default, kind))
 
-    architecture = or_default("architecture")
-    methods = {"architecture": architecture}
+    architecture = methods["architecture"] = or_default("architecture")
     for kind in METHOD_KINDS[1:]:
         if kind in (*architecture.uses, "encoder"):
             methods[kind] = or_default(kind)

@@ -78,7 +78,8 @@ class Settings:
 
     def label(self) -> str:
         """Return a short name such as "binary-adding tclif recurrent seed 0"."""
-        defaults = default_methods(Task, self.methods["architecture"].component)
+        chosen = {kind: choice.component for kind, choice in self.methods.items()}
+        defaults = default_methods(Task, chosen["architecture"], chosen.get("neuron"))
         names = [
             choice.component.name
             for kind, choice in self.methods.items()
@@ -201,7 +202,7 @@ def _same_path(first: str, second: str) -> bool:
 
 def _non_default(task: type[Task], methods: Mapping[str, Any]) -> list[str]:
     """Return the names of the methods that are not their kind's default."""
-    defaults = default_methods(task, methods["architecture"])
+    defaults = default_methods(task, methods["architecture"], methods.get("neuron"))
     return [m.name for kind, m in methods.items() if m.name != defaults.get(kind)]
 
 
