@@ -60,6 +60,7 @@ from .data.schema import Target as Target
 from .datasets.classes import class_key as class_key
 from .datasets.events import bin_events as bin_events
 from .datasets.events import bin_times as bin_times
+from .datasets.folds import SplittingTask as SplittingTask
 from .datasets.reader_task import ReaderTask as ReaderTask
 from .datasets.task import Datasets as Datasets
 from .datasets.task import DatasetTask as DatasetTask

@@ -109,6 +109,13 @@ class Task(Component, ABC):
         """
         return nn.Linear(features, data.classes)
 
+    def given_steps(self) -> int | None:
+        """How many inputs of a held-out sequence are read; by default all.
+
+        After them, each output is the next input. Training always gets the true inputs.
+        """
+        return None
+
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The mean loss of logits [n, classes] against n targets."""
         return self.target_objective.loss(logits, targets, self.label_smoothing)

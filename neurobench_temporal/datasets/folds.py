@@ -1,4 +1,4 @@
-"""The base of the tasks whose parts the core draws, and which can therefore be cross-validated."""
+"""The base of the tasks that can be cross-validated."""
 
 from collections.abc import Mapping
 
@@ -8,12 +8,13 @@ from .pool import PARTS
 
 
 class SplittingTask(Task):
-    """A task with the options `train_size`, `valid_size`, `test_size` and `data_seed`."""
+    """Base of tasks that take the key `folds`. `load` reads `fold` to know which one to give."""
 
     fold: Fold | None = None
-    """The fold that `load` makes the test part. A run sets it from its keys."""
+    """The fold to test on, from 1, and the number of folds. A run sets it from its keys."""
     data_seed: int
 
     def _wanted(self, shares: Mapping[str, Share]) -> Wanted:
+        """For a task with the options `train_size`, `valid_size`, `test_size` and `data_seed`."""
         sizes = {part: getattr(self, f"{part}_size") for part in PARTS}
         return Wanted(sizes, shares, self.data_seed, self.fold)

@@ -9,6 +9,7 @@ from ..data.batches import Batch
 from . import routes
 from .model import Model, NetworkState
 from .plan import StepPlan, chunk_refusal, plan_step
+from .streaming import free_run
 
 
 class Network(Model):
@@ -30,7 +31,13 @@ class Network(Model):
     def predict(
         self, batch: Batch, state: NetworkState | None = None
     ) -> tuple[Tensor, Tensor, NetworkState | None]:
-        """Return logits [n, classes], their n targets without padding, and the state to carry."""
+        """Return logits [n, classes], their n targets without padding, and the state to carry.
+
+        After a task's `given_steps`, the network's outputs take the place of the batch's inputs.
+        """
+        if given := self.task.given_steps():
+            logits, state = free_run(self, batch.inputs, state, given)
+            return *routes.real_steps(logits, batch), state
         return routes.predict(self, self.plan(batch), batch, state)
 
     def backward(

@@ -24,6 +24,13 @@ Carried = NetworkState | None
 _LONGER_CHUNKS_ON_A_GPU = 5
 
 
+def real_steps(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Logits [T, B, classes] and their targets, with steps and samples joined and no padding."""
+    if (mask := padding_mask(batch.lengths, len(logits))) is not None:
+        return logits[mask], batch.targets[mask]
+    return logits.flatten(0, 1), batch.targets.flatten(0, 1)
+
+
 def inference_chunk(model: Model) -> int:
     """The chunk length without gradients. On a GPU, launch overhead dominates short chunks."""
     return model.chunk_steps * (1 if model.decoder.weight.is_cpu else _LONGER_CHUNKS_ON_A_GPU)
@@ -35,9 +42,7 @@ def predict(
     """Logits [n, classes], their n targets without padding, and the state of a per-step task."""
     if model.task.per_step:
         logits, state = model(batch.inputs, state, batch.lengths)
-        if (mask := padding_mask(batch.lengths, len(logits))) is not None:
-            return logits[mask], batch.targets[mask], state
-        return logits.flatten(0, 1), batch.targets.flatten(0, 1), state
+        return *real_steps(logits, batch), state
     if plan.body == "layers" and plan.time == "whole":
         return model(batch.inputs, None, batch.lengths)[0], batch.targets, None
     batch = model.encoded(batch)

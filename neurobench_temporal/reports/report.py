@@ -177,9 +177,11 @@ def _baselines(own: Sequence[Record], problems: list[str]) -> list[Record]:
 
     files = [study().baselines() for study in installed().of_kind("study").values()]
     data = {record.data.hash for record in own}
-    found = [
-        r for r in read_records(filter(None, files), problems) if not own or r.data.hash in data
-    ]
+    shipped = read_records(filter(None, files), problems)
+    means = join_folds(shipped, problems)
+    # A run of one fold, or without folds, may have the data of a single shipped fold.
+    candidates = means + [fold for mean in means for fold in mean.fold_records]
+    found = [r for r in candidates if r.data.hash in data] if own else means
     if not found:
         problems.append("No baseline has the data of these runs: a task's options change its data.")
     return found

@@ -12,18 +12,16 @@ from torch.nn import functional
 
 from ..base.errors import UserError
 from ..base.files import PathLike
-from ..compiler.cache import impurity
 from ..contracts.encoder import Encoder
 from ..contracts.path_task import PathTask
-from ..contracts.shortcuts import lapse
-from ..contracts.state import TRACES, detached
+from ..contracts.state import detached
 from ..data.batches import Batch, Data, padding_mask
 from ..data.schema import Target
 from ..layers.layer import SpikingLayer
 from ..network.model import NetworkState
 from ..network.network import Network
-from ..network.plan import encoder_refusal
 from ..network.readout import integrate
+from ..network.streaming import streams_in_evaluation
 from ..plugin.registry import existing_path, logger
 from ..runs.config.settings import Settings
 from .inputs import as_tensor, checked_lengths, without_padding
@@ -239,17 +237,7 @@ class TrainedModel(nn.Module):
     @cached_property
     def streams(self) -> bool:
         """Whether `step` takes constant time. If not, each call reruns the sequence so far."""
-        network = self.network
-        steps = network.body_steps(self.steps)
-        return (
-            network.body.streams
-            and not (lapse(network.body, "streams") or encoder_refusal(network))
-            and not any(impurity(a, network.decoder.weight) for a in self.layers.values())
-            and all(
-                layer.streams or _streams_in_evaluation(layer, steps, self._like)
-                for layer in self.layers.values()
-            )
-        )
+        return streams_in_evaluation(self.network, self.steps)
 
     @property
     def _like(self) -> Tensor:
@@ -320,17 +308,3 @@ class TrainedModel(nn.Module):
         # The dtype changes first: x may be float64, which some devices (MPS) lack.
         x = self.input_units.scaled(x).to(self._like.dtype)
         return without_padding(x, lengths).to(self._like.device)
-
-
-@torch.no_grad()
-def _streams_in_evaluation(layer: SpikingLayer, steps: int, like: Tensor) -> bool:
-    """Whether a layer that needs whole sequences in training, as for batch norm, streams now."""
-    if not (layer.neuron.stepwise and layer.neuron.carries_state):
-        return False
-    shape = (steps, 1, layer.spec.in_features or layer.width)
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like)
-    state = layer.initial_state(1, like)
-    whole, after = layer.feed(x, state)
-    stepped = torch.cat([layer.feed(x[t : t + 1], state, t)[0] for t in range(steps)])
-    keeps_state = all(after[name] is state[name] for name in state if name not in TRACES)
-    return keeps_state and torch.allclose(whole, stepped, rtol=1e-3, atol=1e-4)
