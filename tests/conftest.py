@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from neurobench_temporal.base.devices import usable_device
 from neurobench_temporal.cli import main
 from neurobench_temporal.runs.config import assembly
 from ntb_backends.cupy_cuda import CupyCuda
+
+# Each full collection walks all of PyTorch and Numba, which took a tenth of the tests' time.
+gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
@@ -32,7 +36,10 @@ def pytest_runtest_protocol(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    os.environ.setdefault("NTB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    """One new folder for all test processes, so that each kernel is compiled once."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ.setdefault("NTB_CACHE_DIR", str(shared / "cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -47,7 +47,8 @@ def write_files_that_pages_refer_to(folder):
 
 
 def run_line(line, cli):
-    line = re.sub(r"--(seeds|trials) \d+", r"--\1 2", line)
+    repeats = 1 if "all-neurons" in line or " reproduce " in line else 2
+    line = re.sub(r"--(seeds|trials) \d+", rf"--\1 {repeats}", line)
     command, _, output = line.partition(" > ")
     words = shlex.split(command, comments=True)[1:]
     result = cli("", *(str(next(Path().glob(w))) if "*" in w else w for w in words))

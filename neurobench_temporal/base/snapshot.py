@@ -98,6 +98,10 @@ class Snapshot:
         """Add these variables, defined or not, of a class or of a namespace's dictionary."""
         names = tuple(names)
         space = vars(owner) if isinstance(owner, type) else owner
+        if not self.undoable and (absent := set(names) - space.keys()):
+            # Most are absent, and one intersection is quicker than looking up each of them.
+            self._watch("a variable that was not defined", lambda: space.keys() & absent, None)
+            names = tuple(name for name in names if name not in absent)
 
         def write(saved: tuple[Any, ...]) -> None:
             put, remove = (setattr, delattr) if space is not owner else _ITEM_ACCESS

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.devices import isolated
+from ..base.errors import UserError
 from ..contracts.rule import LearningRule
 from ..data.batches import Batch
 from ..layers.agreement import coarse, coarsen_weights, difference, lasting_difference, on_copies
@@ -25,6 +26,10 @@ def plan_fault(network: Network, batch: Batch, rule: LearningRule) -> tuple[str 
     """How some plan differs from the plain one in loss, gradients or logits; and the plan count."""
     found = dict(_distinct_plans(network, batch, rule))
     plain = (plain_loop().name, network.switched_off.union(*(taken for _, taken in found.values())))
+    try:
+        _outcome(network, batch, rule, plain)
+    except UserError:  # A method may refuse a kind of task, which then has no plan to compare.
+        return None, 0
     for label, (choices, _) in found.items():
 
         def compare(choices: Choices = choices) -> str | None:

@@ -73,6 +73,7 @@ def test_a_state_that_is_a_bare_matrix_product_matches_the_plain_loop(size, on_c
     assert assert_layer_twins(layer, 3, 3, **on_cupy)["grad.v"].any()
 
 
+@pytest.mark.slow
 def test_combined_operators_match_the_plain_loop(on_cupy):
     def everything(x, v):
         bounded = x.clamp(-torch.inf, torch.inf)

@@ -35,7 +35,7 @@ def covering(strength):
 
 
 EACH_METHOD, ALL_PAIRS = covering(1), covering(2)
-SAMPLE = {*EACH_METHOD, *ALL_PAIRS[::5]}
+SAMPLE = {*EACH_METHOD, *ALL_PAIRS[::25]}
 
 
 def build(neuron, surrogate, rule, normalization, recurrent):

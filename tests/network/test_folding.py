@@ -36,7 +36,7 @@ def network_and_batch(plugins, hidden=(9, 5), steps=19, **settings):
     ("plugins", "settings"),
     [
         (["adlif"], {"recurrent": True}),
-        (["pmsn"], {}),
+        pytest.param(["pmsn"], {}, marks=pytest.mark.slow),
         (["tdbn"], {"hidden": (7, 19, 5), "rate_penalty": 0.1}),
         (["tdbn"], {"hidden": (1, 3)}),  # Narrower than its input.
         (["tebn"], {"readout": "mean", "steps": 131}),

@@ -51,7 +51,7 @@ def test_chunks_give_the_gradient_of_the_whole(task, plugins, settings, backend,
 def test_online_rules_hold_no_more_for_a_longer_sequence(task, backend, monkeypatch):
     trainer = tiny_trainer(["ottt"], task, hidden=(9, 7), readout="mean", backend=backend)
     lengths = []
-    monkeypatch.setattr(trainer.network, "encode", lambda x: lengths.append(len(x)) or x)
+    monkeypatch.setattr(trainer.network, "embed", lambda x: lengths.append(len(x)) or x)
     trainer.rule.train_step(trainer.network, batch_for(task, 500), None, trainer.update)
     assert max(lengths) == ntb.Network.chunk_steps
 

@@ -75,7 +75,7 @@ def test_the_examples_install_pass_their_checks_and_learn_together(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     run = install([shutil.copytree(e, tmp_path / e.name) for e in EXAMPLES], tmp_path / "site")
     checked = run("neurobench_temporal", "check", "resonator", "delayed-recall", "local-loss")
-    assert checked.count("  ok ") == 7 + 4 + 7
+    assert checked.count("  ok ") == 8 + 4 + 8
     line = "run --plugin resonator --plugin local-loss --task delayed-recall --epochs 3 --json"
     result = json.loads(run("neurobench_temporal", *line.split(), "--set", "hidden=32,32"))
     assert result["test"] > 50
