@@ -25,9 +25,13 @@ class Kind(StrEnum):
     SIGNAL_GRADIENT = auto()  # A Field.
     SUM = auto()  # The number of the accumulator; none in CUDA, as for vectors.
     OUTER = auto()  # The number of the accumulator. CPU only.
+    TAPS = auto()
+    TAP_GRADIENT = auto()
+    RING = auto()  # The ring buffer of the spike history.
 
     # Integers.
     START = auto()  # The index of the call's first time step.
+    LAGS = auto()  # The number of taps, and of rows in the ring buffer.
     STEP_STRIDE = auto()  # A signal's Field.
     SAMPLE_STRIDE = auto()  # A signal's Field.
 
@@ -38,6 +42,7 @@ class Kind(StrEnum):
     WANTS_INPUT_GRADIENT = auto()
     MULTIPLY = auto()  # The address of that function.
     ADD_OUTER = auto()  # The same.
+    DELAY = auto()  # The same.
 
     # CUDA only.
     STEPS = auto()
@@ -45,8 +50,9 @@ class Kind(StrEnum):
     ARRIVALS = auto()  # The address of the counters at which blocks wait for one another.
 
 
-READ_ONLY_FLOATS = {Kind.CONSTANTS, Kind.VECTOR, Kind.MATRIX, Kind.SIGNAL}
+READ_ONLY_FLOATS = {Kind.CONSTANTS, Kind.VECTOR, Kind.MATRIX, Kind.SIGNAL, Kind.TAPS}
 FLOATS = {*READ_ONLY_FLOATS, Kind.BUFFER, Kind.SIGNAL_GRADIENT, Kind.SUM, Kind.OUTER}
+FLOATS |= {Kind.TAP_GRADIENT, Kind.RING}
 
 
 class Argument(NamedTuple):

@@ -29,9 +29,14 @@ class TorchLoop(ntb.Backend):
         spikes = []
         for step, current in enumerate(x.unbind()):
             now = {name: row[step] for name, row in rows.items()}
-            state = layer.step(current, state, now, **step_options)
+            state = layer.step(current, state, now, taps=call.taps, **step_options)
             spikes.append(state.s)
         return torch.stack(spikes), state
+
+    def activation_bytes(self, layer: ntb.SpikingLayer, steps: int, batch: int) -> int:
+        lags = len(layer.taps()) if layer.delayed == "recurrent" else 0
+        histories = steps * batch * lags * layer.spec.size * torch.float32.itemsize
+        return histories + super().activation_bytes(layer, steps, batch)
 
 
 @ntb.hookimpl

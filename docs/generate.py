@@ -18,6 +18,7 @@ from neurobench_temporal.runs.config.keys import RunKeys
 NOTICE = "<!-- Written by docs/generate.py. -->"
 EQUATIONS = {
     "neuron": ("initial_state", "signals", "prepare", "constants", "step", "after_update"),
+    "synapses": ("taps",),
     "surrogate": ("derivative", "value"),
     "normalization": ("forward",),
     "rule": ("carry",),
@@ -61,7 +62,7 @@ def catalogue() -> Iterator[str]:
     yield "Every built-in method and task. The equations are shown as the code that runs them."
     registry = installed()
     for kind in EQUATIONS:
-        yield f"## {kind.title()}s"
+        yield f"## {HOOK_OF_KIND[kind].removeprefix('register_').title()}"
         for name, component in sorted(registry.of_kind(kind).items()):
             if registry.packages[name] == DISTRIBUTION:
                 yield from describe(component)

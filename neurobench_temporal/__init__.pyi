@@ -41,6 +41,7 @@ from .contracts.state import State as State
 from .contracts.study import Cell as Cell
 from .contracts.study import Study as Study
 from .contracts.surrogate import Surrogate as Surrogate
+from .contracts.synapse_model import SynapseModel as SynapseModel
 from .contracts.task import Task as Task
 from .contracts.updates import call_after_update as call_after_update
 from .contracts.version import CONTRACT as CONTRACT

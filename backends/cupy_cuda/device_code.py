@@ -128,6 +128,27 @@ template <int COLUMNS> __device__ __forceinline__ float product(const float* chi
 }
 """
 
+RING = """
+// Pushes `value` after `done` others, and returns the sum of each tap times the value of its lag.
+// With LEARNS, it adds `sent` times those values to `totals`. Only this thread uses its columns of
+// `ring` and `totals`, which are [lags, batch, WIDTH].
+template <int WIDTH, bool LEARNS> __device__ __forceinline__ float delay(
+    float value, float sent, float* ring, const float* taps, float* totals,
+    long long lags, long long done, long long batch, Item at) {
+  const long long own = at.b * WIDTH + at.n, row = batch * WIDTH;
+  const int filled = int(done < lags ? done + 1 : lags), newest = int(done % lags);
+  ring[newest * row + own] = value;
+  float total = 0.0f;
+  #pragma unroll 8
+  for (int k = 0; k < filled; ++k) {
+    const float past = ring[(k <= newest ? newest - k : newest - k + lags) * row + own];
+    total = fmaf(taps[k * WIDTH + at.n], past, total);
+    if (LEARNS && sent != 0.0f) totals[k * row + own] += sent * past;
+  }
+  return total;
+}
+"""
+
 
 def team_code(geometry: Geometry) -> str:
     return (

@@ -28,10 +28,12 @@ def run_layer(
     program: Program, compiled: Compiled, call: ntb.LayerCall, x: Tensor
 ) -> tuple[Tensor, ntb.State]:
     """Run one layer over x [T, B, features]. Return its output and its final state."""
-    bound = _Bound(program, compiled, call, x)
-    inputs = [*bound.tensors.values(), *call.state.values(), *call.signals.values()]
+    own = compiler.kernel_call(program, call, len(x))
+    bound = _Bound(program, compiled, own, x)
+    inputs = [*bound.tensors.values(), *own.state.values(), *own.signals.values(), *bound.taps]
     spikes, *final = _Layer.apply(bound, x, *inputs)
-    return spikes, ntb.State(zip(call.state, final, strict=True))
+    state = ntb.State(zip(own.state, final, strict=True))
+    return spikes, compiler.with_history(call, spikes, state)
 
 
 class _Bound:
@@ -43,6 +45,7 @@ class _Bound:
         self.program, self.compiled, self.call = program, compiled, call
         self.steps, self.batch = x.shape[:2]
         self.tensors = compiler.layer_tensors(call.layer)
+        self.taps = [] if call.taps is None else [call.taps.contiguous()]
         self.binding = program.bind(self.tensors)
         self.signals = {
             f: f.of(call.signals[f.name].detach()).contiguous() for f in program.signals
@@ -58,6 +61,7 @@ class _Memory:
         self.sums = self.like.new_empty(0)
         self.signal_gradients: dict[Field, Tensor] = {}
         self.outers: dict[int, Tensor] = {}
+        self.tap_gradients: list[Tensor] = []
 
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self.buffers:
@@ -95,6 +99,10 @@ class _Memory:
         words = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
         self.bound.compiled.driver.launch(rendered.kernel, blocks, words, self.like.device)
 
+    def ring(self) -> Tensor:
+        lags, width = self.bound.taps[0].shape
+        return self.like.new_empty(lags, self.bound.batch, width)
+
     def arrival_counters(self) -> Tensor:
         # The blocks of a kernel that waits need a multiprocessor each, which bounds their number.
         blocks = self.bound.compiled.limits.multiprocessors
@@ -109,6 +117,10 @@ _ARGUMENTS: dict[Kind, Callable[[_Memory, Any], Tensor | int]] = {
     Kind.SIGNAL: lambda memory, field: memory.bound.signals[field],
     Kind.SIGNAL_GRADIENT: lambda memory, field: memory.signal_gradients.get(field, 0),
     Kind.SUM: lambda memory, _: memory.sums,
+    Kind.TAPS: lambda memory, _: memory.bound.taps[0],
+    Kind.TAP_GRADIENT: lambda memory, _: memory.tap_gradients[0],
+    Kind.RING: lambda memory, _: memory.ring(),
+    Kind.LAGS: lambda memory, _: len(memory.bound.taps[0]),
     Kind.START: lambda memory, _: memory.bound.call.start,
     Kind.STEP_STRIDE: lambda memory, field: signal_stride(memory.bound.signals[field], 0),
     Kind.SAMPLE_STRIDE: lambda memory, field: signal_stride(memory.bound.signals[field], 1),
@@ -153,6 +165,7 @@ class _Layer(torch.autograd.Function):
             row, given = memory.row(buffer, bound.steps), incoming[field.name]
             row.zero_() if given is None else row.copy_(field.of(given))
         memory.sums = memory.like.new_zeros(program.sum_count, bound.batch, program.widest)
+        memory.tap_gradients = [memory.ring().zero_() for _ in bound.taps]
         memory.signal_gradients = {
             field: memory.like.new_empty(bound.steps, bound.batch, field.width)
             for field in program.differentiable_signals
@@ -176,4 +189,5 @@ class _Layer(torch.autograd.Function):
             whole[name].sum_to_size(value.shape) if name in whole else None
             for name, value in call.signals.items()
         ]
-        return None, x_gradient, *map(found.get, bound.tensors), *states, *signals
+        taps = [gradient.sum(1) for gradient in memory.tap_gradients]
+        return None, x_gradient, *map(found.get, bound.tensors), *states, *signals, *taps

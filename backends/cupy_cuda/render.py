@@ -8,10 +8,10 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from neurobench_temporal.compiler import Buffer, Place, Pointwise, Product
+from neurobench_temporal.compiler import Buffer, Delay, Place, Pointwise, Product
 
 from ..kernel_arguments import Argument, Kind
-from .device_code import ARRIVALS_APART, PER_NEURON, team_code
+from .device_code import ARRIVALS_APART, PER_NEURON, RING, team_code
 from .driver import Kernel
 from .geometry import Geometry
 from .signature import Signature, block
@@ -31,7 +31,7 @@ class Renderer:
 
     def __init__(
         self,
-        passes: Sequence[Pointwise | Product],
+        passes: Sequence[Pointwise | Product | Delay],
         kept: Collection[Buffer],
         widest: int,
         backward: bool,
@@ -66,8 +66,8 @@ class Renderer:
         chip_end = geometry.scratch_floats
         staged, synchronized = None, False
         for step in self.passes:
-            if isinstance(step, Pointwise):
-                inside += loop.pointwise(step)
+            if isinstance(step, Pointwise | Delay):
+                inside += loop.delay(step) if isinstance(step, Delay) else loop.pointwise(step)
                 synchronized = False
                 continue
             if step.left != staged:
@@ -89,7 +89,8 @@ class Renderer:
             "first += gridDim.x / PARTS * SAMPLES)",
             loop.around(inside, ahead=1),
         )
-        source = team_code(geometry) + self.signature.function(name, geometry.threads, 1, body)
+        source = team_code(geometry) + RING * any(isinstance(s, Delay) for s in self.passes)
+        source += self.signature.function(name, geometry.threads, 1, body)
         kernel = Kernel(name, source, geometry.threads, geometry.shared_bytes, geometry.parts > 1)
         return Rendered(kernel, list(self.signature))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from neurobench_temporal.compiler import Loop, Outer, Pass, Pointwise, Product, Program
+from neurobench_temporal.compiler import Delay, Loop, Outer, Pass, Pointwise, Product, Program
 
 from .driver import Driver, Limits
 from .geometry import Geometry, ceil_div, choose_geometry
@@ -30,6 +30,8 @@ class Launch:
             for step in passes
             if isinstance(step, Product)
         )
+        if not self.shapes and any(isinstance(step, Delay) for step in passes):
+            self.shapes = ((1, 1),)  # Only kernels in teams run passes that are not pointwise.
         self.widest = max(step.width for step in passes if isinstance(step, Pointwise))
         self._rendered: dict[Geometry | None, Rendered] = {}
 
@@ -77,7 +79,7 @@ class Compiled:
             return Launch(f"{direction}_{next(numbers)}", passes, renderer, self.limits)
 
         def alone(step: Pass) -> Stage:
-            return launch([step]) if isinstance(step, Pointwise) else step
+            return step if isinstance(step, Product | Outer) else launch([step])
 
         yield from map(alone, loop.before)
         if loop.inside:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from neurobench_temporal.compiler import Field, Node, Op, Place, Pointwise
+from neurobench_temporal.compiler import Delay, Field, Node, Op, Place, Pointwise
 
 from ..kernel_arguments import Kind
 from .signature import Signature, block
@@ -116,6 +116,20 @@ class TimeLoop:
             final = self.signature.element(place, self.last)
             self.after[buffer.width].append(f"{final} = {register};")
         return [f"{register} = {value};"]
+
+    def delay(self, step: Delay) -> list[str]:
+        width, name = step.out.buffer.width, self.signature.name
+        args = [
+            *(self.read(step.left), self.read(step.sent) if step.sent else "0.0f"),
+            *(
+                name(Kind.RING),
+                name(Kind.TAPS),
+                name(Kind.TAP_GRADIENT) if step.sent else "nullptr",
+            ),
+            *(name(Kind.LAGS), "steps - 1 - t" if self.backward else "t", "batch", "at"),
+        ]
+        value = f"delay<{width}, {str(bool(step.sent)).lower()}>({', '.join(args)})"
+        return block(f"EACH({width})", self.write(step.out, value))
 
     def pointwise(self, step: Pointwise) -> list[str]:
         values: dict[Node, str] = {}

@@ -14,7 +14,7 @@ from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Product, Program
 
 from ..kernel_arguments import Argument, Kind, signal_stride
-from . import commands, products
+from . import commands, products, ring
 from .commands import Transfer
 from .compilation import Native, load_generated
 from .plan import Allocator, Command, Offset
@@ -47,9 +47,11 @@ def panels(matrix: Tensor) -> Tensor:
 class BoundLayer:
     """A layer's kernels and the values of one call. It keeps alive the tensors that they read."""
 
-    def __init__(self, call: ntb.LayerCall) -> None:
-        self.call = call
+    def __init__(self, call: ntb.LayerCall, steps: int) -> None:
         self.program = program = compiler.compile_layer(call.layer, torch.device("cpu"))
+        self.call = call = compiler.kernel_call(program, call, steps)
+        self.taps = [] if call.taps is None else [call.taps]
+        self.blocked_taps = [ring.in_blocks(pad_rows(taps.detach())) for taps in self.taps]
         if program not in _kernels:
             rendered = render(program)
             _kernels[program] = (load_generated(rendered.source), rendered.arguments)
@@ -64,7 +66,8 @@ class BoundLayer:
 
     def inputs(self) -> list[Tensor]:
         """Return the tensors that may need a gradient, in the order of `Frame.gradients`."""
-        return [*self.tensors.values(), *self.call.state.values(), *self.call.signals.values()]
+        call = self.call
+        return [*self.tensors.values(), *call.state.values(), *call.signals.values(), *self.taps]
 
     def vector_address(self, number: int) -> int:
         return self.vectors.data_ptr() + number * self.vectors.stride(0) * self.vectors.itemsize
@@ -91,8 +94,11 @@ class Frame:
         self.state_gradients: dict[str, Tensor] = {}
         self.trains = totals is not None
         self.sums, self.sum_row = Offset(0), padded(self.program.widest)
+        self.ring = self.tap_gradient = Offset(0)
         if totals is None:
             return
+        for taps in bound.blocked_taps:
+            self.tap_gradient = totals.take(taps.numel())
         self.sums = totals.take(self.program.sum_count * self.sum_row)
         for number, (height, width) in enumerate(self.program.outer_shapes):
             self.outers[number] = totals.take(height * padded(width))
@@ -108,6 +114,8 @@ class Frame:
         self.input_lead = padded(below.size)
 
     def allocate(self, memory: Allocator, window: int, samples: int, *, lasting: bool) -> None:
+        for taps in self.bound.blocked_taps if lasting else ():
+            self.ring = memory.take(samples * taps.numel())
         for buffer in self.program.buffers:
             if buffer.lasting == lasting and buffer not in self.buffers:
                 steps = window + 1 if buffer.kept else 2
@@ -187,6 +195,10 @@ class Frame:
             *map(found.get, self.bound.tensors),
             *map(self.state_gradients.get, call.state),
             *map(signals.get, call.signals),
+            *(
+                block(self.tap_gradient, *taps.shape).transpose(0, 1).flatten(1)[:, : self.size]
+                for taps in self.bound.blocked_taps
+            ),
         ]
 
     def _arguments(self, loop: compiler.Loop) -> list[int]:
@@ -211,6 +223,11 @@ _ARGUMENTS: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.SIGNAL_GRADIENT: lambda frame, field: frame.signal_gradients.get(field, 0),
     Kind.SUM: lambda frame, number: frame.sums.plus(number * frame.sum_row),
     Kind.OUTER: lambda frame, number: frame.outers.get(number, 0),
+    Kind.TAPS: lambda frame, _: frame.bound.blocked_taps[0].data_ptr(),
+    Kind.TAP_GRADIENT: lambda frame, _: frame.tap_gradient,
+    Kind.RING: lambda frame, _: frame.ring,
+    Kind.LAGS: lambda frame, _: len(frame.bound.taps[0]),
+    Kind.DELAY: lambda *_: ring.delay.address,
     Kind.START: lambda frame, _: frame.bound.call.start,
     Kind.STEP_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 0),
     Kind.SAMPLE_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 1),

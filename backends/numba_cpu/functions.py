@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import neurobench_temporal as ntb
-from neurobench_temporal.compiler import first_order_only
+from neurobench_temporal.compiler import first_order_only, with_history
 
 from . import commands
 from .frames import BoundLayer, pad_rows, panels
@@ -30,9 +30,9 @@ def _inputs(x: Tensor, layers: Sequence[BoundLayer]) -> list[Tensor]:
 
 def run_layer(call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
     """Run one layer over x [T, B, features]. Return its output and its final state."""
-    layer = BoundLayer(call)
+    layer = BoundLayer(call, len(x))
     spikes, *final = _Layer.apply(layer, *_inputs(x, [layer]))
-    return spikes, ntb.State(zip(call.state, final, strict=True))
+    return spikes, with_history(call, spikes, ntb.State(zip(layer.call.state, final, strict=True)))
 
 
 class _Layer(torch.autograd.Function):
@@ -69,7 +69,7 @@ class _Layer(torch.autograd.Function):
 
 def pool_stack(stack: ntb.Stack) -> Sequence[Tensor]:
     """Run all layers of a stack, and return each pool's weighted sum over time, [B, N]."""
-    layers = [BoundLayer(call) for call in stack.calls]
+    layers = [BoundLayer(call, len(stack.x)) for call in stack.calls]
     return _Pools.apply(stack, layers, *_inputs(stack.x, layers))
 
 
@@ -105,7 +105,7 @@ def stack_covariance(calls: Sequence[ntb.LayerCall], x: Tensor) -> tuple[Tensor,
 
     Returns None unless the sums are exact, as those of spikes are, because E[s²] - E[s]² cancels.
     """
-    layers = [BoundLayer(call) for call in calls]
+    layers = [BoundLayer(call, len(x)) for call in calls]
     sums, gram = _Gram.apply(layers, *_inputs(x, layers))
     if not (torch.equal(gram, gram.round()) and gram.max() < _EXACT_SUMS):
         return None
@@ -154,7 +154,7 @@ class _Gram(torch.autograd.Function):
 
 def train_stack(stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
     """Run the forward pass, the loss and the backward pass of a stack. Return the pooled spikes."""
-    layers = [BoundLayer(call) for call in stack.calls]
+    layers = [BoundLayer(call, len(stack.x)) for call in stack.calls]
     (pool,) = stack.pools
     with torch.no_grad():
         sweep = Sweep(layers, stack.x, trains=True)

@@ -4,11 +4,13 @@ Both take an array of arguments, and the tile of samples and steps to work on. S
 among the arguments, one compiled kernel serves layers of every size.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from neurobench_temporal.compiler import (
+    Delay,
     Field,
     Loop,
     Node,
@@ -94,7 +96,9 @@ class _Renderer:
         return self.argument(Kind.BUFFER, place.buffer)
 
     def guarded(self, step: Pass, *, whole: bool) -> list[str]:
-        if not isinstance(step, Pointwise):
+        if isinstance(step, Delay):
+            lines = [self.delay(step)]
+        elif not isinstance(step, Pointwise):
             lines = [self.product(step, whole=whole)]
         elif whole:
             lines = ["for t in range(steps):", *_indented(self.pointwise(step))]
@@ -104,13 +108,27 @@ class _Renderer:
             return [f"if {self.argument(Kind.WANTS_INPUT_GRADIENT)}:", *_indented(lines)]
         return lines
 
-    def product(self, step: Product | Outer, *, whole: bool) -> str:
-        def rows(place: Place, label: str) -> str:
-            if whole and not place.ahead:
-                return self.buffer(place)
-            row = self.size(Kind.PADDED_WIDTH, label, step, place.buffer.width)
-            return f"at({self.buffer(place)}, {'1' if whole else _time(place)} * samples * {row})"
+    def rows(self, step: Pass, place: Place, label: str, *, whole: bool = False) -> str:
+        """Return the address of a place's rows: at step t, or with `whole` from the first step."""
+        if whole and not place.ahead:
+            return self.buffer(place)
+        row = self.size(Kind.PADDED_WIDTH, label, step, place.buffer.width)
+        return f"at({self.buffer(place)}, {'1' if whole else _time(place)} * samples * {row})"
 
+    def delay(self, step: Delay) -> str:
+        # A gradient that crosses time makes the backward loop take all steps as one tile.
+        learns, done = ("1", "steps - 1 - t") if step.sent else ("0", "first_step + t")
+        args = [
+            *(self.rows(step, place, "layer") for place in (step.out, step.left)),
+            *map(self.argument, (Kind.RING, Kind.TAPS)),
+            self.rows(step, step.sent or step.left, "layer"),
+            *(self.argument(Kind.TAP_GRADIENT), learns, self.argument(Kind.LAGS), done, "samples"),
+            self.size(Kind.WIDTH, "layer", step, step.out.buffer.width),
+        ]
+        return f"call({self.argument(Kind.DELAY)}, ({', '.join(args)}))"
+
+    def product(self, step: Product | Outer, *, whole: bool) -> str:
+        rows = functools.partial(self.rows, step, whole=whole)
         if isinstance(step, Product):
             function, wide = self.argument(Kind.MULTIPLY), step.out
             args = [

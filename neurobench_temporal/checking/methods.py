@@ -1,4 +1,4 @@
-"""The checks of a neuron, surrogate, normalization, learning rule or architecture."""
+"""The checks of a neuron, synapses, a surrogate, normalization, rule or architecture."""
 
 import io
 import statistics

@@ -70,6 +70,8 @@ class Subject:
         """A trainer of a small new network with this method. May raise `Incompatible`."""
         depth = len(getattr(self.component, "training_keys", {}).get("hidden", range(2)))
         values = {"hidden": (width,) * depth, "backend": "torch", "device": "cpu", **settings}
+        if self.component.kind == "synapses" and self.component.acts_on == "recurrent":
+            values["recurrent"] = True
 
         def build(**more: Any) -> Trainer:
             grid = expand([task], [self.component], {**values, **more, **self.settings})

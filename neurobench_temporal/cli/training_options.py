@@ -43,7 +43,7 @@ _OPTIONS = {
         multiple=True,
         metavar="NAME|FILE.py",
         shell_complete=names_of(
-            "architecture", "neuron", "normalization", "surrogate", "rule", "encoder"
+            "architecture", "neuron", "synapses", "normalization", "surrogate", "rule", "encoder"
         ),
         help="A method, or a whole kind as all-neurons. Different kinds combine; "
         "several of one kind make a grid.",

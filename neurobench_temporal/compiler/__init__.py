@@ -8,14 +8,16 @@ passes of a time loop.
 from ..base.torch_private import is_transformed, layer_tensors
 from ..layers.placement import placed
 from .cache import compile_layer, kernel_refusal
+from .calls import kernel_call, with_history
 from .first_order import first_order_only
 from .ir import Field, Node, Op, Unsupported, join_branches
 from .program import Binding, Program
-from .schedule import Buffer, Loop, Outer, Pass, Place, Pointwise, Product
+from .schedule import Buffer, Delay, Loop, Outer, Pass, Place, Pointwise, Product
 
 __all__ = [
     "Binding",
     "Buffer",
+    "Delay",
     "Field",
     "Loop",
     "Node",
@@ -31,7 +33,9 @@ __all__ = [
     "first_order_only",
     "is_transformed",
     "join_branches",
+    "kernel_call",
     "kernel_refusal",
     "layer_tensors",
     "placed",
+    "with_history",
 ]

@@ -34,6 +34,9 @@ class Op(StrEnum):
     VECTOR = auto()  # Binding.vectors[key]
 
     PRODUCT = auto()  # Its argument times Binding.matrices[key].
+    # The spike history: Σ_k taps[k] · its first argument k steps earlier in the loop. Backward,
+    # its second argument is the spikes that were sent, from which the taps' gradient follows.
+    DELAY = auto()
 
     # All others are pointwise. Comparisons give 0 or 1.
     WHERE = auto()  # The second argument where the first is not 0, else the third.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ..layers.history import ARRIVING
 from .graphs import ancestors, evaluate, has_tag, name_of
 from .ir import Field, Node, Op, Unsupported, leaf, node
 from .layout import Layout
@@ -97,6 +98,7 @@ class Lowering:
         self.zero_gradients = ZeroGradients()
         self.codes: dict[fx.Node, Any] = {}
         self.backward: set[fx.Node] = set()
+        self._sent = leaf(Op.STATE, size, Field("s", None, size))
         self._vector_numbers: dict[tuple[fx.Node, bytes], int] = {}
 
     def lower(self) -> Lowered:
@@ -128,7 +130,10 @@ class Lowering:
                 self.result.hoisted[placeholder] = example
                 continue
             fields = fields_of(name, example)
-            rows = [self.layout.codes(leaf(Op(role), f.width, f if name else None)) for f in fields]
+            leaves = [leaf(Op(role), f.width, f if name else None) for f in fields]
+            if (role, name) == ("signal", ARRIVING):
+                leaves[0] += self._sent.apply(Op.DELAY)
+            rows = [self.layout.codes(found) for found in leaves]
             self.codes[placeholder] = torch.stack(rows, -1).view(example.shape)
             if role == "state" and name not in influential:
                 # It never reaches the output, so it can become infinite unnoticed.
@@ -153,6 +158,9 @@ class Lowering:
                 result.signal_gradients |= self._rows(value, role, name)
             elif value in self.codes:
                 raise Unsupported(f"the parameter {name} has a batch axis")
+        if arriving := result.signal_gradients.get(Field(ARRIVING, None, self.size)):
+            spikes, delayed = self._sent.key, arriving.apply(Op.DELAY, self._sent)
+            result.state_gradients[spikes] = delayed + result.state_gradients.get(spikes, 0)
 
     def _rows(self, value: fx.Node, role: str, name: str) -> dict[Field, Node]:
         codes = self._as_codes(value, self.codes[self.trace.inputs[role, name]])

@@ -16,6 +16,7 @@ from .lowering import Lowered
 
 _BEFORE, _INSIDE, _AFTER = range(3)
 _IMMEDIATE = (Op.LITERAL, Op.CONSTANT, Op.VECTOR, Op.SIGNAL, Op.TIME)
+_OWN_PASS = (Op.PRODUCT, Op.DELAY)
 
 
 @dataclass(eq=False)
@@ -76,7 +77,21 @@ class Outer:
     optional: bool = False
 
 
-Pass = Pointwise | Product | Outer
+@dataclass
+class Delay:
+    """A pass that pushes `left` into a ring buffer, and sets `out` to Σ_k taps[k] · entry k.
+
+    Entry k is the row pushed k steps ago, or 0 before the first. The taps are those of the call.
+    In the backward loop it also adds `sent` · entry k to the gradient of taps[k].
+    """
+
+    out: Place
+    left: Place
+    sent: Place | None = None
+    optional: bool = False
+
+
+Pass = Pointwise | Product | Outer | Delay
 """One unit of work in a `Loop`. It is `optional` if only the input's gradient needs it."""
 
 
@@ -100,7 +115,9 @@ class Loop:
 def places(step: Pass) -> list[Place]:
     if isinstance(step, Pointwise):
         return [*step.loads.values(), *(place for _, place in step.stores)]
-    return [step.out, step.left] if isinstance(step, Product) else [step.left, step.right]
+    if isinstance(step, Delay) and step.sent:
+        return [step.out, step.left, step.sent]
+    return [step.left, step.right] if isinstance(step, Outer) else [step.out, step.left]
 
 
 class Schedule:
@@ -182,7 +199,7 @@ class _LoopBuilder:
         required = [value for value, _ in (*carried, *sums)] + self.factors
         self.required = set(in_order(required, self.known))
         self.nodes = in_order([*required, *(value for value, _ in optional)], self.known)
-        self.products = [n for n in self.nodes if n.op == Op.PRODUCT and n not in self.known]
+        self.products = [n for n in self.nodes if n.op in _OWN_PASS and n not in self.known]
         self.optional_places = {place for _, place in optional}
 
     def build(self) -> Loop:
@@ -202,11 +219,7 @@ class _LoopBuilder:
         for value, target in self.sums:
             pass_of(value).sums.append((value, target))
         for stage in sorted({key[0] for key in rows} | {ready[n] for n in self.products}):
-            phases[stage[0]].extend(
-                Product(self.homes[n], self.homes[n.args[0]], n.key, n not in self.required)
-                for n in self.products
-                if ready[n] == stage
-            )
+            phases[stage[0]].extend(self._own_pass(n) for n in self.products if ready[n] == stage)
             for (found, _), step in rows.items():
                 if found == stage:
                     self._fill(step, {n for n in self.homes if stages.get(n) != stage})
@@ -217,6 +230,12 @@ class _LoopBuilder:
         ]
         return loop
 
+    def _own_pass(self, value: Node) -> Pass:
+        out, left, *others = (self.homes[n] for n in (value, *value.args))
+        if value.op == Op.DELAY:
+            return Delay(out, left, others[0] if others else None)
+        return Product(out, left, value.key, value not in self.required)
+
     def _earliest(self) -> dict[Node, Stage]:
         """Return the first stage at which each node's arguments are available."""
         ready: dict[Node, Stage] = {}
@@ -225,7 +244,9 @@ class _LoopBuilder:
                 ready[value] = (_INSIDE if value.op == self.carried_op else _BEFORE, 0)
                 continue
             phase, depth = max(ready[arg] for arg in value.args)
-            if value.op == Op.PRODUCT:
+            if value.op == Op.DELAY:
+                phase, depth = max((phase, depth + 1), (_INSIDE, 1))
+            elif value.op in _OWN_PASS:
                 waits = phase == _INSIDE and value not in self.recurrence
                 phase, depth = (_AFTER, 1) if waits else (phase, depth + 1)
             ready[value] = (phase, depth)
@@ -240,7 +261,7 @@ class _LoopBuilder:
         for value in reversed(self.nodes):
             if value in self.known:
                 continue
-            if value.op == Op.PRODUCT:
+            if value.op in _OWN_PASS:
                 left = value.args[0]
                 deadlines[left].append(max(ready[left], (min(ready[value][0], _INSIDE), 0)))
                 continue

@@ -13,7 +13,8 @@ from torch import Tensor, fx
 from ..base.blame import PluginError
 from ..base.devices import isolated
 from ..base.torch_private import layer_tensors, record_graph, schema, swapped
-from ..contracts.state import State
+from ..contracts.state import HISTORY, State
+from ..layers.history import ARRIVING
 from ..layers.layer import SpikingLayer
 from ..layers.placement import unplaced
 from .complex_pairs import real_graph
@@ -64,6 +65,11 @@ class ExampleStep:
             examples["input", "x"] = x
             examples["time", ""] = rows(layer.spec.size)
             examples["output_gradient", ""] = rows(layer.spec.size)
+            self.delays_each_synapse = call.taps is not None and call.taps.dim() > 2
+            if layer.delayed:  # Kernels keep it in a ring buffer, or never see it.
+                del call.state[HISTORY]
+            if call.taps is not None:
+                examples["signal", ARRIVING] = rows(layer.spec.size)
             for name, value in call.state.items():
                 examples["state", name] = rows(*value.shape[1:])
                 examples["state_gradient", name] = rows(*value.shape[1:])
@@ -88,6 +94,8 @@ class ExampleStep:
 
     def trace(self, *, with_lines: bool = False) -> Trace:
         """Record the graph. `with_lines` puts the user's line into each node's `stack_trace`."""
+        if self.delays_each_synapse:
+            raise Unsupported("it has a delay for each synapse, and kernels one for each source")
         marker = _marking_lines(self.reads) if with_lines else nullcontext()
         try:
             with isolated(self.like.device), fx.traceback.preserve_node_meta():

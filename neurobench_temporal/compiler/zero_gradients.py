@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from .ir import Node, Op
 
-_FINITE_IF_ARGUMENTS_ARE = {Op.ADD, Op.SUB, Op.MUL, Op.WHERE, Op.ABSOLUTE, Op.PRODUCT}
+_FINITE_IF_ARGUMENTS_ARE = {Op.ADD, Op.SUB, Op.MUL, Op.WHERE, Op.ABSOLUTE, Op.PRODUCT, Op.DELAY}
 
 
 def _includes_output(sources: Iterable[Node]) -> bool:

@@ -94,7 +94,7 @@ class Architecture(Component, nn.Module, ABC):
     """
 
     kind = "architecture"
-    uses: ClassVar[tuple[str, ...]] = ("neuron", "normalization", "surrogate", "rule")
+    uses: ClassVar[tuple[str, ...]] = ("neuron", "synapses", "normalization", "surrogate", "rule")
     """The kinds of method that mean something here. Choosing one of another kind is refused."""
     streams: ClassVar[bool] = False
     """True if its state lets a sequence run in chunks, with the same result as whole."""

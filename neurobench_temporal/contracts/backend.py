@@ -25,6 +25,8 @@ class LayerCall:
     """Each [T or 1, B or 1, N] or [T or 1, B or 1, N, K]."""
     start: int
     """The index of the first step."""
+    taps: Tensor | None = None
+    """Those of the recurrent synapses, if they have delays."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from ..base.errors import Incompatible
 from .neuron import Neuron
 from .normalization import Normalization
 from .rule import LearningRule
+from .synapse_model import SynapseModel
 
 
 def check_combination(neuron: type[Neuron], rule: type[LearningRule], recurrent: bool) -> None:
@@ -17,6 +18,26 @@ def check_combination(neuron: type[Neuron], rule: type[LearningRule], recurrent:
     if not rule.keeps_state and recurrent:
         raise Incompatible(
             f"{rule.name} passes nothing between steps, so it has no recurrent form."
+        )
+
+
+def check_synapses(
+    synapses: type[SynapseModel], rule: type[LearningRule], *, recurrent: bool, has_input: bool
+) -> None:
+    """Raise `Incompatible` unless these synapses have a place, and the rule can train them."""
+    if synapses.acts_on == "recurrent" and not recurrent:
+        raise Incompatible(
+            f"{synapses.name} delays recurrent synapses, and there are none. "
+            "Pass --recurrent, or recurrent=True."
+        )
+    if synapses.acts_on == "input" and not has_input:
+        raise Incompatible(
+            f"{synapses.name} delays a layer's own input synapses, and there are none. "
+            "Pass in_features, or choose an architecture such as mlp."
+        )
+    if rule.alters_time():
+        raise Incompatible(
+            f"{synapses.name} needs back-propagation through time, which {rule.name} alters."
         )
 
 

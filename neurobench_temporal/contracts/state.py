@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 
 TRACES = ("input_trace", "recurrent_trace")
+HISTORY = "history"
+"""The past values that synapses with delays have yet to deliver."""
 
 
 class State(dict[str, Tensor]):

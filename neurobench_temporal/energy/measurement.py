@@ -16,7 +16,7 @@ from ..base.torch_private import outside_dispatch_modes
 from ..contracts.architecture import CountedModule, Rate
 from ..contracts.encoder import Encoder
 from ..contracts.neuron import Operations
-from ..contracts.state import TRACES, detached
+from ..contracts.state import HISTORY, TRACES, detached
 from ..data.batches import Split
 from ..layers.activity import Activity, Tally
 from ..layers.layer import SpikingLayer
@@ -77,6 +77,9 @@ def connections(module: nn.Module) -> dict[str, Tensor]:
             found["input"] = module.neuron.input_weight(module.input.weight)
         if isinstance(module.recurrent, nn.Linear):
             found["recurrent"] = module.neuron.recurrent_weight(module.recurrent.weight)
+        if (part := module.delayed) and (weight := found.get(part)) is not None:
+            taps = module.taps()  # Each lag at which a source arrives is a synapse of its own.
+            found[part] = (taps.reshape(len(taps), -1, taps.shape[-1]) * weight).flatten(0, 1)
     return {part: weight for part, weight in found.items() if weight is not None}
 
 
@@ -203,7 +206,7 @@ class Measurement:
             elif isinstance(module, _DECLARED):
                 x, *others = inspect.signature(module.forward).bind(*args, **kwargs).args
                 if isinstance(module, SpikingLayer):
-                    self._count_layer(name, module, x, others[0] if others else None, output[0])
+                    self._count_layer(name, module, x, others[0] if others else None, output)
                 else:
                     self._count_declared(name, module, x)
 
@@ -216,8 +219,9 @@ class Measurement:
         work.words += 2 * rows * module.state_size
 
     def _count_layer(
-        self, name: str, layer: SpikingLayer, x: Tensor, state: Any, spikes: Tensor
+        self, name: str, layer: SpikingLayer, x: Tensor, state: Any, output: Any
     ) -> None:
+        spikes, final = output
         self._missed[layer].calls -= 1
         work, fired = self.work[name], self.outputs[layer].add(spikes)
         for part, weights in self._weights[layer].items():
@@ -225,7 +229,10 @@ class Measurement:
             products.add(Operand.rows(x) if part == "input" else fired, weights)
             if getattr(layer, part).bias is not None:
                 work.words += fired.size * layer.width
-            if part == "recurrent":
+            if part == layer.delayed:
+                products.unsent += _on_the_way(layer, final) - _on_the_way(layer, state or {})
+                work.words += 2 * fired.size * len(weights.nonzero)  # Into the history, and out.
+            elif part == "recurrent":
                 unsent = Operand.rows(spikes[-1]).nonzero
                 if state is not None and "s" in state:
                     unsent = unsent - Operand.rows(state["s"]).nonzero
@@ -257,9 +264,8 @@ class Measurement:
                 yield f"{name}: {layer.neuron.name} does not define `operations`"
             else:
                 work.charge("neurons", per_neuron, output.values)
-            state = [
-                v.numel() for k, v in layer.initial_state(1).items() if k not in ("s", *TRACES)
-            ]
+            apart = ("s", *TRACES, *([HISTORY] if layer.delayed else []))
+            state = [v.numel() for k, v in layer.initial_state(1).items() if k not in apart]
             words = 2 * sum(state) + sum(weight.numel() for weight in gates(layer))
             work.words += words * (output.values // layer.spec.size)
 
@@ -273,6 +279,19 @@ class Measurement:
                     parameter.untyped_storage() in self.counter.unread
                 ):
                     yield f"{key}: no operator that was seen reads this parameter"
+
+
+def _on_the_way(layer: SpikingLayer, state: Any) -> float:
+    """Count the synapses that the values in a layer's history have yet to reach."""
+    if HISTORY not in state:
+        return 0
+    weights = connections(layer)[str(layer.delayed)].unflatten(0, (-1, layer.width))
+    remaining = weights.count_nonzero(1).flip(0).cumsum(0).flip(0)
+    history = state[HISTORY].count_nonzero(0)[: len(remaining) - 1]
+    count = (history * remaining[1 : len(history) + 1]).sum()
+    if layer.delayed == "recurrent" and "s" in state:
+        count += (state["s"].count_nonzero(0) * remaining[0]).sum()
+    return float(count)
 
 
 def gates(layer: SpikingLayer) -> list[Tensor]:

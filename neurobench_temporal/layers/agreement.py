@@ -12,7 +12,7 @@ from ..base.devices import isolated
 from ..base.snapshot import undoing
 from ..base.torch_private import layer_tensors, swapped
 from ..contracts.backend import Backend
-from ..contracts.state import TRACES
+from ..contracts.state import HISTORY, TRACES
 from .backend_choice import Refused, plain_loop
 from .layer import SpikingLayer
 from .placement import unplaced
@@ -169,7 +169,10 @@ def trial(layer: SpikingLayer, backend: Backend, device: torch.device, batch: in
         if not layer.fuses_input:
             columns = torch.arange(layer.width, device=device) % x.shape[2]
             x = x[..., columns].unflatten(-1, layer.current_shape)
-        return chosen.run_layer(layer.plan(len(x), x.shape[1], state, x), x)
+        call = layer.plan(len(x), x.shape[1], state, x)
+        if layer.delayed == "input":
+            del call.state[HISTORY]
+        return chosen.run_layer(call, x)
 
     sides, shape = (backend, plain_loop()), (5, min(batch, 11))
     # A fault is gross, while trained weights may magnify rounding.

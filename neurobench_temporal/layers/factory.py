@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..base.errors import UserError
+from ..contracts.combinations import check_synapses
 from ..contracts.neuron import LayerSpec
 from ..plugin.component import Choice, option
 from ..plugin.options import Options
@@ -25,6 +26,7 @@ def spiking_layer(
     *,
     in_features: int | None = None,
     recurrent: bool = False,
+    synapses: PluginRef | None = None,
     surrogate: PluginRef | None = None,
     rule: PluginRef = DEFAULT_METHODS["rule"],
     normalization: PluginRef | None = None,
@@ -37,6 +39,7 @@ def spiking_layer(
     With `in_features` the layer owns its input synapses; without, its input is the current.
     The default surrogate is the neuron's own, or else `rectangle`. `options` go to the methods that
     declare them. No recipe applies. A wrong name or value raises a `UserError`.
+    `synapses` names a method that adds delays, such as "delrec".
 
         layer = ntb.spiking_layer("lif", 128, in_features=2, threshold=0.3)
         spikes, state = layer(torch.rand(100, 32, 2))  # [steps, batch, features]
@@ -49,6 +52,7 @@ def spiking_layer(
     if surrogate is None:
         surrogate = {**DEFAULT_METHODS, **chosen["neuron"].default_methods}["surrogate"]
     named = {"surrogate": surrogate, "rule": rule, "normalization": normalization}
+    named["synapses"] = synapses
     chosen |= {kind: _only(ref, kind) for kind, ref in named.items() if ref is not None}
     values: dict[str, dict[str, Any]] = {component.name: {} for component in chosen.values()}
     values[chosen["surrogate"].name] |= chosen["neuron"].surrogate_defaults
@@ -57,6 +61,11 @@ def spiking_layer(
         values[owner][name] = value
     if values[chosen["rule"].name].get("update_every_step"):
         raise UserError("A layer does not update weights: call it step by step in your own loop.")
+    if synapses is not None:
+        has_input = shape.in_features is not None
+        check_synapses(
+            chosen["synapses"], chosen["rule"], recurrent=shape.recurrent, has_input=has_input
+        )
     choices: dict[str, Any] = {kind: Choice(c, values[c.name]) for kind, c in chosen.items()}
     spec = LayerSpec(**dict(shape), widest=shape.size)
     return SpikingLayer(spec, Methods(**choices, backend=backend))

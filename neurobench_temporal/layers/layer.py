@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..base.torch_private import has_hooks
 from ..contracts.backend import Backend, LayerCall
 from ..contracts.combinations import (
     check_combination,
+    check_synapses,
     check_trace_decay,
     has_stage,
     whole_sequence_method,
@@ -26,12 +27,14 @@ from ..contracts.neuron import LayerSpec, Neuron, firing
 from ..contracts.normalization import Normalization
 from ..contracts.rule import LearningRule
 from ..contracts.shortcuts import lapse
-from ..contracts.state import TRACES, State
+from ..contracts.state import HISTORY, TRACES, State
 from ..contracts.surrogate import Surrogate
+from ..contracts.synapse_model import SynapseModel
 from ..data.batches import padding_mask
 from ..plugin.component import Choice
 from .activity import Activity
 from .backend_choice import AUTO, plan_layer
+from .history import ARRIVING, GAIN, advanced, checked_taps, filtered, resized
 from .placement import SCALE, SHIFT, InputPlace
 from .step_numbers import step_numbers
 from .step_results import as_declared, as_stored, declared_value, next_state
@@ -55,6 +58,7 @@ class Methods:
     rule: Choice[LearningRule]
     normalization: Choice[Normalization] | None = None
     backend: str = AUTO
+    synapses: Choice[SynapseModel] | None = None
 
 
 class _LocalCache(dict[Any, Any]):
@@ -99,6 +103,10 @@ class SpikingLayer(nn.Module):
         )
         with torch.no_grad():
             neuron.init_synapses(self.input, self.recurrent)
+        self.delayed: str | None = None
+        """Which synapses have delays: "input", "recurrent" or None."""
+        self.synapses = self._add_delays(methods.synapses) if methods.synapses else None
+        self._beside_the_neuron = (*TRACES, HISTORY) if self.delayed else TRACES
         if "input" in self.rule.traced_synapses and self.input is None:
             raise UserError(f"{self.rule.name} trains the input synapses: pass in_features.")
         if self.rule.traced_synapses and self.rule.trace_decay is None:
@@ -109,6 +117,23 @@ class SpikingLayer(nn.Module):
         self.variable_types: dict[str, torch.dtype] = {}
         self.programs = _LocalCache()
         self.step_observer: Callable[[Tensor, State], None] | None = None
+
+    def _add_delays(self, choice: Choice[SynapseModel]) -> SynapseModel | None:
+        part = choice.component.acts_on
+        if (weights := getattr(self, part)) is None:
+            return None
+        check_synapses(choice.component, type(self.rule), recurrent=True, has_input=True)
+        with blaming(choice.component):
+            model = choice.create(weights.in_features, self.width)
+            with torch.no_grad():
+                model.init_weight(weights.weight)
+        self.delayed, weights.bias = part, weights.bias if model.bias else None
+        return model
+
+    def taps(self) -> Tensor:
+        """The taps of the layer's synapses with delays, as `SynapseModel.taps` describes them."""
+        assert self.synapses is not None
+        return checked_taps(self.synapses)
 
     def forward(
         self, x: Tensor, state: Mapping[str, Tensor] | None = None, lengths: Tensor | None = None
@@ -122,19 +147,24 @@ class SpikingLayer(nn.Module):
         looped, backend, _ = chosen = plan_layer(self, x)
         chosen.announce()
         mask, loop_input = padding_mask(lengths, len(x)), x
+        outside = {}
         if not looped.fuses_input:
             loop_input, fed_state = self.feed(x, call.state, call.start, mask, backend.linear)
-            call = LayerCall(looped, fed_state, call.signals, call.start)
+            if self.delayed == "input":
+                outside[HISTORY] = fed_state.pop(HISTORY)
+            call = replace(call, layer=looped, state=fed_state)
         with torch.autocast(device, enabled=False) if mixed else nullcontext():
             spikes, final = backend.run_layer(call, loop_input.to(x.dtype))
         if self.activity is not None:
             self.activity.input.count(x, mask)
             self.activity.output.count(spikes, mask)
-        return spikes, State(final, t=torch.tensor(call.start + len(x)))
+        return spikes, State(final, **outside, t=torch.tensor(call.start + len(x)))
 
     @property
     def fuses_input(self) -> bool:
         """Whether the input synapses run inside the time loop: nothing must come in between."""
+        if self.delayed == "input":
+            return False
         return self.norm is None and is_dense(self.input) and not has_stage(type(self.neuron))
 
     @property
@@ -170,6 +200,8 @@ class SpikingLayer(nn.Module):
         initial = self.initial_state(batch, like)
         given = dict(state or {}) if self.neuron.carries_state else {}
         start = int(given.pop("t", 0))
+        if self.delayed and HISTORY in given:
+            given[HISTORY] = resized(given[HISTORY], initial[HISTORY])
         for name, value in given.items():
             if name not in initial:
                 raise unknown("state variable", name, initial)
@@ -184,13 +216,18 @@ class SpikingLayer(nn.Module):
                 **self.neuron.signals(t, batch),
                 **self.surrogate.signals(t, batch, self.spec.size),
             }
+        taps = None
+        if self.synapses is not None and self.delayed == "recurrent":
+            with made_on(like.device), blaming(type(self.synapses)):
+                taps, gain = self.taps().to(like), self.synapses.gain(batch)
+            signals[GAIN] = like.new_ones(()) if gain is None else gain
         if not self.rule.keeps_state:
             signals |= {f"initial.{name}": value[None] for name, value in initial.items()}
         signals = {
             name: self._signal(name, v, steps, batch).to(like) for name, v in signals.items()
         }
         carried = State(initial | {name: value.to(like) for name, value in given.items()})
-        return LayerCall(self, carried, signals, start)
+        return LayerCall(self, carried, signals, start, taps)
 
     def initial_state(self, batch: int, like: Tensor | None = None) -> State:
         """The state before the first step, as floats with the device and dtype of `like`."""
@@ -208,6 +245,14 @@ class SpikingLayer(nn.Module):
         }
         for name in filter(sources.get, self.rule.traced_synapses):
             state[f"{name}_trace"] = like.new_zeros(batch, sources[name] or 0)
+        if self.synapses is not None:
+            if HISTORY in state:
+                raise UserError(
+                    f"{self.neuron.name} has a variable {HISTORY!r}, where {self.synapses.name} "
+                    "keeps past spikes. Rename the variable."
+                )
+            past = like.new_zeros(len(self.taps()) - 1, self.synapses.sources)
+            state[HISTORY] = past.expand(batch, -1, -1)
         return state
 
     def feed(
@@ -230,6 +275,9 @@ class SpikingLayer(nn.Module):
         """The output [T, B, width] of the input synapses, and the state with their trace."""
         if self.input is None:
             return x, state
+        if self.delayed == "input":
+            past = state[HISTORY]
+            x, state = filtered(x, past, self.taps().to(x)), State(state, history=advanced(past, x))
         traces = None
         if "input_trace" in state:
             history, decay = [state.input_trace], self._trace_decay()
@@ -249,22 +297,26 @@ class SpikingLayer(nn.Module):
         *,
         through_input: bool = False,
         equations: Callable[[Tensor, State], Any] | None = None,
+        taps: Tensor | None = None,
     ) -> State:
         """Take one time step, and return the new state; its `s` is the output.
 
         `x` is the current, or with `through_input` what enters the input synapses.
         `signals` has this step's row [B, N] of each signal, and of the time index `t`.
-        `equations` is a backend's equivalent of `neuron.step`.
+        `equations` is a backend's equivalent of `neuron.step`. `taps`, from the call, saves
+        computing them at each step.
         """
         neuron, types = self.neuron, self.variable_types
-        traces = {name: state[name] for name in TRACES if name in state}
+        traces = {name: state[name] for name in self._beside_the_neuron if name in state}
         seen = {name: self._carry(name, state, signals) for name in state if name not in traces}
         current = x
         if through_input:
             current = self._transmit("input", x, traces)
         if SCALE in signals:
             current = current * signals[SCALE] + signals[SHIFT]
-        if self.recurrent is not None:
+        if self.delayed == "recurrent":
+            current = current + self._delayed_current(seen["s"], traces, signals, taps)
+        elif self.recurrent is not None:
             current = current + self._transmit("recurrent", seen["s"], traces)
         seen = {name: as_declared(value, types.get(name)) for name, value in seen.items()}
         has_own_hooks = has_hooks(neuron) and type(neuron).forward is Neuron.forward
@@ -301,6 +353,31 @@ class SpikingLayer(nn.Module):
             for k in range(count)
         ]
         return torch.stack(branches, -1)
+
+    def _delayed_current(
+        self,
+        spikes: Tensor,
+        carried: dict[str, Tensor],
+        signals: Mapping[str, Tensor],
+        taps: Tensor | None,
+    ) -> Tensor:
+        """The current of recurrent synapses with delays. It advances the history in `carried`."""
+        gain = signals[GAIN][..., None] if self.neuron.branch_count else signals[GAIN]
+        if ARRIVING in signals:
+            return gain * self._transmit("recurrent", signals[ARRIVING], carried)
+        taps = self.taps().to(spikes) if taps is None else taps
+        past = torch.cat([spikes[:, None], carried[HISTORY]], 1)
+        carried[HISTORY] = past[:, :-1]
+        if taps.dim() == 2:
+            return gain * self._transmit("recurrent", (past * taps).sum(1), carried)
+        if self.recurrent is None or not is_dense(self.recurrent):
+            raise UserError(
+                "A delay for each synapse needs `layer.recurrent` without a hook or a forward "
+                "of its own. Use one delay for each source."
+            )
+        weight = (taps * self.neuron.recurrent_weight(self.recurrent.weight)).transpose(0, 1)
+        current = functional.linear(past.flatten(1), weight.flatten(1), self.recurrent.bias)
+        return gain * current.unflatten(-1, self.current_shape)
 
     def _call_synapses(self, name: str, x: Tensor, trace: Tensor | None) -> Tensor:
         """Call a synapse module that has hooks or a `forward` of its own."""

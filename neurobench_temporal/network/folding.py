@@ -29,6 +29,8 @@ def fold_refusal(layer: SpikingLayer, chain: Sequence[SpikingLayer], batch: Batc
     """Why what lies between this layer's synapses and its neurons cannot be folded, or None."""
     if layer.fuses_input:
         return "its input synapses are faster outside the time loop on so few samples"
+    if layer.delayed == "input":
+        return "its input synapses have delays"
     if not is_dense(layer.input):
         return "it has no input synapses, or they have a forward of their own"
     if "input" in layer.rule.traced_synapses:

@@ -16,6 +16,7 @@ HOOK_OF_KIND = {
     "task": "register_tasks",
     "architecture": "register_architectures",
     "neuron": "register_neurons",
+    "synapses": "register_synapses",
     "normalization": "register_normalizations",
     "surrogate": "register_surrogates",
     "rule": "register_rules",
@@ -38,6 +39,11 @@ def register_architectures(register: Register) -> None:
 @hookspec
 def register_neurons(register: Register) -> None:
     """Register subclasses of `Neuron`."""
+
+
+@hookspec
+def register_synapses(register: Register) -> None:
+    """Register subclasses of `SynapseModel`."""
 
 
 @hookspec

@@ -6,7 +6,15 @@ from typing import Any
 from ..base.errors import UserError, unknown
 from .component import Component
 
-METHOD_KINDS = ("architecture", "neuron", "normalization", "surrogate", "rule", "encoder")
+METHOD_KINDS = (
+    "architecture",
+    "neuron",
+    "synapses",
+    "normalization",
+    "surrogate",
+    "rule",
+    "encoder",
+)
 DEFAULT_METHODS = {"architecture": "mlp", "neuron": "lif", "surrogate": "rectangle", "rule": "stbp"}
 
 

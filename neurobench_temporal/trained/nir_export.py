@@ -74,6 +74,8 @@ def _graph(model: TrainedModel, dt: float) -> Any:
         raise UserError(f"The inputs of {network.task.name} first pass an encoder of its own.")
     path = {"input": nir.Input(np.array([model.features]))}
     for number, layer in enumerate(layers):
+        if layer.synapses is not None:
+            raise UserError(f"The delays of {layer.synapses.name} have no NIR form.")
         node = layer.neuron.nir_node(dt)
         if node is None or layer.neuron.branch_count:
             raise UserError(f"The neuron {layer.neuron.name} declares no NIR form.")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..contracts.state import State
+from ..contracts.state import HISTORY, State
 from ..layers import backend_choice
 from ..layers.layer import SpikingLayer
 
@@ -90,7 +90,8 @@ def _tapped(module: nn.Module) -> Iterator[Pieces]:
 
     def keep_step(current: Tensor, state: State) -> None:
         for name, value in {_CURRENT: current, **state}.items():
-            pieces[name].append(value)
+            if not (module.delayed and name == HISTORY):  # It only repeats the spikes.
+                pieces[name].append(value)
 
     module.step_observer = keep_step
     try:

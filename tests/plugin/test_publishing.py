@@ -48,7 +48,9 @@ def test_a_new_package_installs_is_listed_and_passes_its_tests(kinds, cli, tmp_p
     assert ("my-task" in listing and "ntb-my-task" in listing) == ("task" in kinds)
 
 
-@pytest.mark.parametrize("kind", ["surrogate", "rule", "normalization", "architecture", "study"])
+@pytest.mark.parametrize(
+    "kind", ["surrogate", "rule", "normalization", "synapses", "architecture", "study"]
+)
 def test_the_other_templates_pass_their_checks(kind, cli):
     cli(f"new-plugin ntb-mine --kind {kind}")
     assert all(check.outcome()[0] for check in ntb.checks("ntb-mine/ntb_mine.py"))

@@ -14,6 +14,7 @@ from ...contracts.architecture import Blueprint
 from ...contracts.encoder import Encoder, InputSpec
 from ...contracts.neuron import LayerSpec, Neuron
 from ...contracts.rule import LearningRule
+from ...contracts.synapse_model import SynapseModel
 from ...contracts.task import Task
 from ...data.batches import Data, Split
 from ...data.downloads import data_directory
@@ -89,6 +90,11 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         readout=keys.readout,
     )
     body = architecture.create(blueprint)
+    if "synapses" in choices and not any(isinstance(m, SynapseModel) for m in body.modules()):
+        model = choices["synapses"].component
+        raise Incompatible(
+            f"{body.name} has no {model.acts_on} synapses for {model.name} to delay."
+        )
     network = Network(
         task,
         encoder,

@@ -10,7 +10,12 @@ from typing import Any
 
 from ...base.errors import Incompatible, UserError, unknown
 from ...base.files import PathLike
-from ...contracts.combinations import check_combination, check_trace_decay, whole_sequence_method
+from ...contracts.combinations import (
+    check_combination,
+    check_synapses,
+    check_trace_decay,
+    whole_sequence_method,
+)
 from ...contracts.path_task import PathTask
 from ...plugin.hookspecs import HOOK_OF_KIND
 from ...plugin.ownership import METHOD_KINDS, default_methods, owners, qualify
@@ -183,6 +188,9 @@ def _check_compatible(settings: Settings) -> None:
         return
     neuron, rule, options = methods["neuron"], methods["rule"], settings.methods["rule"].options
     check_combination(neuron, rule, keys.recurrent)
+    if "synapses" in methods:
+        has_input = not methods["architecture"].feeds_currents
+        check_synapses(methods["synapses"], rule, recurrent=keys.recurrent, has_input=has_input)
     if (
         rule.traced_synapses
         and options.get("trace_decay", getattr(rule, "trace_decay", None)) is None

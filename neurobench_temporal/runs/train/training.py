@@ -18,6 +18,7 @@ from ...base.errors import RunError
 from ...base.precision import without_tf32
 from ...base.torch_private import skip_steps_while, tree_map_only
 from ...contracts.rule import LearningRule
+from ...contracts.synapse_model import SynapseModel
 from ...contracts.updates import call_after_update
 from ...data.batches import Batch, Data
 from ...network.network import Network
@@ -84,7 +85,10 @@ class Trainer:
             self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
         self._diverged = torch.zeros((), device=self.device)
         """1 once a queued step has had a gradient that is not finite."""
-        self.groups = network.body.parameter_groups(keys.lr)
+        delays = [module for module in network.modules() if isinstance(module, SynapseModel)]
+        self.groups = [
+            g for part in (network.body, *delays) for g in part.parameter_groups(keys.lr)
+        ]
         self.optimizer = make_optimizer(self.parameters, self.groups, keys)
         # Steps that are queued behind a failure must leave the weights for its diagnosis.
         skip_steps_while(self.optimizer, self._diverged)
