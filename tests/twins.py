@@ -27,7 +27,9 @@ def assert_layer_twins(layer, steps=19, batch=7, backend="numba", device="cpu"):
         layer.backend = name
         outcomes.append(layer_outcome(layer, x, state))
         assert layer.backend_used == name
-    assert_same(*outcomes)
+    # A neuron's own batch norm also cancels the scale of a normalization before it.
+    twice = ("norm.norm.weight", "norm.scale") if hasattr(layer.neuron, "norm") else ()
+    assert_same(*outcomes, cancelling=("bias", *twice))
     return outcomes[1]
 
 

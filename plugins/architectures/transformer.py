@@ -39,8 +39,9 @@ class Block(nn.Module):
         for synapses in (self.output, widen, self.narrow):
             nn.init.xavier_uniform_(synapses.weight)
         for synapses in (*projections, self.output):
-            nn.init.zeros_(synapses.bias)
-        self.drawn_biases = (widen.bias, self.narrow.bias)
+            if synapses.bias is not None:  # A neuron's input synapses may have none.
+                nn.init.zeros_(synapses.bias)
+        self.drawn_biases = [bias for bias in (widen.bias, self.narrow.bias) if bias is not None]
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[..., T, B, heads · d] as [..., B, heads, T, d]."""

@@ -27,10 +27,10 @@ def covering(strength):
     random.Random(0).shuffle(candidates)
     left = {c: set(itertools.combinations(c, strength)) for c in candidates}
     chosen = []
-    while left[best := max(left, key=lambda c: len(left[c]))]:
+    while left:
+        best, covered = max(left.items(), key=lambda entry: len(entry[1]))
         chosen.append(best)
-        covered = left[best]
-        left = {c: groups - covered for c, groups in left.items()}
+        left = {c: rest for c, groups in left.items() if (rest := groups - covered)}
     return chosen
 
 
@@ -49,7 +49,7 @@ def build(neuron, surrogate, rule, normalization, recurrent):
     if issubclass(installed().components[neuron], ntb.ResettingNeuron):
         options["detach_reset"] = draw.random() < 0.3
     if neuron == "lif":
-        options["reset"] = draw.choice(["hard", "soft"])
+        options["reset"] = draw.choice(["hard", "soft", "subtract"])
     layer = ntb.spiking_layer(
         neuron,
         draw.choice([5, 18]),

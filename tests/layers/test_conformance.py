@@ -85,7 +85,8 @@ def slow(*values):
 
 @pytest.mark.parametrize("neuron", [*NEURONS, *map(slow, STRANGERS)])
 def test_feed_forward(backend, device, neuron):
-    outcome = conform_at_random(backend, device, neuron, in_features=5, cuts=(1, 3))
+    lively = {"threshold": 0.25} if neuron == "brf" else {}
+    outcome = conform_at_random(backend, device, neuron, in_features=5, cuts=(1, 3), **lively)
     assert outcome["spikes"].any()
     assert outcome["grad.x"].any()
 

@@ -73,7 +73,8 @@ def test_architecture_is_causal_with_every_neuron(name, neuron):
         with pytest.raises(ntb.UserError, match=f"{neuron} needs several"):
             small(name, neuron)
         return
-    network = small(name, neuron, task=EachStep, steps=70, **{f"{neuron}.threshold": 0.01})
+    threshold = 1e-4 if neuron == "brf" else 0.01  # It scales its input by 0.01.
+    network = small(name, neuron, task=EachStep, steps=70, **{f"{neuron}.threshold": threshold})
     assert assert_causal(network)
 
 

@@ -41,6 +41,8 @@ def largest_state(layer, steps=STEPS):
     """The largest state variable after `steps`, as a multiple of the largest input current."""
     _, state = layer(inputs(steps))
     current = sum(parameter.abs().flatten() for parameter in layer.input.parameters()).max()
+    if hasattr(layer.neuron, "norm"):  # It brings the current to about 1, whatever the weights.
+        current = 1.0
     return float(torch.stack([state[k].abs().max() for k in state if k != "t"]).max() / current)
 
 
