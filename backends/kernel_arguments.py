@@ -43,6 +43,7 @@ class Kind(StrEnum):
     MULTIPLY = auto()  # The address of that function.
     ADD_OUTER = auto()  # The same.
     DELAY = auto()  # The same.
+    RANK = auto()  # The same.
 
     # CUDA only.
     STEPS = auto()

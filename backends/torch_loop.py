@@ -27,7 +27,8 @@ class TorchLoop(ntb.Backend):
         # Unbound once: indexing at each step would make the backward pass quadratic in T.
         rows = {k: v.expand(steps, batch, *v.shape[2:]).unbind() for k, v in signals.items()}
         spikes = []
-        for step, current in enumerate(x.unbind()):
+        # Contiguous, since what `torch.randn_like` draws depends on the strides.
+        for step, current in enumerate(x.contiguous().unbind()):
             now = {name: row[step] for name, row in rows.items()}
             state = layer.step(current, state, now, taps=call.taps, **step_options)
             spikes.append(state.s)

@@ -149,6 +149,23 @@ template <int WIDTH, bool LEARNS> __device__ __forceinline__ float delay(
 }
 """
 
+RANK = """
+// Counts the staged values that come before an item's: NaN, larger, or equal and to its left.
+template <int WIDTH>
+__device__ __forceinline__ float rank(const float* chip, Item at, long long first) {
+  const float* row = chip + int(at.b - first);
+  const float own = row[at.n * SAMPLES];
+  int count = 0;
+  #pragma unroll 8
+  for (int k = 0; k < WIDTH; ++k) {
+    const float other = row[k * SAMPLES];
+    const bool ties = other == own || (other != other && own != own);
+    count += ties ? k < at.n : other > own || other != other;
+  }
+  return float(count);
+}
+"""
+
 
 def team_code(geometry: Geometry) -> str:
     return (

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from neurobench_temporal.compiler import Buffer, Delay, Place, Pointwise, Product
+from neurobench_temporal.compiler import Buffer, Delay, Place, Pointwise, Product, Rank
 
 from ..kernel_arguments import Argument, Kind
-from .device_code import ARRIVALS_APART, PER_NEURON, RING, team_code
+from .device_code import ARRIVALS_APART, PER_NEURON, RANK, RING, team_code
 from .driver import Kernel
 from .geometry import Geometry
 from .signature import Signature, block
@@ -31,13 +31,13 @@ class Renderer:
 
     def __init__(
         self,
-        passes: Sequence[Pointwise | Product | Delay],
+        passes: Sequence[Pointwise | Product | Delay | Rank],
         kept: Collection[Buffer],
         widest: int,
         backward: bool,
     ) -> None:
         self.passes, self.signature = passes, Signature(kept)
-        self.lefts = {step.left for step in passes if isinstance(step, Product)}
+        self.lefts = {step.left for step in passes if isinstance(step, Product | Rank)}
         self.loop = functools.partial(
             TimeLoop, signature=self.signature, widest=widest, backward=backward
         )
@@ -74,6 +74,11 @@ class Renderer:
                 inside += self.stage(loop, step.left, geometry, synchronized)
                 staged, synchronized = step.left, True
             rows, columns = step.left.buffer.width, step.out.buffer.width
+            if isinstance(step, Rank):
+                ranks = loop.write(step.out, f"rank<{rows}>(chip, at, first)")
+                inside += ["__syncthreads();", *block(f"EACH({rows})", ranks), "__syncthreads();"]
+                synchronized = False
+                continue
             weights = self.signature.name(Kind.MATRIX, step.matrix)
             if geometry.on_chip:
                 body.append(f"keep_on_chip<{rows}, {columns}>(chip + {chip_end}, {weights});")
@@ -90,6 +95,7 @@ class Renderer:
             loop.around(inside, ahead=1),
         )
         source = team_code(geometry) + RING * any(isinstance(s, Delay) for s in self.passes)
+        source += RANK * any(isinstance(step, Rank) for step in self.passes)
         source += self.signature.function(name, geometry.threads, 1, body)
         kernel = Kernel(name, source, geometry.threads, geometry.shared_bytes, geometry.parts > 1)
         return Rendered(kernel, list(self.signature))

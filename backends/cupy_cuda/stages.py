@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from neurobench_temporal.compiler import Delay, Loop, Outer, Pass, Pointwise, Product, Program
+from neurobench_temporal.compiler import Delay, Loop, Outer, Pass, Pointwise, Product, Program, Rank
 
 from .driver import Driver, Limits
 from .geometry import Geometry, ceil_div, choose_geometry
@@ -30,9 +30,11 @@ class Launch:
             for step in passes
             if isinstance(step, Product)
         )
+        # A row is staged for its ranks as for a product with one column.
+        self.shapes += tuple((s.left.buffer.width, 1) for s in passes if isinstance(s, Rank))
         if not self.shapes and any(isinstance(step, Delay) for step in passes):
             self.shapes = ((1, 1),)  # Only kernels in teams run passes that are not pointwise.
-        self.widest = max(step.width for step in passes if isinstance(step, Pointwise))
+        self.widest = max((s.width for s in passes if isinstance(s, Pointwise)), default=0)
         self._rendered: dict[Geometry | None, Rendered] = {}
 
     def plan(self, batch: int) -> tuple[Rendered, int]:
@@ -60,7 +62,7 @@ class Compiled:
         self.driver, self.limits, self.widest = driver, driver.limits(device), program.widest
         passes = [*program.forward.passes, *program.backward.passes]
         # One block may run ahead of another's reads, so the operands of products reuse no rows.
-        self.kept = {step.left.buffer for step in passes if isinstance(step, Product)}
+        self.kept = {step.left.buffer for step in passes if isinstance(step, Product | Rank)}
         self.kept |= {buffer for buffer in program.buffers if buffer.kept}
         self.forward = list(self._stages(program.forward, "forward"))
         self.backward = list(self._stages(program.backward, "backward"))

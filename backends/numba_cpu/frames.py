@@ -14,7 +14,7 @@ from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Product, Program
 
 from ..kernel_arguments import Argument, Kind, signal_stride
-from . import commands, products, ring
+from . import commands, products, ranks, ring
 from .commands import Transfer
 from .compilation import Native, load_generated
 from .plan import Allocator, Command, Offset
@@ -228,6 +228,7 @@ _ARGUMENTS: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.RING: lambda frame, _: frame.ring,
     Kind.LAGS: lambda frame, _: len(frame.bound.taps[0]),
     Kind.DELAY: lambda *_: ring.delay.address,
+    Kind.RANK: lambda *_: ranks.rank.address,
     Kind.START: lambda frame, _: frame.bound.call.start,
     Kind.STEP_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 0),
     Kind.SAMPLE_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 1),

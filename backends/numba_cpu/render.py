@@ -21,6 +21,7 @@ from neurobench_temporal.compiler import (
     Pointwise,
     Product,
     Program,
+    Rank,
 )
 
 from ..kernel_arguments import FLOATS, Argument, Kind, Parameters
@@ -98,6 +99,8 @@ class _Renderer:
     def guarded(self, step: Pass, *, whole: bool) -> list[str]:
         if isinstance(step, Delay):
             lines = [self.delay(step)]
+        elif isinstance(step, Rank):
+            lines = [self.rank(step, whole=whole)]
         elif not isinstance(step, Pointwise):
             lines = [self.product(step, whole=whole)]
         elif whole:
@@ -126,6 +129,12 @@ class _Renderer:
             self.size(Kind.WIDTH, "layer", step, step.out.buffer.width),
         ]
         return f"call({self.argument(Kind.DELAY)}, ({', '.join(args)}))"
+
+    def rank(self, step: Rank, *, whole: bool) -> str:
+        args = [self.rows(step, place, "layer", whole=whole) for place in (step.out, step.left)]
+        args.append("steps * samples" if whole else "samples")
+        args.append(self.size(Kind.WIDTH, "layer", step, step.out.buffer.width))
+        return f"call({self.argument(Kind.RANK)}, ({', '.join(args)}))"
 
     def product(self, step: Product | Outer, *, whole: bool) -> str:
         rows = functools.partial(self.rows, step, whole=whole)

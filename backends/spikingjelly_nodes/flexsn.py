@@ -25,11 +25,14 @@ def refusal(layer: ntb.SpikingLayer, device: torch.device) -> str | None:
     if layer.spec.recurrent:
         return "FlexSN has no recurrent synapses"
     try:
-        passes = _program(layer, device).forward.passes
+        program = _program(layer, device)
     except compiler.Unsupported as error:
         return f"FlexSN needs a step that compiles: {error}"
+    if program.draws:
+        return "FlexSN draws no random numbers"
+    passes = [*program.forward.passes, *program.backward.passes]
     pointwise = all(isinstance(step, compiler.Pointwise) for step in passes)
-    return None if pointwise else "FlexSN has no matrix product"
+    return None if pointwise else "FlexSN has no matrix product, and no sum over neurons"
 
 
 def run(

@@ -12,7 +12,7 @@ from .calls import kernel_call, with_history
 from .first_order import first_order_only
 from .ir import Field, Node, Op, Unsupported, join_branches
 from .program import Binding, Program
-from .schedule import Buffer, Delay, Loop, Outer, Pass, Place, Pointwise, Product
+from .schedule import Buffer, Delay, Loop, Outer, Pass, Place, Pointwise, Product, Rank
 
 __all__ = [
     "Binding",
@@ -28,6 +28,7 @@ __all__ = [
     "Pointwise",
     "Product",
     "Program",
+    "Rank",
     "Unsupported",
     "compile_layer",
     "first_order_only",

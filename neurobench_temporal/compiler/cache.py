@@ -20,6 +20,7 @@ from .trace import TRACE_BATCH, ExampleStep
 
 _KEPT_PER_LAYER = 4
 _OTHER_BATCH = 2
+_DRAWS = "draws"
 _verdicts: dict[Any, str | None] = {}
 """The outcome of each kernel's trial. Layers with the same kernel share one."""
 
@@ -64,9 +65,12 @@ class _PureStep:
         try:
             trace = self.example.trace()
             self.graph = tuple(node.target for node in trace.module.graph.nodes)
-            return Program(trace, self.layer.spec.size, self.like.device)
+            program = Program(trace, self.layer.spec.size, self.like.device)
         except Unsupported as error:
             return f"{error} ({self._line()})" if error.operation is not None else str(error)
+        if program.draws:
+            self.layer.programs[_DRAWS] = True
+        return program
 
     def _line(self) -> str:
         """Where the operation without a kernel is. Following lines is slow, so it traces again."""
@@ -129,6 +133,11 @@ def compile_layer(layer: SpikingLayer, device: torch.device) -> Program:
     The step is traced again when any value that it reads has changed.
     """
     return _program(_pure_step(layer, device, torch.float32))
+
+
+def has_drawn(layer: SpikingLayer) -> bool:
+    """Whether any step that has been compiled for this layer draws random numbers."""
+    return _DRAWS in layer.programs
 
 
 def kernel_refusal(

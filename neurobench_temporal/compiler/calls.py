@@ -1,5 +1,6 @@
 """Turns a layer's call into what its program's kernels take, and their result back."""
 
+import itertools
 from dataclasses import replace
 
 import torch
@@ -15,9 +16,16 @@ from .program import Program
 def kernel_call(program: Program, call: LayerCall, steps: int) -> LayerCall:
     """Return the call with the signals that only kernels need, and without a history.
 
+    The step's random numbers are drawn here, in the order and the sizes of the plain loop.
     A kernel's ring buffer starts empty. Delays are linear, so what earlier calls left on its way
     is a signal that adds to the ring's output.
     """
+    if program.draws:
+        like = call.state.s
+        drawn = {f.name: like.new_empty(steps, len(like), f.width) for f in program.draws}
+        for t, (field, draw) in itertools.product(range(steps), program.draws.items()):
+            draw(len(like), field.width, out=drawn[field.name][t])
+        call = replace(call, signals={**call.signals, **drawn})
     if call.taps is None:
         return call
     state, taps = State(call.state), call.taps

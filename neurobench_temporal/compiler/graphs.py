@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..base.torch_private import schema
+
 
 def name_of(operation: fx.Node) -> str:
     """Return the operator's name, with its namespace unless it is one of PyTorch's own."""
@@ -17,6 +19,12 @@ def name_of(operation: fx.Node) -> str:
 
 def has_tag(operation: fx.Node, tag: torch.Tag) -> bool:
     return tag in getattr(operation.target, "tags", ())
+
+
+def named_arguments(operation: fx.Node) -> dict[str, Any]:
+    """Return an operator's arguments by name, with the defaults of those left out."""
+    declared = {a.name: a.default_value for a in schema(operation.target).arguments}
+    return declared | dict(zip(declared, operation.args, strict=False)) | operation.kwargs
 
 
 def evaluate(operation: fx.Node, values: dict[fx.Node, Any]) -> Any:

@@ -37,6 +37,7 @@ class Op(StrEnum):
     # The spike history: Σ_k taps[k] · its first argument k steps earlier in the loop. Backward,
     # its second argument is the spikes that were sent, from which the taps' gradient follows.
     DELAY = auto()
+    RANK = auto()  # Each value's place in its row from 0, by descending value and then by column.
 
     # All others are pointwise. Comparisons give 0 or 1.
     WHERE = auto()  # The second argument where the first is not 0, else the third.

@@ -79,6 +79,22 @@ class Layout:
         """Whether each row of codes [n, terms] belongs to one sample and neuron."""
         return bool((codes % _POSITIONS == codes[:, :1] % _POSITIONS).all())
 
+    def same_sample(self, codes: Tensor) -> bool:
+        """Whether each row of codes [n, terms] belongs to one sample."""
+        samples = codes % _POSITIONS // _COLUMNS
+        return bool((samples == samples[:, :1]).all())
+
+    def whole_rows(self, codes: Tensor) -> tuple[int, list[Node]]:
+        """Return the sample and the nodes whose rows make up codes [terms], in any order."""
+        sample = int(codes[0] % _POSITIONS // _COLUMNS)
+        numbers, counts = (codes // _POSITIONS).unique(return_counts=True)
+        found = [self.node(number * _POSITIONS) for number in numbers]
+        nodes = [n for n, c in zip(found, counts, strict=True) for _ in range(-(-c // n.width))]
+        expected = torch.cat([self.codes(node)[sample] for node in nodes])
+        if not torch.equal(codes.sort().values, expected.sort().values):
+            raise Unsupported("it works on part of a layer, or on several samples")
+        return sample, nodes
+
     def over_batch(self, codes: Tensor) -> tuple[list[Node], Tensor, Tensor]:
         """Read codes [n, terms] as n sums that treat all samples alike.
 
@@ -89,7 +105,7 @@ class Layout:
         for sample in range(self.batch):
             chosen = samples == sample
             if (chosen.sum(1) * self.batch != codes.shape[1]).any():
-                raise Unsupported("it sums over neurons")
+                raise Unsupported("it sums over some of the samples")
             terms.append(codes[chosen].view(len(codes), -1) - sample * _COLUMNS)
         if not all(torch.equal(terms[0], other) for other in terms):
             raise Unsupported("it treats samples differently")

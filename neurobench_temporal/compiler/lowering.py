@@ -6,6 +6,7 @@ passes through a sum over the batch; kernels accumulate those sums over time as 
 runs what follows, which is linear in them, once on the *totals*.
 """
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from ..layers.history import ARRIVING
-from .graphs import ancestors, evaluate, has_tag, name_of
+from .across_neurons import AcrossNeurons
+from .graphs import ancestors, evaluate, has_tag, name_of, named_arguments
 from .ir import Field, Node, Op, Unsupported, leaf, node
 from .layout import Layout
 from .operators import RULES
@@ -22,6 +24,8 @@ from .trace import Trace
 from .zero_gradients import ZeroGradients
 
 _BOUNDED = {"sigmoid", "tanh"}
+_DRAWS = {"rand_like": torch.rand, "randn_like": torch.randn, "bernoulli": torch.rand}
+_ORDERS = ("amax", "amin", "max", "min", "topk", "kthvalue")
 _REARRANGEMENTS = {
     *("view", "_unsafe_view", "expand", "squeeze", "unsqueeze", "t", "transpose", "permute"),
     *("select", "slice", "split", "split_with_sizes", "unbind", "getitem", "flip", "roll"),
@@ -45,7 +49,8 @@ class Lowered:
     constants: list[float] = field(default_factory=list)
     vectors: list[tuple[fx.Node, Tensor]] = field(default_factory=list)
     """For each vector, the hoisted value that it is taken from and its flat indices there."""
-    matrices: list[Block] = field(default_factory=list)
+    matrices: list[Block | torch.Size] = field(default_factory=list)
+    """A shape stands for a matrix of ones."""
     sums: dict[Node, int] = field(default_factory=dict)
     """The nodes to sum over samples and steps, numbered."""
     sum_totals: dict[fx.Node, tuple[Tensor, Tensor]] = field(default_factory=dict)
@@ -58,6 +63,8 @@ class Lowered:
     state_gradients: dict[Field, Node] = field(default_factory=dict)
     signals: list[Field] = field(default_factory=list)
     signal_gradients: dict[Field, Node] = field(default_factory=dict)
+    draws: dict[Field, Callable[..., Tensor]] = field(default_factory=dict)
+    """The signals that stand for the step's random numbers, in order, and what draws each."""
     inputs: list[Field] = field(default_factory=list)
     input_gradients: dict[Field, Node] = field(default_factory=dict)
 
@@ -95,6 +102,7 @@ class Lowering:
         self.trace, self.size = trace, size
         self.result = Lowered()
         self.layout = Layout(len(trace.examples["input", "x"]))
+        self.across = AcrossNeurons(self.layout, size, functools.cache(self._ones))
         self.zero_gradients = ZeroGradients()
         self.codes: dict[fx.Node, Any] = {}
         self.backward: set[fx.Node] = set()
@@ -172,7 +180,10 @@ class Lowering:
     def _visit(self, operation: fx.Node) -> None:
         sources = operation.all_input_nodes
         if has_tag(operation, torch.Tag.nondeterministic_seeded):
-            raise Unsupported("it draws random numbers; draw them in `signals`")
+            self.codes[operation] = self._draw(operation)
+            return
+        if name_of(operation) == "getitem" and not operation.users:
+            return  # Such as the indices of `topk`.
         batched = any(source in self.codes for source in sources)
         if any(source in self.result.finishing for source in sources):
             if batched:
@@ -202,6 +213,9 @@ class Lowering:
         # A sum of booleans is a small integer, which float32 holds exactly.
         if dtype not in (torch.float32, torch.int64 if name == "sum" else torch.bool):
             raise Unsupported(f"it gives {dtype}, not float32")
+        if name == "expand":
+            (source,) = operation.all_input_nodes
+            return self.across.broadcast(self.codes[source], operation.meta["val"].shape)
         if name in _REARRANGEMENTS:
             (source,) = operation.all_input_nodes
             codes = self.codes[source]
@@ -215,6 +229,7 @@ class Lowering:
             "slice_backward": self._scatter,
             "sum": self._sum,
             "mm": self._product,
+            **dict.fromkeys(_ORDERS, self._order),
         }
         if name not in handlers:
             raise Unsupported("it is neither pointwise nor a matrix product")
@@ -226,7 +241,9 @@ class Lowering:
         shape = torch.broadcast_shapes(
             *((self.result.hoisted[v] if isinstance(v, fx.Node) else v).shape for v in values)
         )
-        batched = [v.expand(shape).flatten() for v in values if isinstance(v, Tensor)]
+        batched = [
+            self.across.broadcast(v, shape).flatten() for v in values if isinstance(v, Tensor)
+        ]
         result = torch.empty(shape, dtype=torch.int64)
         for elements, nodes in self.layout.aligned(batched):
             remaining = iter(nodes)
@@ -320,11 +337,57 @@ class Lowering:
         terms = codes.movedim(tuple(axes), tuple(range(-len(axes), 0))).reshape(shape.numel(), -1)
         if self.layout.same_position(terms):
             return self._map(terms.unbind(1), lambda first, *rest: sum(rest, first)).view(shape)
+        if self.layout.same_sample(terms):
+            return self.across.total(terms).view(shape)
         nodes, index, columns = self.layout.over_batch(terms)
         sums = self.result.sums
         numbers = torch.tensor([sums.setdefault(found, len(sums)) for found in nodes])
         self.result.sum_totals[operation] = (numbers[index], columns)
         return None
+
+    def _order(self, operation: fx.Node) -> Any:
+        """Lower the largest, the smallest or the k-th values along an axis, without indices."""
+        name, given = name_of(operation), named_arguments(operation)
+        codes, axes = self.codes[given["self"]], torch.tensor(given.get("dim", [])).flatten()
+        if len(axes) != 1 or not given.get("sorted", True):
+            raise Unsupported("it needs one axis, and sorted values")
+        lines = codes.movedim(int(axes), -1)
+        k, last = given.get("k", 1), lines.shape[-1] - 1
+        places = range(k) if name == "topk" else [k - 1]
+        descends = given.get("largest", name.endswith("max"))
+        found = self.across.ranked(
+            lines.reshape(-1, last + 1), [n if descends else last - n for n in places]
+        )
+        values = found.view(*lines.shape[:-1], -1).movedim(-1, int(axes))
+        result = operation.meta["val"]
+        if isinstance(result, Tensor):
+            return values.reshape(result.shape)
+        return values.reshape(result[0].shape), None
+
+    def _draw(self, operation: fx.Node) -> Tensor:
+        """Lower random numbers to a signal, which `kernel_call` draws as the plain loop would."""
+        name, (source, *others) = name_of(operation), operation.args or [None]
+        value, options = operation.meta["val"], operation.kwargs
+        is_plain = name in _DRAWS and not others and options.get("generator") is None
+        if not (is_plain and source in self.codes and value.dtype == torch.float32):
+            raise Unsupported(
+                f"of random numbers, kernels have only {', '.join(_DRAWS)} of a float32 row; "
+                "draw others in `signals`"
+            )
+        if operation in self.backward or value.dim() != 2 or not value.is_contiguous():
+            raise Unsupported("it draws in the backward pass, or for other than rows [B, N]")
+        if name == "bernoulli" and not value.is_cpu:
+            raise Unsupported("it draws otherwise on this device; write `torch.rand_like(p) < p`")
+        like = self.layout.whole(self.codes[source])  # type: ignore[index]
+        signal = Field(f"draw.{len(self.result.draws)}", None, like.width)
+        self.result.draws[signal] = _DRAWS[name]
+        self.result.signals.append(signal)
+        drawn = leaf(Op.SIGNAL, like.width, signal)
+        return self.layout.codes(drawn < like if name == "bernoulli" else drawn)
+
+    def _ones(self, *shape: int) -> int:
+        self.result.matrices.append(torch.Size(shape))
+        return len(self.result.matrices) - 1
 
     def _product(self, operation: fx.Node) -> Tensor | None:
         left: Any

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from .graphs import ancestors, evaluate
-from .lowering import Lowering
+from .lowering import Block, Lowering
 from .schedule import Schedule
 from .trace import Trace
 
@@ -25,6 +25,7 @@ class Program(Schedule):
         super().__init__(lowered)
         self.constants = lowered.constants
         self.signals = lowered.signals
+        self.draws = lowered.draws
         self.differentiable_signals = list(lowered.signal_gradients)
         self.sum_count = len(lowered.sums)
         self.outer_shapes = [(left.width, right.width) for left, right, _ in lowered.outers]
@@ -46,7 +47,7 @@ class Program(Schedule):
             for total, (numbers, columns) in lowered.sum_totals.items()
         }
         self._prologue = self._needed(
-            [*self._vector_sources, *(b.source for b in lowered.matrices)]
+            [*self._vector_sources, *(b.source for b in lowered.matrices if isinstance(b, Block))]
         )
         prologue = set(self._prologue)
         self._epilogue = [n for n in self._needed(self._gradients.values()) if n not in prologue]
@@ -82,6 +83,8 @@ class Binding:
         """[vectors, program.widest]"""
         self.matrices = [
             (values[b.source].T if b.transposed else values[b.source])[b.rows, b.columns]
+            if isinstance(b, Block)
+            else torch.ones(b, dtype=torch.float32, device=device)
             for b in program._lowered.matrices
         ]
         """Each [in, out], with any strides."""

@@ -16,7 +16,7 @@ from .lowering import Lowered
 
 _BEFORE, _INSIDE, _AFTER = range(3)
 _IMMEDIATE = (Op.LITERAL, Op.CONSTANT, Op.VECTOR, Op.SIGNAL, Op.TIME)
-_OWN_PASS = (Op.PRODUCT, Op.DELAY)
+_OWN_PASS = (Op.PRODUCT, Op.DELAY, Op.RANK)
 
 
 @dataclass(eq=False)
@@ -91,7 +91,19 @@ class Delay:
     optional: bool = False
 
 
-Pass = Pointwise | Product | Outer | Delay
+@dataclass
+class Rank:
+    """A pass that sets `out` to the place of each value of `left` in its row, from 0.
+
+    NaN comes first, then larger values before smaller, and equal ones in the order of columns.
+    """
+
+    out: Place
+    left: Place
+    optional: bool = False
+
+
+Pass = Pointwise | Product | Outer | Delay | Rank
 """One unit of work in a `Loop`. It is `optional` if only the input's gradient needs it."""
 
 
@@ -234,6 +246,8 @@ class _LoopBuilder:
         out, left, *others = (self.homes[n] for n in (value, *value.args))
         if value.op == Op.DELAY:
             return Delay(out, left, others[0] if others else None)
+        if value.op == Op.RANK:
+            return Rank(out, left)
         return Product(out, left, value.key, value not in self.required)
 
     def _earliest(self) -> dict[Node, Stage]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from ..base.torch_private import has_hooks
-from ..compiler.cache import impurity
+from ..compiler.cache import has_drawn, impurity
 from ..contracts.backend import StackBackend
 from ..contracts.encoder import Encoder
 from ..contracts.rule import LearningRule, OnlineRule
@@ -178,6 +178,8 @@ class _Facts:
             layer = self.modules[name]
             if plan.backend is not backend or not isinstance(backend, StackBackend):
                 return f"{name} runs on {plan.backend.name}, which cannot take the whole stack"
+            if has_drawn(layer):
+                return f"{name} draws random numbers, which a stack would draw in another order"
             if not plan.layer.fuses_input:
                 plan = plan._replace(layer=placed(layer, "folded"))
                 reason = fold_refusal(layer, chain, self.batch)

@@ -57,7 +57,7 @@ foreign_relu.register_fake(torch.empty_like)
         (lambda x, v: (x + v).cumsum(-1), "`cumsum` has no kernel"),
         (lambda x, v: x + v.roll(1, -1), "mixes different neurons"),
         (lambda x, v: x - v.sum(0), "sums over the batch"),
-        (lambda x, v: x - v.sum(1, keepdim=True), "sums over neurons"),
+        (lambda x, v: x - v[:, 1:].sum(1, keepdim=True), "part of a layer"),
         (lambda x, v: x + torch.arange(len(x))[:, None], "at another batch size"),
         (lambda x, v: x + 0 * torch.rand(6), "random numbers"),
         (lambda x, v: x if v.max() > 0 else -x, "reads a tensor's value"),

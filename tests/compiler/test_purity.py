@@ -126,7 +126,7 @@ IMPURE = [
     lambda self, x, v: x + self.numpy.normal(),
     lambda self, x, v: x + self.python.random(),
     lambda self, x, v: x + torch.rand(SIZE, generator=self.torch),
-    lambda self, x, v: x + torch.rand_like(x),
+    lambda self, x, v: x + torch.rand(x.shape),
     lambda self, x, v: x + next(self.iterator),
     lambda self, x, v: x + 1e-30 * np.random.default_rng().normal(),
     lambda self, x, v: x + 0 * time.perf_counter(),
