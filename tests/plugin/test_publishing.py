@@ -49,7 +49,11 @@ def test_a_new_package_installs_is_listed_and_passes_its_tests(kinds, cli, tmp_p
 
 
 @pytest.mark.parametrize(
-    "kind", ["surrogate", "rule", "normalization", "synapses", "architecture", "study"]
+    "kind",
+    [
+        *("surrogate", "rule", "normalization", "architecture", "study"),
+        pytest.param("synapses", marks=pytest.mark.slow),
+    ],
 )
 def test_the_other_templates_pass_their_checks(kind, cli):
     cli(f"new-plugin ntb-mine --kind {kind}")

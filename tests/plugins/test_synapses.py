@@ -3,9 +3,10 @@
 import pytest
 import torch
 from cuda_emulator import emulate
-from plugins.test_vectors import files, read, section
 from strangers import Branched
+from test_vectors import files, read, section
 from twins import (
+    TINY,
     assert_layer_twins,
     assert_network_twins,
     assert_same,
@@ -160,3 +161,23 @@ def test_energy_counts_each_lag_and_leaves_spikes_on_their_way_out_of_neurobench
 def test_delays_that_cannot_apply_are_refused(plugins, settings, message):
     with pytest.raises(ntb.UserError, match=message):
         tiny_trainer(plugins, **settings)
+
+
+@slow
+def test_a_stack_with_delays_and_a_folded_batch_norm_matches_the_plain_loop():
+    trainer = tiny_trainer(["adlif", "delrec"], recurrent=True, hidden=(9, 7), delay_scale=2)
+    assert trainer.plan().body == "stack"
+    assert_network_twins(trainer.network, next(trainer.data.train.batches(20)))
+
+
+@pytest.mark.parametrize("name", ["delrec", "axonal"])
+def test_a_stored_run_with_delays_streams_and_is_not_exported_without_them(name, tmp_path):
+    settings = {**TINY, "steps": 40, "hidden": (6,), "threshold": 0.1, "backend": "torch"}
+    result = ntb.run("binary-adding", [name], recurrent=True, epochs=2, out=tmp_path, **settings)
+    model, x, state = ntb.load_model(result.folder), torch.rand(40, 3, 2), None
+    for row in x:
+        logits, state = model.step(row, state)
+    assert_same({"logits": logits}, {"logits": model(x)})
+    pytest.importorskip("nir")
+    with pytest.raises(ntb.UserError, match="no NIR form"):
+        ntb.export_nir(result.folder, tmp_path / "network.nir")

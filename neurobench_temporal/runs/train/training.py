@@ -86,9 +86,8 @@ class Trainer:
         self._diverged = torch.zeros((), device=self.device)
         """1 once a queued step has had a gradient that is not finite."""
         delays = [module for module in network.modules() if isinstance(module, SynapseModel)]
-        self.groups = [
-            g for part in (network.body, *delays) for g in part.parameter_groups(keys.lr)
-        ]
+        self.groups = [*network.body.parameter_groups(keys.lr)]
+        self.groups += [group for model in delays for group in model.parameter_groups(keys.lr)]
         self.optimizer = make_optimizer(self.parameters, self.groups, keys)
         # Steps that are queued behind a failure must leave the weights for its diagnosis.
         skip_steps_while(self.optimizer, self._diverged)
