@@ -8,7 +8,7 @@ import neurobench_temporal as ntb
 from .recordings import size_caveat
 from .spike_files import Extent, SpikeFile
 
-WINDOW = Extent(units=700, duration=1.0)
+UNITS = 700
 
 
 def _files(name: str, **md5_of_part: str) -> tuple[ntb.DataFile, ...]:
@@ -27,13 +27,17 @@ def _files(name: str, **md5_of_part: str) -> tuple[ntb.DataFile, ...]:
 class _Frames:
     file: SpikeFile
     steps: int
+    duration: float
+    channels: int
     binary: bool
 
     def __len__(self) -> int:
         return len(self.file)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        counts = self.file.frames(index, self.steps, WINDOW)
+        counts = self.file.frames(index, self.steps, Extent(UNITS, self.duration))
+        if self.channels < UNITS:
+            counts = counts.reshape(self.steps, self.channels, -1).sum(2)
         return counts > 0 if self.binary else counts, self.file.labels[index]
 
 
@@ -51,12 +55,20 @@ class Heidelberg(ntb.DatasetTask):
     }
     published_size: ClassVar[int]
 
-    steps: int = ntb.option(250, "Bins that the first second is cut into", gt=0, le=10_000)
+    steps: int = ntb.option(250, "Bins that the duration is cut into", gt=0, le=10_000)
+    duration: float = ntb.option(1.0, "Seconds from the start that are read", gt=0, le=10)
+    channels: int = ntb.option(UNITS, "Inputs; at 140, each sums five adjacent units", gt=0)
     binary: bool = ntb.option(True, "A bin says whether a unit fired; false says how often")
 
     def datasets(self, data_dir: Path) -> ntb.Datasets:
+        if UNITS % self.channels:
+            raise ntb.UserError(
+                f"channels = {self.channels} does not divide the {UNITS} units. Use a number that "
+                "does, such as 140."
+            )
         paths = [file.fetch(data_dir) for file in self.files]
-        parts = [_Frames(SpikeFile(path), self.steps, self.binary) for path in paths]
+        binning = (self.steps, self.duration, self.channels, self.binary)
+        parts = [_Frames(SpikeFile(path), *binning) for path in paths]
         train, test, *valid = parts
         return ntb.Datasets(
             train,

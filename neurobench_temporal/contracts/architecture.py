@@ -12,8 +12,8 @@ from ..plugin.component import Component
 from .handles import SpikingLayer
 from .neuron import Neuron, Operations
 
-Readout = Literal["last", "mean", "sum"]
-Schedule = Literal["constant", "step", "cosine", "one-cycle"]
+Readout = Literal["last", "mean", "sum", "softmax-sum", "max", "step-loss"]
+Schedule = Literal["constant", "step", "cosine", "one-cycle", "linear", "plateau"]
 
 Rate = float | None
 """Spikes per neuron and step, or None for real values."""

@@ -33,12 +33,12 @@ def estimate_energy(
     costs = costs or Costs()
     measured = Measurement(network, split, batch_size)
     steps = measured.steps / measured.samples
-    if network.readout_decay:
+    if (found := network.readout_filter) is not None:
         classes = network.decoder.out_features or network.body.out_features
-        measured.work[READOUT].charge("neurons", Operations(classes, 0), measured.steps)
-        measured.work[READOUT].words += 2 * classes * measured.steps
+        measured.work[READOUT].charge("neurons", found.operations(classes), measured.steps)
+        measured.work[READOUT].words += 2 * found.state_size * classes * measured.steps
     reads_once = network.readout == "last" and not (
-        network.task.per_step or network.readout_decay or network.body.has_readout
+        network.task.per_step or found is not None or network.body.has_readout
     )
     rates = {
         name: output.share

@@ -181,7 +181,8 @@ class Measurement:
     def _modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Yield each module with its name in the report, except those inside a declared one."""
         hidden = {self.network, *self.network.decoder.modules()}
-        hidden.update(self.encoder.modules() if self.encoder else ())
+        for declared in (self.encoder, self.network.readout_filter):
+            hidden.update(() if declared is None else declared.modules())
         for path, module in self.network.named_modules():
             name = ENCODER if path.startswith("encoder") else path.removeprefix("body.")
             if name == READOUT and not self.network.body.has_readout:

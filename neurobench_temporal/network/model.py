@@ -12,12 +12,13 @@ from ..base.errors import UserError
 from ..base.precision import Precision, dense_products
 from ..contracts.architecture import Architecture, Readout
 from ..contracts.encoder import Encoder
-from ..contracts.shortcuts import lapse
+from ..contracts.shortcuts import lapse, runs_as
 from ..contracts.task import Task
 from ..data.batches import Batch, padding_mask
 from ..layers.layer import SpikingLayer
 from ..layers.synapses import is_dense
-from .readout import integrate, pool, time_weights
+from .filters import Filter, FilterState, FixedFilter
+from .readout import LINEAR_READOUTS, counted_steps, pool, scores, time_weights
 
 
 class Encoding(NamedTuple):
@@ -32,7 +33,11 @@ class NetworkState(NamedTuple):
 
     body: Any
     readout: Tensor | None = None
+    """The latest logits, which answer the input steps for which an `Encoder` gives no output."""
     encoding: Encoding | None = None
+    filter: FilterState | None = None
+    each_step: Tensor | None = None
+    """Under the readout `step-loss`, the logits [T, B, classes] of which the loss is taken."""
 
 
 class NoDecoder(nn.Linear):
@@ -68,25 +73,31 @@ class Model(nn.Module):
         decoder: nn.Linear,
         *,
         readout: Readout,
-        readout_decay: float,
+        readout_filter: Filter | None,
+        readout_skip: int,
         rate_penalty: float,
         precision: Precision = "float32",
     ) -> None:
         super().__init__()
         self.task, self.encoder, self.body, self.decoder = task, encoder, body, decoder
-        self.readout, self.readout_decay, self.rate_penalty = readout, readout_decay, rate_penalty
-        self.precision = precision
+        self.readout, self.readout_filter, self.readout_skip = readout, readout_filter, readout_skip
+        self.rate_penalty, self.precision = rate_penalty, precision
+
+    @property
+    def readout_decay(self) -> float:
+        """The decay of a fixed filter, or 0 if there is no such filter."""
+        return self.readout_filter.decay if isinstance(self.readout_filter, FixedFilter) else 0.0
 
     def forward(
         self, inputs: Tensor, state: NetworkState | None = None, lengths: Tensor | None = None
     ) -> tuple[Tensor, NetworkState]:
         """Return logits [B, classes], or [T, B, classes] on a per-step task, and the state."""
-        body, latest, before = state or NetworkState(None)
+        body, latest, before, filtered, _ = state = state or NetworkState(None)
         x, lengths, encoding = self.encode(inputs, before, lengths)
         if not len(x) and latest is not None:  # The encoder waits for more input.
-            return latest.expand(len(inputs), -1, -1), NetworkState(body, latest, encoding)
+            return latest.expand(len(inputs), -1, -1), state._replace(encoding=encoding)
         features, body = self.features(x, body, lengths)
-        if not self.task.per_step:
+        if not (self.task.per_step or self.pooling_refusal()):
             weights = self.time_weights(features, lengths)
             if is_dense(self.decoder):
                 logits = self.decode(pool(features, weights), weights)
@@ -94,16 +105,57 @@ class Model(nn.Module):
                 logits = pool(self.decoder(features), weights)
             return logits, NetworkState(body, None, encoding)
         logits = self.decode_steps(features).to(features.dtype)
-        if self.readout_decay:
-            logits = integrate(logits, self.readout_decay, latest)
+        if not self.task.per_step:
+            logits, _ = self.filter_steps(logits, None, lengths)
+            pooled = scores(self.readout, logits, lengths, self.readout_skip)
+            each_step = logits if self.readout == "step-loss" else None
+            return pooled, NetworkState(body, None, encoding, None, each_step)
+        logits, filtered = self.filter_steps(logits, filtered, lengths)
         if encoding is None:
-            return logits, NetworkState(body, logits[-1] if self.readout_decay else None)
+            return logits, NetworkState(body, filter=filtered)
         # Each input step is answered by the body's latest step, which an earlier call may have run.
         start = encoding.steps - len(inputs)
         seen = torch.arange(start + 1, encoding.steps + 1, device=logits.device)
         known = torch.cat([logits[:1] if latest is None else latest[None], logits])
         answers = known[self.body_steps(seen) - self.body_steps(start)]
-        return answers, NetworkState(body, logits[-1], encoding)
+        return answers, NetworkState(body, logits[-1], encoding, filtered)
+
+    def loss(
+        self, logits: Tensor, targets: Tensor, state: NetworkState | None, lengths: Tensor | None
+    ) -> Tensor:
+        """The task's loss of a prediction, or under `step-loss` its sum over the steps that count.
+
+        `state` came with the logits, and `lengths` are those of the inputs.
+        """
+        if state is None or (steps := state.each_step) is None:
+            return self.task.loss(logits, targets)
+        wanted = targets.expand(len(steps), *targets.shape)
+        if lengths is None:  # A mask would wait for the device.
+            first = min(self.readout_skip, len(steps) - 1)
+            rows, wanted = steps[first:].flatten(0, 1), wanted[first:].flatten(0, 1)
+        else:
+            counted = counted_steps(steps, self.body_steps(lengths), self.readout_skip)
+            rows, wanted = steps[counted], wanted[counted]
+        weigh = self.task.target_objective.loss_weights
+        steps_a_sample = (weigh(wanted).sum() / weigh(targets).sum()).nan_to_num()
+        return self.task.loss(rows, wanted) * steps_a_sample
+
+    def pooling_refusal(self) -> str | None:
+        """Why a sequence's logits are no sum of its steps' under `time_weights`, or None."""
+        if self.readout not in LINEAR_READOUTS:
+            return f"the readout {self.readout} needs the logits of every step"
+        found = self.readout_filter
+        if found is None or (isinstance(found, FixedFilter) and runs_as(found, Filter)):
+            return None
+        return f"the filter {found.name} needs the logits of every step"
+
+    def filter_steps(
+        self, logits: Tensor, state: FilterState | None, lengths: Tensor | None
+    ) -> tuple[Tensor, FilterState | None]:
+        """The logits of every step after the filter, and the filter's state."""
+        if self.readout_filter is None:
+            return logits, None
+        return self.readout_filter(logits, state, padding_mask(lengths, len(logits)))
 
     def spiking_layers(self) -> dict[str, SpikingLayer]:
         """Every spiking layer of the body, by its path there."""
@@ -170,7 +222,7 @@ class Model(nn.Module):
 
     def time_weights(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         """The weight [T, B] of each step of x in the prediction for a sequence."""
-        return time_weights(self.readout, self.readout_decay, x, lengths)
+        return time_weights(self.readout, self.readout_decay, x, lengths, self.readout_skip)
 
     def decode(self, pooled: Tensor, weights: Tensor) -> Tensor:
         """Logits from features pooled with `weights`: a linear decoder commutes with pooling."""
@@ -186,7 +238,7 @@ class Model(nn.Module):
         return weights.sum(0)[:, None] * bias
 
     def decode_steps(self, features: Tensor) -> Tensor:
-        """The logits of every step."""
+        """The decoder's output at every step."""
         with dense_products(self.precision, features.device):
             return self.decoder(features)
 

@@ -166,7 +166,7 @@ class _Facts:
         body, names = self.model.body, {layer: name for name, layer in self.modules.items()}
         if self.task.per_step:
             return "the task has a target at every step"
-        if reason := lapse(body, "chain") or self.skipped_code:
+        if reason := lapse(body, "chain") or self.skipped_code or self.model.pooling_refusal():
             return reason
         if not (chain := body.chain()):
             return f"{body.name} is no plain chain of spiking layers, or has dropout between them"
@@ -190,7 +190,7 @@ class _Facts:
 
     def last_step_refusal(self) -> str | None:
         model = self.model
-        if self.task.per_step or model.readout != "last" or model.readout_decay:
+        if self.task.per_step or model.readout != "last" or model.readout_filter is not None:
             return "more than the last step counts"
         if self.batch.lengths is not None:
             return "the samples have lengths of their own"
@@ -208,7 +208,7 @@ class _Facts:
             return reason
         if self.task.per_step and (reason := self.own_loss or self.leaky_readout):
             return reason
-        return self.skipped_code or chunk_refusal(self.model)
+        return self.model.pooling_refusal() or self.skipped_code or chunk_refusal(self.model)
 
     def fused_loss_refusal(self) -> str | None:
         if self.model.rate_penalty:
@@ -250,4 +250,4 @@ class _Facts:
 
     @property
     def leaky_readout(self) -> str | None:
-        return "the readout integrates over time" if self.model.readout_decay else None
+        return None if self.model.readout_filter is None else "the readout integrates over time"

@@ -1,6 +1,6 @@
-"""From logits at every step to predictions.
+"""From logits at every step to one prediction for a sequence.
 
-With a decay κ the logits z first pass a leaky integrator: y[t] = κ y[t−1] + (1 − κ) z[t].
+A pool leaves out the first `skip` steps, but always counts a sample's last step.
 """
 
 import functools
@@ -10,27 +10,38 @@ from torch import Tensor
 
 from ..contracts.architecture import Readout
 
+LINEAR_READOUTS = ("last", "mean", "sum")
+"""The pools that are a weighted sum of the steps, and have the task's loss on that sum."""
 
-def time_weights(readout: Readout, decay: float, x: Tensor, lengths: Tensor | None) -> Tensor:
-    """The weight [T, B] of each step's logits in a sequence's one prediction; zero on padding."""
+
+def time_weights(
+    readout: Readout, decay: float, x: Tensor, lengths: Tensor | None, skip: int = 0
+) -> Tensor:
+    """The weight [T, B] of each step's logits in a linear pool; zero on padding.
+
+    With a decay κ, the weights include a leaky integrator y[t] = κ y[t−1] + (1 − κ) z[t].
+    """
     steps, batch = x.shape[:2]
     if lengths is None and x.is_cpu:
-        return _without_padding(readout, decay, steps).expand(steps, batch)
+        return _without_padding(readout, decay, steps, skip).expand(steps, batch)
     ends = torch.full((1,), steps, device=x.device) if lengths is None else lengths
-    return _until(ends, readout, decay, steps).expand(steps, batch)
+    return _until(ends, readout, decay, steps, skip).expand(steps, batch)
 
 
 @functools.lru_cache(8)
-def _without_padding(readout: Readout, decay: float, steps: int) -> Tensor:
+def _without_padding(readout: Readout, decay: float, steps: int, skip: int) -> Tensor:
     with torch.inference_mode(False):
-        return _until(torch.full((1,), steps, device="cpu"), readout, decay, steps)
+        return _until(torch.full((1,), steps, device="cpu"), readout, decay, steps, skip)
 
 
-def _until(ends: Tensor, readout: Readout, decay: float, steps: int) -> Tensor:
-    remaining = ends - 1 - torch.arange(steps, device=ends.device)[:, None]
+def _until(ends: Tensor, readout: Readout, decay: float, steps: int, skip: int) -> Tensor:
+    t = torch.arange(steps, device=ends.device)[:, None]
+    remaining, first = ends - 1 - t, (ends - 1).clamp(0, skip)
     fading = decay ** remaining.clamp(min=0).float()
-    weights = ((1 - decay) * fading if readout == "last" else 1 - decay * fading) * (remaining >= 0)
-    return weights / ends if readout == "mean" else weights
+    if readout == "last":
+        return (1 - decay) * fading * (remaining >= 0)
+    weights = (decay ** (first - t).clamp(min=0).float() - decay * fading) * (remaining >= 0)
+    return weights / (ends - first) if readout == "mean" else weights
 
 
 def pool(sequence: Tensor, weights: Tensor) -> Tensor:
@@ -41,9 +52,33 @@ def pool(sequence: Tensor, weights: Tensor) -> Tensor:
     return torch.einsum("tb,tbn->bn", weights, sequence)
 
 
-def integrate(logits: Tensor, decay: float, previous: Tensor | None) -> Tensor:
-    """The leaky integrator's output at every step."""
-    outputs = [torch.zeros_like(logits[0]) if previous is None else previous]
-    for row in logits.unbind():
-        outputs.append(torch.lerp(row, outputs[-1], decay))
-    return torch.stack(outputs[1:])
+def counted_steps(y: Tensor, lengths: Tensor | None, skip: int) -> Tensor:
+    """Whether each step [T, B] of y counts in a pool."""
+    return time_weights("sum", 0, y, lengths, skip) > 0
+
+
+def scores(readout: Readout, y: Tensor, lengths: Tensor | None, skip: int) -> Tensor:
+    """Pool a filter's output y [T, B, classes] to [B, classes]."""
+    if readout == "max":  # The filter's start at 0 counts too.
+        return y.where(counted_steps(y, lengths, skip)[..., None], 0).max(0).values.relu()
+    if readout == "softmax-sum":
+        y, readout = y.softmax(-1), "sum"
+    return pool(y, time_weights("mean" if readout == "step-loss" else readout, 0, y, lengths, skip))
+
+
+def running_scores(
+    readout: Readout, y: Tensor, before: Tensor | float, done: int, skip: int
+) -> tuple[Tensor, Tensor]:
+    """The `scores` of a sequence whose first `done` steps came earlier, and whose next are y.
+
+    Also returns a running total, which is `before` in the next call.
+    """
+    if done <= skip:  # No earlier step counts.
+        before = 0.0
+    is_mean = readout in ("mean", "step-loss")
+    total = scores("sum" if is_mean else readout, y, None, max(0, skip - done))
+    if readout == "max":
+        total = total.maximum(torch.as_tensor(before).to(total))
+    elif readout != "last":
+        total = total + before
+    return total / max(1, done + len(y) - skip) if is_mean else total, total

@@ -39,12 +39,13 @@ def inference_chunk(model: Model) -> int:
 def predict(
     model: Model, plan: StepPlan, batch: Batch, state: Carried
 ) -> tuple[Tensor, Tensor, Carried]:
-    """Logits [n, classes], their n targets without padding, and the state of a per-step task."""
+    """Logits [n, classes], their n targets without padding, and any state that is needed later."""
     if model.task.per_step:
         logits, state = model(batch.inputs, state, batch.lengths)
         return *real_steps(logits, batch), state
     if plan.body == "layers" and plan.time == "whole":
-        return model(batch.inputs, None, batch.lengths)[0], batch.targets, None
+        logits, state = model(batch.inputs, None, batch.lengths)
+        return logits, batch.targets, state if model.readout == "step-loss" else None
     batch = model.encoded(batch)
     weights = model.time_weights(batch.inputs, batch.lengths)
     if plan.body == STACK:
@@ -74,7 +75,8 @@ def backward(
     else:
         with model.penalties(model.rate_weights(batch)) as penalties:
             logits, targets, state = predict(model, plan, batch, state)
-        loss = sum(penalties, model.task.loss(logits, targets))
+        loss = sum(penalties, model.loss(logits, targets, state, batch.lengths))
+        state = state if model.task.per_step else None
     loss.backward()
     return loss.detach(), state
 

@@ -20,7 +20,7 @@ from ..data.schema import Target
 from ..layers.layer import SpikingLayer
 from ..network.model import NetworkState
 from ..network.network import Network
-from ..network.readout import integrate
+from ..network.readout import running_scores
 from ..network.streaming import streams_in_evaluation
 from ..plugin.registry import existing_path, logger
 from ..runs.config.settings import Settings
@@ -40,7 +40,7 @@ class StepState(NamedTuple):
     network: NetworkState | None = None
     """The network's state after the latest step."""
     summed: Tensor | float = 0.0
-    """The sum of the logits of all steps."""
+    """The readout's running total over all steps."""
     held: tuple[Tensor, ...] = ()
     """For a network that cannot stream: the inputs to run again, from the state `before_held`."""
     before_held: NetworkState | None = None
@@ -152,17 +152,18 @@ class TrainedModel(nn.Module):
             logits, carried = network(torch.cat([*held, x]), before)
             logits = logits[-1] if network.task.per_step else logits
             return logits, StepState(steps + 1, carried, summed, (*held, x), before)
-        body, latest, encoding = carried or NetworkState(None)
+        body, latest, encoding, filtered, _ = carried or NetworkState(None)
         x, _, encoding = network.encode(x, encoding)
         if len(x):  # An encoder may wait for more input, or give several steps.
             features, body = network.features(x, body, None)
-            logits = integrate(network.decoder(features), network.readout_decay, latest)
-            latest, summed = logits[-1], summed + logits.sum(0)
-        assert latest is not None and isinstance(summed, Tensor)
-        state = StepState(steps + 1, NetworkState(body, latest, encoding), summed)
-        if network.task.per_step or network.readout == "last":
-            return latest, state
-        return summed / (network.body_steps(steps + 1) if network.readout == "mean" else 1), state
+            logits, filtered = network.filter_steps(network.decoder(features), filtered, None)
+            if network.task.per_step:
+                latest = logits[-1]
+            else:
+                done, skip = network.body_steps(steps), network.readout_skip
+                latest, summed = running_scores(network.readout, logits, summed, done, skip)
+        assert latest is not None
+        return latest, StepState(steps + 1, NetworkState(body, latest, encoding, filtered), summed)
 
     @torch.no_grad()
     def predict(self, path: PathLike) -> "pd.DataFrame":

@@ -17,6 +17,7 @@ from ..base.extras import import_extra
 from ..base.files import PathLike
 from ..contracts.encoder import Encoder
 from ..layers.layer import SpikingLayer
+from ..network.filters import Filter, FixedFilter, LearnedTauFilter
 from ..plugin.registry import PluginRef
 from ..runs.store.results import write_beside_runs
 from .loading import load_model
@@ -94,12 +95,23 @@ def _graph(model: TrainedModel, dt: float) -> Any:
         path[f"layer{number:02}_affine"] = _affine(weight, bias)
         path[f"layer{number:02}_neurons"] = _with_feedback(layer, node)
     path["decoder"] = _affine(*_decoder_in_units(model))
-    if decay := network.readout_decay:
-        ones = np.ones(model.classes, np.float32)
-        path["integrator"] = nir.LI(tau=ones * dt / (1 - decay), r=ones, v_leak=0 * ones)
+    if network.readout_filter is not None:
+        path["integrator"] = _integrator(network.readout_filter, model.classes, dt)
     path["output"] = nir.Output(np.array([model.classes]))
     metadata = {"dt": dt, "readout": "each" if network.task.per_step else network.readout}
+    if network.readout_skip:
+        metadata["readout_skip"] = network.readout_skip
     return nir.NIRGraph(path, list(itertools.pairwise(path)), metadata)
+
+
+def _integrator(found: Filter, classes: int, dt: float) -> Any:
+    import nir
+
+    if not isinstance(found, FixedFilter | LearnedTauFilter):
+        raise UserError(f"readout_filter={found.name} has no NIR form. Use fixed or learned-tau.")
+    ones = np.ones(classes, np.float32)
+    tau = ones * dt / (1 - np.asarray(found.kept_share()))
+    return nir.LI(tau=tau.astype(np.float32), r=ones, v_leak=0 * ones)
 
 
 def _decoder_in_units(model: TrainedModel) -> tuple[Tensor, Tensor | None]:
@@ -107,10 +119,10 @@ def _decoder_in_units(model: TrainedModel) -> tuple[Tensor, Tensor | None]:
     network, decoder = model.network, model.network.decoder
     if not model.output_units.scaling:
         return decoder.weight, decoder.bias
-    if network.readout_decay or network.readout == "sum":
+    if network.readout_filter is not None or network.readout == "sum":
         raise UserError(
             "The targets' mean is added once, after the readout. "
-            "Train with readout=mean or last, and no readout_decay."
+            "Train with readout=mean or last, and no readout_decay or readout_filter."
         )
     offset, divisor = model.output_units.terms()
     bias = offset if decoder.bias is None else decoder.bias * divisor + offset

@@ -12,6 +12,10 @@ class MLP(ntb.Architecture):
     citation = "Ma et al., Spiking Neural Networks for Temporal Processing"
     streams = True
 
+    step_dropout: float = ntb.option(
+        0.0, "On the output of every layer, with a new mask at each step", ge=0, lt=1
+    )
+
     def build(self, blueprint: ntb.Blueprint) -> None:
         widths = (blueprint.in_features, *blueprint.hidden)
         depth = len(blueprint.hidden)
@@ -26,6 +30,8 @@ class MLP(ntb.Architecture):
         self.dropouts = nn.ModuleList(
             ntb.LockedDropout(self.dropout if n else 0) for n in range(depth)
         )
+        if self.step_dropout:
+            self.output_dropout = ntb.Dropout(self.step_dropout)
         self.out_features = widths[-1]
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, Any]:
@@ -34,14 +40,21 @@ class MLP(ntb.Architecture):
             x, layer_state = layer(
                 self.dropouts[n](x), None if state is None else state[n], lengths
             )
+            x = self.output_dropout(x) if self.step_dropout else x
             final.append(layer_state)
         return x, final
 
     def chain(self) -> list[Any] | None:
+        if self.step_dropout and not _is_idle(self.output_dropout):
+            return None
         idle = (
             type(d) is ntb.LockedDropout and not (d.training and d.share) for d in self.dropouts
         )
         return list(self.layers) if all(idle) else None
+
+
+def _is_idle(dropout: nn.Module) -> bool:
+    return type(dropout) is ntb.Dropout and not dropout.training
 
 
 @ntb.hookimpl

@@ -158,6 +158,19 @@ def test_shd_keeps_unit_0_and_the_whole_second(tmp_path):
         assert frames[0, 0] == first
 
 
+def test_shd_sums_adjacent_units_over_a_longer_duration(tmp_path):
+    sample = ([0, 0.001, 0.002, 0.005, 1.101, 1.3], [0, 4, 5, 699, 6, 7])
+    for part in ("train", "test"):
+        write.spike_file(tmp_path / f"shd/shd_{part}.h5", [sample] * 2, [3, 19])
+    data = load("shd", tmp_path, binary=False, channels=140, duration=1.2, steps=300)
+    frames = whole_batch(data.test).inputs[:, 0]
+    assert frames.shape == (300, 140)
+    assert frames.nonzero().tolist() == [[0, 0], [0, 1], [1, 139], [275, 1]]
+    assert frames[0, :2].tolist() == [2, 1]
+    with pytest.raises(ntb.UserError, match="does not divide the 700 units"):
+        load("shd", tmp_path, channels=128)
+
+
 def test_n_mnist_events_land_in_the_right_frame_and_pixel(tmp_path):
     written("n-mnist", tmp_path)
     data = load("n-mnist", tmp_path)

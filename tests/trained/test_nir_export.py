@@ -85,6 +85,7 @@ def test_snntorch_reads_the_file_and_gives_the_same_spikes(train, tmp_path, plug
     [
         (["lif"], {"decay": 1}, "IF"),
         (["lif"], {"readout_decay": 0.75}, "LIF"),
+        (["lif"], {"readout_filter": "learned-tau", "readout_bias": "none"}, "LIF"),
         (["spsn"], {"kernel_size": 5}, "NIRGraph"),
     ],
 )
@@ -108,6 +109,7 @@ def test_forward_euler_gives_the_same_logits_for_nodes_that_snntorch_lacks(
     [
         (["tclif"], {}, "tclif declares no NIR form"),
         (["lif"], {"reset": "soft"}, "NIR resets to a value"),
+        (["lif"], {"readout_filter": "double"}, "readout_filter=double has no NIR form"),
         (["tebn"], {}, "tebn is not one affine map"),
         (["layernorm"], {}, "layernorm is not one affine map"),
         (["notd"], {}, "the rule notd .* does not spike as"),

@@ -33,6 +33,7 @@ from ...network.plan import (
 )
 from ...plugin.component import Choice
 from .folds import choose_fold
+from .readouts import check_pool, make_filter, start_decoder
 from .settings import Settings
 
 _SAMPLES_TO_SHOW_PADDING = 16
@@ -89,6 +90,7 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         classes=data.classes,
         readout=keys.readout,
     )
+    check_pool(keys, task, steps)
     body = architecture.create(blueprint)
     if "synapses" in choices and not any(isinstance(m, SynapseModel) for m in body.modules()):
         model = choices["synapses"].component
@@ -101,7 +103,8 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         body,
         NoDecoder() if body.has_readout else _decoder(task, data, body.out_features, encoder),
         readout=keys.readout,
-        readout_decay=keys.readout_decay,
+        readout_filter=make_filter(keys, data.classes),
+        readout_skip=keys.readout_skip,
         rate_penalty=keys.rate_penalty,
         precision=keys.precision,
     )
@@ -116,6 +119,8 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
             module.backend = keys.backend
     if not blueprint.embedded:
         body.init_decoder(network.decoder)
+    owner = body.name if body.has_readout else task.name if task.defines("decoder") else None
+    start_decoder(network.decoder, keys, owner)
     return network.to(usable_device(keys.device))
 
 

@@ -23,7 +23,7 @@ from ...plugin.registry import PluginRef, file_imports, installed
 from .assembly import load_task
 from .config_file import ConfigFile, Several, read_config
 from .folds import check_folds, runs_of
-from .keys import RunKeys
+from .keys import NEEDS, RunKeys
 from .matching import matched_widths
 from .settings import Settings, Source, resolve
 
@@ -167,11 +167,15 @@ def _at_point(sources: Sequence[Source], point: Mapping[str, Any]) -> list[Sourc
 def check_steps(settings: Settings, per_step: bool) -> None:
     """Raise `Incompatible` for keys that do not suit a target at every step, or a single one."""
     name, rule = settings.task_name, settings.methods.get("rule")
-    is_default = settings.keys.readout == RunKeys.model_fields["readout"].default
-    if per_step and not is_default:
-        raise Incompatible(f"{name} has a target at every step, so readout does not apply.")
+    for key in ("readout", "readout_skip"):
+        if per_step and _differs_from_default(settings.keys, key):
+            raise Incompatible(f"{name} has a target at every step, so {key} does not apply.")
     if not per_step and rule and rule.options.get("update_every_step"):
         raise Incompatible(f"update_every_step needs a target at every step; {name} has only one.")
+
+
+def _differs_from_default(keys: RunKeys, key: str) -> bool:
+    return getattr(keys, key) != RunKeys.model_fields[key].default
 
 
 def _check_compatible(settings: Settings) -> None:
@@ -180,8 +184,10 @@ def _check_compatible(settings: Settings) -> None:
     methods = {kind: choice.component for kind, choice in settings.methods.items()}
     if task.per_step:  # Otherwise only its data can tell.
         check_steps(settings, per_step=True)
-    if keys.optimizer != "sgd" and settings.origins.get("momentum") == "argument" and keys.momentum:
-        raise Incompatible(f"momentum is for sgd, and the optimizer is {keys.optimizer}.")
+    for key, (other, suited) in NEEDS.items():
+        is_asked = settings.origins.get(key) == "argument" and _differs_from_default(keys, key)
+        if is_asked and (found := getattr(keys, other)) not in suited:
+            raise Incompatible(f"{key} is for {' or '.join(suited)}, and the {other} is {found}.")
     file_imports([task, *methods.values()])  # Refuses two modules of one name.
     methods["architecture"].check(methods.get("neuron"), keys.recurrent)
     if "neuron" not in methods or "rule" not in methods:
@@ -203,6 +209,8 @@ def _check_compatible(settings: Settings) -> None:
             if architecture.streams
             else architecture.name
         )
+        if keys.readout_filter == "learned-decay":
+            blocker = blocker or "The batch norm of readout_filter=learned-decay"
         if blocker:
             raise Incompatible(
                 f"{blocker} needs the whole sequence, so weights cannot be updated at every step."

@@ -22,13 +22,15 @@ class TrainingKeys(Options):
 
     epochs: int = option(50, "Passes over the training split", gt=0)
     batch_size: int = option(128, "Samples per update", gt=0)
-    optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser")
+    optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "The optimiser")
     momentum: float = option(0.0, "Of sgd", ge=0, lt=1)
     lr: float = option(1e-3, "Learning rate of the first epoch", gt=0, le=1e6)
     schedule: Schedule = option(
         "constant", "Of the learning rate; step is × 0.8 every 10 epochs; one-cycle peaks at lr"
     )
-    weight_decay: float = option(0.0, "Decoupled under adamw, L2 under sgd", ge=0)
+    plateau_factor: float = option(0.7, "What the plateau schedule multiplies lr by", gt=0, lt=1)
+    plateau_epochs: int = option(10, "Epochs without a better score that it lets pass", ge=0)
+    weight_decay: float = option(0.0, "Decoupled under adamw, L2 under adam and sgd", ge=0)
     grad_clip: float = option(0.0, "Largest global norm of the gradient; 0 is no limit", ge=0)
     hidden: tuple[Annotated[int, pydantic.Field(gt=0)], ...] = option(
         (128, 128), "Widths of the hidden layers", min_length=1
@@ -37,6 +39,18 @@ class TrainingKeys(Options):
     readout_decay: float = option(
         0.0, "Decay of a leaky integrator on the logits; 0 is none", ge=0, lt=1
     )
+    readout_filter: Literal["fixed", "learned-tau", "learned-decay", "double"] = option(
+        "fixed", "What the logits pass before the readout; fixed and double have readout_decay"
+    )
+    readout_tau: float = option(20.0, "Mean first time constant of learned-tau, in steps", gt=0)
+    readout_tau_spread: float = option(1.0, "The deviation of those time constants", ge=0)
+    readout_syn_decay: float = option(0.8, "Decay of the current of double", ge=0, lt=1)
+    readout_random_state: bool = option(
+        False, "Start learned-decay from U(0, 1) at each call, in evaluation too, as published"
+    )
+    readout_skip: int = option(0, "The first steps, which the readout leaves out", ge=0)
+    readout_init: Literal["uniform", "xavier"] = option("uniform", "The decoder's first weights")
+    readout_bias: Literal["random", "zero", "none"] = option("random", "The decoder's first bias")
     rate_penalty: float = option(0.0, "Weight in the loss of the hidden layers' mean output", ge=0)
     dropout: float = option(0.0, "Between hidden layers, with one mask for all steps", ge=0, lt=1)
     recurrent_last: bool = option(
@@ -44,6 +58,9 @@ class TrainingKeys(Options):
     )
     select_by: str = option(
         OWN_METRIC, "The metric that chooses the epoch and is reported, such as macro_f1 or mae"
+    )
+    keep_epoch: Literal["best-score", "lowest-loss"] = option(
+        "best-score", "The epoch whose weights are kept and scored, judged on validation"
     )
     class_weights: Literal["none", "balanced"] = option(
         "none", "balanced weighs each class in the loss by the inverse of its share in training"
@@ -56,6 +73,19 @@ class TrainingKeys(Options):
     channel_dropout: float = option(
         0.0, "Share of a training sample's channels set to 0", ge=0, lt=1
     )
+
+
+NEEDS = {
+    "momentum": ("optimizer", ["sgd"]),
+    "plateau_factor": ("schedule", ["plateau"]),
+    "plateau_epochs": ("schedule", ["plateau"]),
+    "readout_decay": ("readout_filter", ["fixed", "double"]),
+    "readout_tau": ("readout_filter", ["learned-tau"]),
+    "readout_tau_spread": ("readout_filter", ["learned-tau"]),
+    "readout_syn_decay": ("readout_filter", ["double"]),
+    "readout_random_state": ("readout_filter", ["learned-decay"]),
+}
+"""The keys that only mean something while another key has one of these values."""
 
 
 class RunKeys(Costs, TrainingKeys):

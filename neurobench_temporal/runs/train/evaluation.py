@@ -66,7 +66,8 @@ def _means(
         logits, targets, state = network.predict(batch, state)
         if kept is not None:
             kept.append((objective.decide(logits), targets))
-        loss, weight = task.loss(logits, targets).reshape(()), objective.loss_weights(targets).sum()
+        loss = network.loss(logits, targets, state, batch.lengths).reshape(())
+        weight = objective.loss_weights(targets).sum()
         sums = [*task.score_sums(logits, targets), loss.where(weight > 0, 0), weight]
         return torch.stack(sums), state
 

@@ -97,7 +97,9 @@ class Trainer:
 
     @property
     def best(self) -> Row:
-        """The epoch with the best validation score. The lower validation loss breaks a tie."""
+        """The epoch that `keep_epoch` chooses. The lower validation loss breaks a tie of scores."""
+        if self.keys.keep_epoch == "lowest-loss":
+            return min(self.history, key=lambda row: row["valid_loss"])
         score = self.best_by("valid")["valid"]
         return min((r for r in self.history if r["valid"] == score), key=lambda r: r["valid_loss"])
 
@@ -159,7 +161,9 @@ class Trainer:
         started = time.perf_counter()
         network, keys, epoch = self.network, self.keys, len(self.history) + 1
         order = seed_everything(keys.seed, epoch)
-        lr = follow_schedule(self.optimizer, self.groups, keys, epoch - 1)
+        sign = 1 if self.metric.higher_is_better else -1
+        scores = [sign * row["valid"] for row in self.history]
+        lr = follow_schedule(self.optimizer, self.groups, keys, epoch - 1, scores)
         self._start_epoch(epoch)
         losses: list[float] = []
         clock = [time.perf_counter()]
