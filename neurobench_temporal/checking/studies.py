@@ -13,7 +13,8 @@ def every_cell_is_a_valid_run(subject: Subject) -> str:
     for cell in cells:
         try:
             settings = {**cell.settings, **cell.quirks, "recurrent": cell.recurrent}
-            expand([cell.task], [] if cell.method == NO_METHOD else [cell.method], settings)
+            methods = [] if cell.method == NO_METHOD else [cell.method]
+            expand([cell.task], [*methods, *cell.plugins], settings)
         except UserError as error:
             raise CheckFailed(
                 f"Table {cell.table}, {cell.method} on {cell.task}: {error}"

@@ -137,6 +137,7 @@ def _comparison(result: Result, unit: str) -> Iterator[str]:
         f"{published['value']:.2f}{unit} in {published['study']} table {published['table']}"
         + (" (settings inferred)" if published["inferred"] else "")
     )
+    yield from published.get("remarks", ())
     if caveat := published.get("caveat"):
         yield f"Not comparable: {caveat}"
 

@@ -23,7 +23,7 @@ _STATISTICS = {
 def reproduce_command(request: Request, table: str) -> None:
     """Train a table of a study, and print our values beside the published ones.
 
-    --task, --plugin, --recurrent and --feedforward narrow the table, and --recipe names the study.
+    --task, --plugin, --recurrent and --feedforward narrow the table, and --recipe names its study.
     --dry-run only estimates the time, and downloads nothing. An unknown TABLE lists the tables.
     """
     from ..data.downloads import MissingData
@@ -83,6 +83,8 @@ def _show(rows: Sequence[Mapping[str, Any]]) -> None:
         return "" if value is None else f"{value:{sign},.2f}"
 
     notes = list(dict.fromkeys(caveat for row in rows for caveat in row["caveats"]))
+    remarks = list(dict.fromkeys(remark for row in rows for remark in row["remarks"]))
+    marks = {text: f"[{n}]" for n, text in enumerate([*notes, *remarks], 1)}
     lines = [
         (
             row["task"],
@@ -94,7 +96,7 @@ def _show(rows: Sequence[Mapping[str, Any]]) -> None:
             number(row["difference"], "+"),
             number(row["test"]),
             number(row["chance"]),
-            " ".join(f"[{notes.index(caveat) + 1}]" for caveat in row["caveats"]),
+            " ".join(marks[text] for text in (*row["caveats"], *row["remarks"])),
         )
         for row in rows
     ]
@@ -106,5 +108,6 @@ def _show(rows: Sequence[Mapping[str, Any]]) -> None:
         *(f"{name}: {meaning}." for name, meaning in _STATISTICS.items() if name in statistics),
         *([f"Ours is the mean ± standard deviation of {seeds} seeds."] if seeds > 1 else []),
         *(["* The recipe was not published, and is inferred."] * any(r["inferred"] for r in rows)),
-        *(f"[{n}] Not comparable: {note.rstrip('.')}." for n, note in enumerate(notes, 1)),
+        *(f"{marks[note]} Not comparable: {note.rstrip('.')}." for note in notes),
+        *(f"{marks[remark]} {remark}" for remark in remarks),
     )

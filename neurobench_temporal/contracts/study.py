@@ -31,6 +31,10 @@ class Cell:
     """Further settings that repeat a bug behind `value`. A recipe leaves them out."""
     caveat: str = ""
     """Why `value` cannot be compared with ours, if it cannot."""
+    plugins: Sequence[str] = ()
+    """Other methods that the recipe takes in place of the defaults, such as a surrogate."""
+    remarks: Sequence[str] = ()
+    """Sentences that are shown wherever `value` is, such as that it is known at second hand."""
 
 
 class Study(Component, ABC):
@@ -41,6 +45,10 @@ class Study(Component, ABC):
     @abstractmethod
     def cells(self) -> Sequence[Cell]:
         """Every cell of the study."""
+
+    def default_cells(self) -> Sequence[Cell]:
+        """The cells whose recipes also apply without `--recipe`, where the paper has no cell."""
+        return ()
 
     def baselines(self) -> Path | None:
         """A file of measured results, one `result.json` object a line, for `ntb report`."""

@@ -48,6 +48,7 @@ class Published(pydantic.BaseModel):
     statistic: str = "test"
     inferred: bool = False
     caveat: str = ""
+    remarks: list[str] = []
 
 
 class MetricKind(pydantic.BaseModel):

@@ -196,7 +196,7 @@ def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
         if ours and not difference.text:
             gap = ours.mean - cell.value
             difference = Entry(score_text(gap, cell.value, "+"), {"": gap})
-        notes = [f"From the study {cell.study}, table {cell.table}."]
+        notes = [f"From the study {cell.study}, table {cell.table}.", *cell.remarks]
         notes += [_not_comparable(cell.caveat)] if cell.caveat else []
         notes += ["The settings behind this value are inferred."] * cell.inferred
         chance = comparison.references(column).get("chance")

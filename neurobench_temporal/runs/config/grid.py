@@ -25,7 +25,7 @@ from .config_file import ConfigFile, Several, read_config
 from .folds import check_folds, runs_of
 from .keys import NEEDS, RunKeys
 from .matching import matched_widths
-from .settings import Settings, Source, resolve
+from .settings import Settings, Source, recipe_plugins, resolve
 
 MOST_CELLS = 10_000
 
@@ -98,7 +98,10 @@ def cross(
         found_tasks, itertools.product(*by_kind), points
     ):
         try:
-            methods = _with_defaults(task, dict(zip(METHOD_KINDS, chosen, strict=True)))
+            named = dict(zip(METHOD_KINDS, chosen, strict=True))
+            for method in recipe_plugins(task, _with_defaults(task, named), sources):
+                named[method.kind] = named[method.kind] or method
+            methods = _with_defaults(task, named)
             first = resolve(task, methods, sources)
             grid.used |= dict.fromkeys(choice.component for choice in first.methods.values())
             _check_compatible(first)

@@ -13,6 +13,7 @@ from ...plugin.component import option
 from ...plugin.options import Options
 
 COMMON_RECIPE = "common"
+DEFAULT_RECIPE = "paper"
 OWN_METRIC = "auto"
 NO_ENCODER = "none"
 
@@ -99,4 +100,4 @@ class RunKeys(Costs, TrainingKeys):
     device: str = option(AUTO_DEVICE, "A PyTorch device; auto is an NVIDIA GPU if there is one")
     precision: Precision = option("float32", "Of dense products outside the neurons' kernels")
     cuda_graph: bool = option(True, "On a GPU, replay a small training step as a CUDA graph")
-    recipe: str = option("paper", f"The study whose settings apply, or {COMMON_RECIPE}")
+    recipe: str = option(DEFAULT_RECIPE, f"The study whose settings apply, or {COMMON_RECIPE}")

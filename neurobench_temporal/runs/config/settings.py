@@ -12,9 +12,9 @@ from ...contracts.study import Cell
 from ...contracts.task import Task
 from ...energy import Costs
 from ...plugin.component import Choice
-from ...plugin.ownership import default_methods, owners, qualify
+from ...plugin.ownership import METHOD_KINDS, default_methods, owners, qualify
 from ...plugin.registry import Claim, existing_path, file_imports, installed
-from .keys import COMMON_RECIPE, NO_ENCODER, RunKeys, TrainingKeys
+from .keys import COMMON_RECIPE, DEFAULT_RECIPE, NO_ENCODER, RunKeys, TrainingKeys
 
 LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
 """Keys that a run may change and still count as the published cell."""
@@ -102,10 +102,11 @@ def resolve(
         from_data.append(sized)
     offered = methods.get("encoder")
     methods = {kind: method for kind, method in methods.items() if kind != "encoder"}
-    early = {k: v for s in given for k, v in s.values.items() if k in ("recipe", "recurrent")}
-    keys = RunKeys.parse(early)
+    early = _recipe_keys(given)
     TrainingKeys.parse(task.training, f"{task.name}.training")
-    recipes, lead = _recipes(task, methods, keys)
+    recipes, study, lead = _recipes(task, methods, RunKeys.parse(early))
+    if lead is not None and study != early.get("recipe", DEFAULT_RECIPE):
+        given = [*given, Source(f"the study that has {lead.method}", {"recipe": study})]
     body = methods["architecture"]
     widths = (
         [Source(body.name, body.training_keys)] if body.name in _non_default(task, methods) else []
@@ -151,11 +152,25 @@ def resolve(
     differs = any(
         v != as_published.get(k) for k, v in wanted.flat().items() if k not in LEAVE_RECIPE_INTACT
     )
-    return (
-        wanted
-        if differs or len(_non_default(task, methods)) > 1
-        else merge([*defaults, *given], lead)
-    )
+    further = set(_non_default(task, methods)) - {lead.method, *lead.plugins}
+    missing = set(lead.plugins) - {method.name for method in methods.values()}
+    return wanted if differs or further or missing else merge([*defaults, *given], lead)
+
+
+def recipe_plugins(
+    task: type[Task] | Claim, methods: Mapping[str, Any], given: Sequence[Source]
+) -> list[Any]:
+    """Return the methods that the recipe of these takes in place of the defaults."""
+    methods = {kind: method for kind, method in methods.items() if kind != "encoder"}
+    own = task.task if isinstance(task, Claim) else task
+    lead = _recipes(own, methods, RunKeys.parse(_recipe_keys(given))).lead
+    names = lead.plugins if lead else ()
+    return [method for name in names for method in installed().resolve(name, *METHOD_KINDS)]
+
+
+def _recipe_keys(given: Sequence[Source]) -> dict[str, Any]:
+    """Return the given values of the keys that choose a recipe."""
+    return {k: v for s in given for k, v in s.values.items() if k in ("recipe", "recurrent")}
 
 
 def _encoder(sources: Sequence[Source], offered: Any) -> Any:
@@ -206,28 +221,41 @@ def _non_default(task: type[Task], methods: Mapping[str, Any]) -> list[str]:
     return [m.name for kind, m in methods.items() if m.name != defaults.get(kind)]
 
 
-def _recipes(
-    task: type[Task], methods: Mapping[str, Any], keys: RunKeys
-) -> tuple[list[Source], Cell | None]:
-    """Return the study's sources for these methods, and the leading method's cell.
+class _Recipes(NamedTuple):
+    sources: list[Source]
+    study: str = ""
+    lead: Cell | None = None
+
+
+def _recipes(task: type[Task], methods: Mapping[str, Any], keys: RunKeys) -> _Recipes:
+    """Return the sources for these methods, and the leading method's study and cell.
 
     Each method takes its options from its own cell, and all else comes from the leading one.
     """
     studies = installed().of_kind("study")
     is_common = keys.recipe == COMMON_RECIPE
-    study = RunKeys.model_fields["recipe"].default if is_common else keys.recipe
+    study = DEFAULT_RECIPE if is_common else keys.recipe
     if study not in studies:
         raise unknown("recipe", study, [*studies, COMMON_RECIPE])
+    offered = [(study, studies[study]().cells())]
+    if study == DEFAULT_RECIPE:
+        offered += [(name, other().default_cells()) for name, other in studies.items()]
     cells: dict[str, Cell] = {}
-    for cell in studies[study]().cells():
-        if cell.task == task.name and cell.recurrent == keys.recurrent:
-            cells.setdefault(cell.method, cell)
+    study_of: dict[str, str] = {}
+    for name, own in offered:
+        for cell in own:
+            if cell.task == task.name and cell.recurrent == keys.recurrent:
+                cells.setdefault(cell.method, cell)
+                study_of.setdefault(cell.method, name)
 
     def source(cell: Cell, values: Mapping[str, Any]) -> Source:
         status = "inferred" if cell.inferred else "published"
-        return Source(f"recipe {study}: table {cell.table}, {cell.method} ({status})", values)
+        place = f"table {cell.table}, {cell.method}"
+        return Source(f"recipe {study_of[cell.method]}: {place} ({status})", values)
 
-    names, chosen = [method.name for method in methods.values()], _non_default(task, methods)
+    names = [method.name for method in methods.values()]
+    companions = {plugin for name in names if name in cells for plugin in cells[name].plugins}
+    chosen = [name for name in _non_default(task, methods) if name not in companions]
     sources = [
         source(cell, {k: v for k, v in cell.settings.items() if k.rpartition(".")[0] == name})
         for name in names
@@ -237,9 +265,10 @@ def _recipes(
     leader = next(iter(chosen or known), "")
     lead = cells.get(leader)
     if lead is None or is_common:
-        return sources, None
+        return _Recipes(sources)
+    study = study_of[leader]
     rest = {k: v for k, v in lead.settings.items() if k.rpartition(".")[0] not in chosen}
     for key in rest:
         if "." not in key and key not in TrainingKeys.model_fields:
             raise UserError(f"The study {study} sets {key!r}, which is no training key.")
-    return [*sources, source(lead, rest)], lead
+    return _Recipes([*sources, source(lead, rest)], study, lead)

@@ -13,7 +13,7 @@ from ...plugin.ownership import METHOD_KINDS
 from ...plugin.registry import PluginRef, installed
 from ..config.config_file import Several
 from ..config.grid import components_of, cross, refuse_too_many, refuse_unused, run_key
-from ..config.keys import RunKeys
+from ..config.keys import DEFAULT_RECIPE, RunKeys
 from ..config.settings import LEAVE_RECIPE_INTACT, Settings, Source
 from ..store.results import Result
 
@@ -38,13 +38,7 @@ def plan(
     seeds: int,
 ) -> list[Entry]:
     """Return the table's entries, narrowed to the tasks, methods and networks that are named."""
-    study = installed().find(
-        values.get("recipe", RunKeys.model_fields["recipe"].default), "study"
-    )()
-    tables = {name.lower(): cells for name, cells in study.tables().items()}
-    if table.lower() not in tables:
-        raise unknown(f"table of {study.name}", table, tables)
-    whole, changes = tables[table.lower()], dict(values)
+    (study, whole), changes = _find_table(table, values.get("recipe")), dict(values)
     cells = _narrowed(whole, "task", tasks, ("task",))
     cells = _narrowed(cells, "method", plugins, METHOD_KINDS)
     if (asked := changes.pop("recurrent", None)) is not None:
@@ -56,12 +50,25 @@ def plan(
     for key in (key for key, value in changes.items() if isinstance(value, Several)):
         raise UserError(f"A table takes one value of {key}. For several, use `ntb run`.")
     refuse_too_many(len(cells) * seeds)
-    entries = [_entry(study.name, cell, _variant(cell, whole), changes, seeds) for cell in cells]
+    entries = [_entry(study, cell, _variant(cell, whole), changes, seeds) for cell in cells]
     used = {
         choice.component: None for entry in entries for run in entry.runs for choice in run.choices
     }
     refuse_unused(changes, list(used))
     return entries
+
+
+def _find_table(table: str, recipe: str | None) -> tuple[str, list[Cell]]:
+    """Return a table's study and cells. Without a recipe, the default study is searched first."""
+    tables: dict[str, tuple[str, list[Cell]]] = {}
+    for name in (
+        [recipe] if recipe else dict.fromkeys([DEFAULT_RECIPE, *installed().of_kind("study")])
+    ):
+        study = installed().find(name, "study")()
+        tables |= {key.lower(): (study.name, cells) for key, cells in study.tables().items()}
+        if table.lower() in tables:
+            return tables[table.lower()]
+    raise unknown(f"table of {recipe}" if recipe else "table", table, tables)
 
 
 def distinct_runs(entries: Sequence[Entry]) -> list[Settings]:
@@ -95,6 +102,7 @@ def compare(entry: Entry, outcomes: Mapping[str, Result | Exception]) -> dict[st
         "published": cell.value,
         "difference": None if ours is None or cell.value is None else ours - cell.value,
         "inferred": cell.inferred,
+        "remarks": list(cell.remarks),
         "comparable": is_comparable,
         "caveats": list(dict.fromkeys(caveats)),
         "test": statistics.fmean(result.test for result in results) if results else None,
@@ -137,6 +145,7 @@ def _variant(cell: Cell, table: Sequence[Cell]) -> str:
 def _entry(study: str, cell: Cell, variant: str, changes: Mapping[str, Any], seeds: int) -> Entry:
     caveats = [cell.caveat] if cell.caveat else []
     names = [cell.task] if cell.method == NO_METHOD else [cell.task, cell.method]
+    names += cell.plugins
     if missing := [name for name in names if name not in installed().components]:
         return Entry(cell, variant, [], [*caveats, f"{missing[0]} is not installed"])
     task, *methods = (installed().components[name] for name in names)

@@ -42,6 +42,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
             "study": settings.keys.recipe,
             **{key: getattr(cell, key) for key in ("table", "value", "statistic", "inferred")},
             "caveat": cell.caveat,
+            "remarks": list(cell.remarks),
         },
         "parameters": network.parameter_count(),
         "receptive_field": network.body.receptive_field,
