@@ -1,8 +1,13 @@
+import numpy as np
 import pytest
 import torch
+from places import TESTS
 from scipy.io import loadmat
 
 import neurobench_temporal as ntb
+from neurobench_temporal.runs.config.grid import expand
+from neurobench_temporal.runs.train.evaluation import evaluate
+from neurobench_temporal.runs.train.runner import prepare
 from ntb_tasks.ecg import Heartbeats
 
 
@@ -38,3 +43,24 @@ def test_a_run_scores_only_the_chosen_steps(qtdb, tmp_path):
 def test_some_step_must_be_scored(tmp_path):
     with pytest.raises(ntb.UserError, match="leaves none of the 1,300 steps"):
         Heartbeats(first_scored=1300).load(tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["numba", pytest.param("torch", marks=pytest.mark.slow)])
+def test_the_released_brf_network_scores_its_stored_accuracy(qtdb, backend):
+    keys = {"hidden": (36,), "recurrent": True, "backend": backend, "recipe": "common"}
+    keys |= {"readout_filter": "learned-tau", "readout_bias": "none"}
+    trainer = prepare(expand(["ecg"], ["brf"], keys).cells[0], qtdb)
+    stored_as = {
+        "body.layers.0.input.weight": "input.weight",
+        "body.layers.0.recurrent.weight": "recurrent.weight",
+        "body.layers.0.neuron.frequency": "frequency",
+        "body.layers.0.neuron.damping": "damping",
+        "decoder.weight": "readout.weight",
+        "readout_filter.tau": "readout.tau",
+    }
+    with np.load(TESTS / "vectors" / "trained" / "brf_ecg.npz") as released:
+        weights = {ours: torch.tensor(released[f"param.{key}"]) for ours, key in stored_as.items()}
+        accuracy = 100 * float(released["accuracy"])
+    trainer.network.load_state_dict(weights)
+    found = evaluate(trainer.network, trainer.data.test, 141).metric
+    assert found == pytest.approx(accuracy, abs=0.2)
