@@ -14,6 +14,9 @@ from neurobench_temporal.runs.train.evaluation import evaluate
 STORED = TESTS / "stored_runs" / "format-1"
 FILE = "from ntb_plugins.neurons.lif import LIF\nclass Mine(LIF):\n    name = 'mine'\n"
 
+LIVELY = {"brf": {"threshold": 0.001}, "seadlif": {"threshold": 0.1}}
+"""Options for neurons that would not fire within a few steps."""
+
 
 class Text(ntb.Task):
     name = "text"
@@ -108,7 +111,7 @@ def test_a_run_from_a_gpu_loads_without_its_data(train, monkeypatch):
 
 @pytest.mark.parametrize(
     ("plugins", "settings"),
-    [([name], {}) for name in installed().of_kind("neuron", "normalization")]
+    [([name], LIVELY.get(name, {})) for name in installed().of_kind("neuron", "normalization")]
     + [
         (["lif"], {"readout": readout, "readout_decay": decay, "recurrent": True})
         for readout in ("last", "mean", "sum")
