@@ -103,6 +103,7 @@ class Measurement:
             module: {part: Operand.weights(w) for part, w in connections(module).items()}
             for module in network.modules()
         }
+        self._synapses_ahead = {a: _synapses_ahead(a) for a in self.layers if a.delayed}
         self._decoder = Operand.weights(network.decoder.weight)
         self._open_calls: list[ExitStack] = []
         self._missed = {layer: _CallCount() for layer in self.layers}
@@ -231,7 +232,9 @@ class Measurement:
             if getattr(layer, part).bias is not None:
                 work.words += fired.size * layer.width
             if part == layer.delayed:
-                products.unsent += _on_the_way(layer, final) - _on_the_way(layer, state or {})
+                ahead = self._synapses_ahead[layer]
+                products.unsent += _on_the_way(layer, ahead, final)
+                products.unsent -= _on_the_way(layer, ahead, state or {})
                 work.words += 2 * fired.size * len(weights.nonzero)  # Into the history, and out.
             elif part == "recurrent":
                 unsent = Operand.rows(spikes[-1]).nonzero
@@ -282,12 +285,16 @@ class Measurement:
                     yield f"{key}: no operator that was seen reads this parameter"
 
 
-def _on_the_way(layer: SpikingLayer, state: Any) -> float:
+def _synapses_ahead(layer: SpikingLayer) -> Tensor:
+    """Count each source's synapses with at least each lag, as [lags, sources]."""
+    weights = connections(layer).get(str(layer.delayed), torch.zeros(layer.width, 1))
+    return weights.unflatten(0, (-1, layer.width)).count_nonzero(1).flip(0).cumsum(0).flip(0)
+
+
+def _on_the_way(layer: SpikingLayer, remaining: Tensor, state: Any) -> float:
     """Count the synapses that the values in a layer's history have yet to reach."""
     if HISTORY not in state:
         return 0
-    weights = connections(layer)[str(layer.delayed)].unflatten(0, (-1, layer.width))
-    remaining = weights.count_nonzero(1).flip(0).cumsum(0).flip(0)
     history = state[HISTORY].count_nonzero(0)[: len(remaining) - 1]
     count = (history * remaining[1 : len(history) + 1]).sum()
     if layer.delayed == "recurrent" and "s" in state:
