@@ -26,7 +26,10 @@ _PURE_MODULES = {
     *("math", "numbers", "operator", "re", "statistics", "types", "typing", "warnings"),
     *("collections_abc", "weakref", "weakrefset", "numpy", "torch", _CORE),
 }
-_MACHINERY = ("importlib", "_frozen_importlib", "torch._compile", "torch._dynamo", "torch._ops")
+_MACHINERY = (
+    *("importlib", "_frozen_importlib", "lazy_loader"),
+    *("torch._compile", "torch._dynamo", "torch._ops"),
+)
 """What these modules call is no part of the step."""
 _IMPURE_BUILTINS = {"print", "input", "open", "breakpoint", "eval", "exec", "globals"}
 _READS_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "attrgetter", "modules", "children"}

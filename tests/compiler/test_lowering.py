@@ -166,3 +166,9 @@ def test_create_graph_alone_gives_the_first_derivative(backend):
     expected = torch.autograd.grad(layer(x)[0].sum(), sources)
     total = checkpoint(lambda: layer(x)[0].sum(), use_reentrant=False)
     torch.testing.assert_close(torch.autograd.grad(total, sources, create_graph=True), expected)
+
+
+def test_a_public_name_that_loads_during_the_step_does_not_make_it_impure(monkeypatch):
+    layer = ntb.spiking_layer("lif", 6)
+    monkeypatch.delitem(vars(ntb), "State", raising=False)
+    assert compiler.compile_layer(layer, CPU).crosses_time
