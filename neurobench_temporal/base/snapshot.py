@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from .torch_private import MODULE_INTERNALS, registered, tensor_version
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", __name__.partition(".")[0]}
+_LIBRARIES.add("typing_extensions")  # It replaces functions of `typing`.
 _VALUES = (int, float, complex, str, bytes, torch.Size, torch.dtype, np.generic, Enum)
 _INERT = (FieldInfo, types.GetSetDescriptorType, types.MemberDescriptorType)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)

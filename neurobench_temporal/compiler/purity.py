@@ -25,6 +25,7 @@ _PURE_MODULES = {
     *("dataclasses", "enum", "fractions", "functools", "inspect", "itertools"),
     *("math", "numbers", "operator", "re", "statistics", "types", "typing", "warnings"),
     *("collections_abc", "weakref", "weakrefset", "numpy", "torch", _CORE),
+    "typing_extensions",
 }
 _MACHINERY = (
     *("importlib", "_frozen_importlib", "lazy_loader"),
