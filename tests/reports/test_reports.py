@@ -443,3 +443,22 @@ def test_baselines_match_the_data_that_binary_adding_generates():
     shipped = [json.loads(line) for line in Paper().baselines().read_text().splitlines()]
     settings = expand(["binary-adding"], [], {}).cells[0]
     assert load_task(settings, None)[1].describe()["hash"] in {r["data"]["hash"] for r in shipped}
+
+
+def test_shipped_folds_count_as_their_mean_or_beside_a_run_of_one_fold():
+    shipped = [json.loads(line) for line in Paper().baselines().read_text().splitlines()]
+    folds = [r for r in shipped if r["config"]["task"] == "mackey-glass"]
+    folds = [r for r in folds if r["methods"]["architecture"] == "lstm"]
+    first = next(r for r in folds if r["config"]["fold"] == 1)
+    settings = expand(["mackey-glass"], [], {}).cells[0]
+    assert load_task(settings, None)[1].describe()["hash"] == first["data"]["hash"]
+
+    mine = [r | {"label": "", "test": 99.0} for r in folds]
+    mean = sum(r["test"] for r in folds) / len(folds)
+    assert f"{mean:.2f}" in str(ntb.report(mine, baselines=True))
+    single = first | {
+        "label": "",
+        "test": 99.0,
+        "config": first["config"] | {"folds": 1, "fold": 0},
+    }
+    assert f"{first['test']:.2f}" in str(ntb.report(single, baselines=True))
