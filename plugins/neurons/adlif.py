@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 import neurobench_temporal as ntb
 
+from .clamping import within
 from .normalized import AdaptiveNeuron
 
 Interval = tuple[float, float]
@@ -48,7 +49,7 @@ class AdLIF(AdaptiveNeuron):
             self.register_parameter(name, nn.Parameter(start))
 
     def constants(self) -> tuple[Tensor, ...]:
-        return tuple(getattr(self, name).clamp(*ends) for name, ends in self.intervals.items())
+        return tuple(within(getattr(self, name), *ends) for name, ends in self.intervals.items())
 
 
 @ntb.hookimpl

@@ -119,3 +119,10 @@ def test_radlif_runs_fused_from_its_random_state():
 def test_a_range_without_meaning_is_refused(neuron, options, message):
     with pytest.raises(ntb.UserError, match=message):
         ntb.spiking_layer(neuron, 4, **options)
+
+
+def test_adlif_learns_a_coupling_and_a_jump_that_start_on_their_bounds():
+    layer = ntb.spiking_layer("adlif", 8, in_features=3, zero_init=True, backend="torch")
+    layer(4 * torch.randn(30, 5, 3))[0].sum().backward()
+    assert layer.neuron.coupling.grad.any()
+    assert layer.neuron.jump.grad.any()
