@@ -33,8 +33,8 @@ def install(packages, site):
 @pytest.mark.parametrize(
     "kinds",
     [
-        ["neuron", "task"],
-        pytest.param(sorted(HOOK_OF_KIND.keys() - {"neuron", "task"}), marks=pytest.mark.slow),
+        ["task"],
+        pytest.param(sorted(HOOK_OF_KIND.keys() - {"task"}), marks=pytest.mark.slow),
     ],
     ids="-".join,
 )
