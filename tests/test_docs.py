@@ -47,8 +47,9 @@ def write_files_that_pages_refer_to(folder):
 
 
 def run_line(line, cli):
-    repeats = 1 if "all-neurons" in line or " reproduce " in line else 2
+    repeats = 1 if " reproduce " in line else 2
     line = re.sub(r"--(seeds|trials) \d+", rf"--\1 {repeats}", line)
+    line = line.replace("all-neurons", "lif --plugin spsn")
     command, _, output = line.partition(" > ")
     words = shlex.split(command, comments=True)[1:]
     result = cli("", *(str(next(Path().glob(w))) if "*" in w else w for w in words))

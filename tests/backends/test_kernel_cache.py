@@ -80,6 +80,7 @@ def test_numbas_own_cache_settings_are_left_alone(tmp_path, monkeypatch):
     assert (numba.config.CACHE_DIR, numba.config.CACHE_LOCATOR_CLASSES) == ("mine", "")
 
 
+@pytest.mark.slow
 def test_processes_compile_each_kernel_once_and_only_into_the_cache_folder(tmp_path):
     environment = os.environ | {"NTB_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
     processes = [

@@ -73,7 +73,9 @@ def neuron_applying(functions, arity):
     return Table
 
 
-@pytest.mark.parametrize("backend", ["numba", "cupy", "spikingjelly"])
+@pytest.mark.parametrize(
+    "backend", ["numba", pytest.param("cupy", marks=pytest.mark.slow), "spikingjelly"]
+)
 @pytest.mark.parametrize(
     ("functions", "arity"),
     [(UNARY, 1), (ACTIVATIONS, 1), (BINARY, 2)],

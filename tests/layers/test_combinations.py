@@ -35,7 +35,6 @@ def covering(strength):
 
 
 EACH_METHOD, ALL_PAIRS = covering(1), covering(2)
-SAMPLE = {*EACH_METHOD, *ALL_PAIRS[::25]}
 
 
 def build(neuron, surrogate, rule, normalization, recurrent):
@@ -70,7 +69,9 @@ def build(neuron, surrogate, rule, normalization, recurrent):
 @pytest.mark.parametrize(
     "methods",
     [
-        pytest.param(c, id="-".join(map(str, c)), marks=[] if c in SAMPLE else pytest.mark.slow)
+        pytest.param(
+            c, id="-".join(map(str, c)), marks=[] if c in EACH_METHOD else pytest.mark.slow
+        )
         for c in dict.fromkeys([*EACH_METHOD, *ALL_PAIRS])
     ],
 )

@@ -51,11 +51,12 @@ def test_a_new_package_installs_is_listed_and_passes_its_tests(kinds, cli, tmp_p
 @pytest.mark.parametrize(
     "kind",
     [
-        *("surrogate", "rule", "normalization", "architecture", "study"),
+        *("neuron", "architecture", "study"),
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("surrogate", "rule", "normalization")),
         pytest.param("synapses", marks=pytest.mark.slow),
     ],
 )
-def test_the_other_templates_pass_their_checks(kind, cli):
+def test_a_template_passes_its_checks(kind, cli):
     cli(f"new-plugin ntb-mine --kind {kind}")
     assert all(check.outcome()[0] for check in ntb.checks("ntb-mine/ntb_mine.py"))
 
@@ -77,11 +78,22 @@ def test_a_bad_name_is_refused_and_nothing_is_overwritten(name, message, cli, tm
     assert list(tmp_path.rglob("*")) == [tmp_path / "old"]
 
 
-def test_the_examples_install_pass_their_checks_and_learn_together(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("local-loss", 8),
+        ("delayed-recall", 4),
+        pytest.param("resonator", 8, marks=pytest.mark.slow),
+    ],
+)
+def test_an_example_passes_its_checks(name, count):
+    (file,) = (file for e in EXAMPLES if name in e.name for file in e.glob("ntb_*.py"))
+    assert sum(check.outcome()[0] for check in ntb.checks(str(file))) == count
+
+
+def test_the_examples_install_and_learn_together(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = install([shutil.copytree(e, tmp_path / e.name) for e in EXAMPLES], tmp_path / "site")
-    checked = run("neurobench_temporal", "check", "resonator", "delayed-recall", "local-loss")
-    assert checked.count("  ok ") == 8 + 4 + 8
     line = "run --plugin resonator --plugin local-loss --task delayed-recall --epochs 3 --json"
     result = json.loads(run("neurobench_temporal", *line.split(), "--set", "hidden=32,32"))
     assert result["test"] > 50

@@ -46,6 +46,7 @@ def run_grid(out, **more):
     return ntb.run_grid("binary-adding", out=out, **settings)
 
 
+@pytest.mark.slow
 def test_flags_and_a_file_give_the_same_grid(cli):
     Path("grid.toml").write_text(
         'task = "binary-adding"\nplugins = ["all-neurons"]\nseeds = 2\n'
@@ -165,6 +166,7 @@ def test_a_cell_that_kills_every_worker_fails_while_others_finish(tmp_path):
     assert len(numbers(tmp_path)) == 1
 
 
+@pytest.mark.slow
 def test_killed_and_interrupted_grid_matches_an_uninterrupted_one(cli, tmp_path):
     # The last cell stalls, so that the grid is never over before a signal comes.
     stall = "if self.fate == 'stalls' and epoch == 5 and not marker.exists()"
