@@ -28,7 +28,10 @@ from .torch_private import MODULE_INTERNALS, registered, tensor_version
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", __name__.partition(".")[0]}
 _LIBRARIES.add("typing_extensions")  # It replaces functions of `typing`.
 _VALUES = (int, float, complex, str, bytes, torch.Size, torch.dtype, np.generic, Enum)
-_INERT = (FieldInfo, types.GetSetDescriptorType, types.MemberDescriptorType)
+_INERT = (
+    *(FieldInfo, types.GetSetDescriptorType, types.MemberDescriptorType),
+    torch.jit.ScriptFunction,  # Scripting makes constants of all that it reads.
+)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 _WRAPPED = ("__func__", "__self__", "__wrapped__", "__defaults__", "__kwdefaults__", "__closure__")
 _ITEM_ACCESS: Any = (operator.setitem, operator.delitem)
