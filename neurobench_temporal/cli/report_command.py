@@ -37,7 +37,8 @@ from .data_command import data_dir_option
     "tables",
     multiple=True,
     metavar="NAME",
-    help="scores, published, metrics, energy or parameters  [default: the first two; in HTML, all]",
+    help="scores, published, tradeoff, metrics, energy or parameters  "
+    "[default: the first two; in HTML, all]",
 )
 @click.option("--task", "tasks", multiple=True, metavar="NAME", help="Only this task or data set.")
 @click.option(

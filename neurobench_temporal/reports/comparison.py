@@ -1,6 +1,7 @@
 """Arranges runs in rows (methods) and columns (tasks and networks), grouping their seeds."""
 
 import bisect
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -19,6 +20,7 @@ Facts = Mapping[str, Any]
 T = TypeVar("T")
 
 _DIGEST_CHARACTERS = 8
+_NEAR_CHANCE = 0.02
 
 
 class Summary(NamedTuple):
@@ -57,8 +59,13 @@ class Column(NamedTuple):
     def network(self) -> str:
         return "recurrent" if self.recurrent else "feedforward"
 
+    @property
+    def either_network(self) -> "Column":
+        """The key that the feedforward and the recurrent column of a task share."""
+        return self._replace(recurrent=False)
 
-@dataclass
+
+@dataclass(eq=False)
 class Group:
     """Runs that differ only in seed, backend and device. Each seed occurs once."""
 
@@ -78,11 +85,27 @@ class Group:
     def mean(self, path: str) -> float:
         return statistics.fmean(getattr(record, path) for record in self.records)
 
+    @property
+    def rounded_test(self) -> float:
+        """The mean test score, rounded so that floating-point error breaks no tie."""
+        return float(f"{self.mean('test'):.11g}")
+
     def references(self, metric: str) -> dict[str, float]:
         """Return the mean score of each of `REFERENCES` that all these runs have."""
         found = {name: [r.reference(name, metric) for r in self.records] for name in REFERENCES}
         known = {name: [v for v in values if v is not None] for name, values in found.items()}
         return {name: statistics.fmean(v) for name, v in known.items() if v == found[name]}
+
+
+class Contender(NamedTuple):
+    """One cell, among those of the feedforward and recurrent networks on the same data."""
+
+    row: Row
+    column: Column
+    group: Group
+
+    def __str__(self) -> str:
+        return f"{self.row}, recurrent" if self.column.recurrent else str(self.row)
 
 
 class Comparison:
@@ -107,18 +130,47 @@ class Comparison:
                     self.cells[column][row] = Group(_each_seed_once(members, problems))
             self.rows += sorted(rows, key=rows.__getitem__)
 
+    @cached_property
+    def tasks(self) -> dict[Column, list[Contender]]:
+        """The cells of each task in the order of the rows, by `Column.either_network`."""
+        places = {row: place for place, row in enumerate(self.rows)}
+        cells = [Contender(row, c, g) for c, own in self.cells.items() for row, g in own.items()]
+        tasks = _grouped(cells, lambda cell: cell.column.either_network)
+        return {task: sorted(own, key=lambda c: places[c.row]) for task, own in tasks.items()}
+
     def sign(self, column: Column) -> int:
         """Return the factor, 1 or -1, that makes a lower score the better one in this column."""
-        groups = self.cells[column].values()
+        groups = (cell.group for cell in self.tasks[column.either_network])
         return -1 if any(r.prefers_higher for group in groups for r in group.records) else 1
 
     def unit(self, column: Column) -> str:
-        return unit_of(column.metric, next(iter(self.cells[column].values())).first.unit)
+        return unit_of(column.metric, self.tasks[column.either_network][0].group.first.unit)
 
     def references(self, column: Column) -> dict[str, float]:
         """Return the scores of chance and the like on this column's data, where a run has them."""
-        groups = self.cells[column].values()
-        return {k: v for group in groups for k, v in group.references(column.metric).items()}
+        return self._references[column.either_network]
+
+    @cached_property
+    def _references(self) -> dict[Column, dict[str, float]]:
+        return {
+            task: {k: v for cell in cells for k, v in cell.group.references(task.metric).items()}
+            for task, cells in self.tasks.items()
+        }
+
+    def is_at_chance(self, cell: Contender) -> bool:
+        """Return whether the mean test score is worse than chance, or too near to tell from it.
+
+        Near is within 2 % of chance. For a percentage it is within 2 points, or two standard
+        errors of guessing on the test split if that is more, but at most half of the way to 100.
+        """
+        if (chance := self.references(cell.column).get("chance")) is None:
+            return False
+        near = _NEAR_CHANCE * abs(chance)
+        if self.unit(cell.column) == "%":
+            targets = sum(run.test_targets for run in cell.group.first.runs) or math.inf
+            near = max(100 * _NEAR_CHANCE, 2 * math.sqrt(abs(chance * (100 - chance)) / targets))
+            near = min(near, (100 - chance) / 2)
+        return self.sign(cell.column) * (chance - cell.group.mean("test")) <= near
 
     def best(self, column: Column, count: int) -> dict[Row, Group]:
         """Return the `count` rows with the best mean validation score, best first."""
@@ -127,13 +179,20 @@ class Comparison:
 
     @cached_property
     def ranks(self) -> dict[Column, dict[Row, float]]:
-        """Ranks by mean test score, from 1, in columns of several rows. Ties are averaged."""
+        """Ranks by mean test score, from 1, in columns of several rows. Ties are averaged.
+
+        Rows at chance tie for the last places, and a column of such rows alone has no ranks.
+        """
         ranks = {}
         for column, cells in self.cells.items():
             sign = self.sign(column)
-            # Rounded, so that floating-point error breaks no tie.
-            scores = {row: sign * float(f"{g.mean('test'):.11g}") for row, g in cells.items()}
-            if len(order := sorted(scores.values())) > 1:
+            scores = {
+                row: math.inf
+                if self.is_at_chance(Contender(row, column, group))
+                else sign * group.rounded_test
+                for row, group in cells.items()
+            }
+            if len(order := sorted(scores.values())) > 1 and order[0] < math.inf:
                 ranks[column] = {
                     row: (bisect.bisect_left(order, score) + 1 + bisect.bisect(order, score)) / 2
                     for row, score in scores.items()

@@ -4,7 +4,7 @@ import csv
 import io
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,8 +16,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..runs.store.results import HISTORY_FILE
-from .comparison import Column, Comparison, Group, Row
-from .tables import printable, wrapped
+from .comparison import Column, Comparison, Contender, Group, Row
+from .tables import ENERGY, printable, wrapped
+from .tradeoff import pareto_front
 
 MOST_SERIES = 14
 _LABEL_WIDTH, _TITLE_WIDTH = 36, 64
@@ -78,10 +79,11 @@ def result_plots(comparison: Comparison, problems: list[str]) -> Iterator[Plot]:
         if any(record.folder for group in cells.values() for record in group.records):
             draw = partial(_learning_curves, comparison, column, problems)
             yield Plot("Learning curves", str(column), draw)
-    for column, cells in comparison.cells.items():
-        if any(group.first.energy.nj_per_step for group in cells.values()):
-            draw = partial(_score_against_energy, comparison, column)
-            yield Plot("Score against energy", str(column), draw)
+    for task, contenders in comparison.tasks.items():
+        if any(contender.group.first.energy.nj_per_step for contender in contenders):
+            yield Plot(
+                "Score against energy", task.title, partial(_score_against_energy, comparison, task)
+            )
     families = defaultdict(list)
     for column in comparison.cells:
         if column.steps:
@@ -134,23 +136,50 @@ def _validation_curves(group: Group, problems: list[str]) -> Iterator[list[float
             problems.append(problem)
 
 
-def _score_against_energy(comparison: Comparison, column: Column, figure: Figure) -> None:
-    axes, series = new_axes(figure, "nJ per step", _score_label("test", comparison, column)), []
-    for row, group in comparison.best(column, MOST_SERIES).items():
-        cost, score = group.summary("energy.nj_per_step"), group.summary("test")
-        if cost and score and cost.mean > 0:
-            look = _row_style(comparison, row)
-            bars = axes.errorbar(cost.mean, score.mean, score.deviation, cost.deviation, **look)
-            partly = ", energy counted in part" if group.first.energy.uncounted else ""
-            series.append((f"{row}{partly}", bars.lines[0]))
+def _score_against_energy(comparison: Comparison, task: Column, figure: Figure) -> None:
+    axes = new_axes(figure, "nJ per step", _score_label("test", comparison, task))
+    series: list[tuple[object, Any]] = []
+    front, sign = pareto_front(comparison, task), comparison.sign(task)
+    points = {
+        cell: (cost, score)
+        for cell in comparison.tasks[task]
+        if (cost := cell.group.summary(ENERGY)) and (score := cell.group.summary("test"))
+    }
+    others = sorted(
+        (cell for cell in points if cell not in front), key=lambda c: sign * c.group.mean("valid")
+    )
+    named = [*front, *others[: max(0, MOST_SERIES - len(front))]]
+    has_steps = len(set(front.values())) > 1
+    for cell in named:
+        (cost, score), look = points[cell], _row_style(comparison, cell.row)
+        look |= {"markerfacecolor": "white"} if cell.column.recurrent else {}
+        bars = axes.errorbar(cost.mean, score.mean, score.deviation, cost.deviation, **look)
+        name = f"{cell}, energy counted in part" if cell.group.first.energy.uncounted else str(cell)
+        if cell in front and has_steps:
+            place, at = front[cell].number, (cost.mean, score.mean)
+            name = f"{place}: {name}"
+            axes.annotate(
+                str(place), at, (-5, 5 if sign < 0 else -11), textcoords="offset points", ha="right"
+            )
+        series.append((name, bars.lines[0]))
+
+    def means(cells: Iterable[Contender]) -> Iterator[tuple[float, ...]]:
+        return zip(*((points[cell][0].mean, points[cell][1].mean) for cell in cells), strict=True)
+
+    if rest := others[len(named) - len(front) :]:
+        (dots,) = axes.plot(*means(rest), ".", color="darkgrey", zorder=1)
+        series.append((f"{len(rest)} more", dots))
+    if has_steps:
+        (line,) = axes.step(*means(front), where="post", color="black", linewidth=1, zorder=1)
+        series.append(("Pareto front", line))
     low, high = axes.dataLim.intervalx
-    for (name, level), style in zip(comparison.references(column).items(), ":-", strict=False):
+    for (name, level), style in zip(comparison.references(task).items(), ":-", strict=False):
         series.append((name, axes.axhline(level, color="grey", linestyle=style, linewidth=1)))
     if low > 0 and high > 20 * low:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
         axes.xaxis.set_minor_formatter(ticker.NullFormatter())
-    add_legend(axes, series, len(comparison.cells[column]))
+    add_legend(axes, series)
 
 
 def _score_against_length(

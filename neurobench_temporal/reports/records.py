@@ -129,6 +129,14 @@ class Record(pydantic.BaseModel, extra="allow"):
         return value if isinstance(value, int | float) else None
 
     @property
+    def test_targets(self) -> int:
+        """How many predictions the test score rests on, or 0 if the run does not say."""
+        counted = sum(self.confusion.counts[0]) if self.confusion else 0
+        if self.confusion and self.confusion.rows == self.confusion.columns:
+            counted = sum(map(sum, self.confusion.counts))
+        return counted or self.data.sizes.get("test", 0)
+
+    @property
     def run_name(self) -> str:
         """What tells this run from the others that are averaged with it."""
         config = self.config

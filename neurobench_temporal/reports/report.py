@@ -21,8 +21,9 @@ from ..runs.store.results import write_beside_runs
 from .comparison import Comparison, leading_kind, task_name
 from .folds import join_folds
 from .records import Record, Source, read_records
-from .tables import TABLES, Table, printable
+from .tables import Table, energy, metrics, parameters, printable, published, scores
 from .text_formats import as_csv, as_latex, as_markdown, print_table
+from .tradeoff import tradeoff
 
 if TYPE_CHECKING:
     from ..plugin.registry import PluginRef
@@ -35,6 +36,7 @@ FORMAT_OF_SUFFIX = {
     ".tex": "latex",
     ".html": "html",
 }
+TABLES = {t.__name__: t for t in (scores, published, tradeoff, metrics, energy, parameters)}
 _TEXT_WIDTH = 200
 _DEFAULT_TABLES = {"csv": ["scores"], "html": list(TABLES)}
 
@@ -75,8 +77,8 @@ def report(
 class Report:
     """Tables and figures that compare runs. Made by `ntb.report`; `print` shows the scores.
 
-    The `tables` argument of a method names some of "scores", "published", "metrics", "energy" and
-    "parameters". The default is the first two, but all in HTML and the first in CSV.
+    The `tables` argument of a method names some of "scores", "published", "tradeoff", "metrics",
+    "energy" and "parameters". The default is the first two, but all in HTML and the first in CSV.
     """
 
     comparison: Comparison

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field, replace
 
 from ..base.digits import metric_heading, score_text
 from ..runs.store.results import REFERENCES
-from .comparison import Column, Comparison, Group, Row, Summary
+from .comparison import Column, Comparison, Contender, Group, Row, Summary
 
+ENERGY = "energy.nj_per_step"
+_AT_CHANCE = "At chance: no better than a constant prediction, or too near to tell."
 _STATISTICS = {"test_best": "best test epoch", "test": "test"}
 
 
@@ -88,19 +90,37 @@ def wrapped(text: str, width: int) -> list[str]:
     return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
 
 
+def score_entry(comparison: Comparison, cell: Contender) -> Entry:
+    """Return a cell's test score, with the notes that qualify it."""
+    notes = [_AT_CHANCE] * comparison.is_at_chance(cell)
+    if any(record.warnings for record in cell.group.records):
+        notes.append("A run had a warning, such as of a silent layer: see its result.json.")
+    return replace(_summary_entry(cell.group.summary("test")), notes=notes)
+
+
+def energy_entry(group: Group) -> Entry:
+    notes = ["Parts of this network are not counted: see its result.json."]
+    entry = _summary_entry(group.summary(ENERGY))
+    return replace(entry, notes=notes if group.first.energy.uncounted else [])
+
+
+def count_entry(count: Summary | None) -> Entry:
+    return Entry(f"{count.mean:,.0f}", {"": round(count.mean)}) if count else Entry()
+
+
+def task_entry(comparison: Comparison, task: Column) -> Entry:
+    return Entry(f"{task.title}, {_metric(comparison, task)}")
+
+
 def scores(comparison: Comparison) -> Table:
     references = {column: comparison.references(column) for column in comparison.cells}
 
     def entry(column: Column, row: Row, group: Group) -> Entry:
-        rank = comparison.ranks.get(column, {}).get(row)
-        warned = any(record.warnings for record in group.records)
-        notes = ["A run had a warning, such as of a silent layer: see its result.json."]
-        score = _summary_entry(group.summary("test"))
-        numbers = {**score.numbers, **references[column]}
-        return Entry(score.text, numbers, rank, notes if warned else [])
+        score = score_entry(comparison, Contender(row, column, group))
+        rank = None if _AT_CHANCE in score.notes else comparison.ranks.get(column, {}).get(row)
+        return replace(score, numbers={**score.numbers, **references[column]}, rank=rank)
 
     def heading(column: Column) -> Heading:
-        metric = metric_heading(column.metric, comparison.sign(column) < 0, comparison.unit(column))
         caveats = (group.first.data.caveat for group in comparison.cells[column].values())
         notes = [_not_comparable(caveat) for caveat in dict.fromkeys(caveats) if caveat]
         config = next(iter(comparison.cells[column].values())).first.config
@@ -108,12 +128,12 @@ def scores(comparison: Comparison) -> Table:
             notes.append(f"Only fold {config.fold} of {config.folds}.")
         elif config.folds > 1:
             notes.append(f"Each seed's score is the mean of {config.folds} folds.")
-        return Heading(column.network, (column.title, metric), notes=notes)
+        return Heading(column.network, (column.title, _metric(comparison, column)), notes=notes)
 
     caption = "At the epoch chosen on validation: mean ± standard deviation (seeds)."
     table = _methods_by_columns(comparison, "Test scores", caption, heading, entry)
     footer = [
-        [Entry(name), *(_score_entry(known.get(name)) for known in references.values())]
+        [Entry(name), *(number_entry(known.get(name)) for known in references.values())]
         for name in REFERENCES
         if any(name in known for known in references.values())
     ]
@@ -148,7 +168,7 @@ def metrics(comparison: Comparison) -> Table:
         "On the test split, at the epoch chosen on validation: mean ± standard deviation (seeds).",
         [*headings, *map(Heading, ("test", *shown))],
         [
-            [*map(Entry, names), _summary_entry(score), *map(_score_entry, map(known.get, shown))]
+            [*map(Entry, names), _summary_entry(score), *map(number_entry, map(known.get, shown))]
             for names, score, known in found
         ],
     )
@@ -156,9 +176,7 @@ def metrics(comparison: Comparison) -> Table:
 
 def energy(comparison: Comparison) -> Table:
     def entry(column: Column, row: Row, group: Group) -> Entry:
-        notes = ["Parts of this network are not counted: see its result.json."]
-        summary = group.summary("energy.nj_per_step")
-        return replace(_summary_entry(summary), notes=notes if group.first.energy.uncounted else [])
+        return energy_entry(group)
 
     caption = "Estimated nJ per step of inference: mean ± standard deviation (seeds)."
     return _methods_by_columns(comparison, "Energy", caption, _plain_heading, entry)
@@ -166,8 +184,7 @@ def energy(comparison: Comparison) -> Table:
 
 def parameters(comparison: Comparison) -> Table:
     def entry(column: Column, row: Row, group: Group) -> Entry:
-        count = group.summary("parameters")
-        return Entry(f"{count.mean:,.0f}", {"": round(count.mean)}) if count else Entry()
+        return count_entry(group.summary("parameters"))
 
     return _methods_by_columns(comparison, "Parameters", "Trained weights.", _plain_heading, entry)
 
@@ -182,9 +199,6 @@ def published(comparison: Comparison) -> Table:
         [*headings, *map(Heading, ("here", "published", "difference", "chance"))],
         list(_published_rows(comparison)),
     )
-
-
-TABLES = {table.__name__: table for table in (scores, metrics, published, energy, parameters)}
 
 
 def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
@@ -206,7 +220,7 @@ def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
             replace(_summary_entry(ours), notes=[_not_comparable(caveat)] if caveat else []),
             Entry(score_text(cell.value), {"": cell.value}, notes=notes),
             difference,
-            _score_entry(chance if cell.statistic in _STATISTICS else None),
+            number_entry(chance if cell.statistic in _STATISTICS else None),
         ]
 
 
@@ -226,6 +240,10 @@ def _methods_by_columns(
     return Table(title, caption, headings, rows)
 
 
+def _metric(comparison: Comparison, column: Column) -> str:
+    return metric_heading(column.metric, comparison.sign(column) < 0, comparison.unit(column))
+
+
 def _plain_heading(column: Column) -> Heading:
     return Heading(column.network, (column.title,))
 
@@ -240,14 +258,15 @@ def _summary_entry(summary: Summary | None) -> Entry:
     )
 
 
-def _score_entry(score: float | None) -> Entry:
+def number_entry(score: float | None) -> Entry:
     return Entry() if score is None else Entry(score_text(score), {"": score})
 
 
 def _average_rank(comparison: Comparison, row: Row) -> Entry:
-    own = [ranks[row] for ranks in comparison.ranks.values() if row in ranks]
-    if not own:
+    ranked = [column for column, ranks in comparison.ranks.items() if row in ranks]
+    if all(comparison.is_at_chance(Contender(row, c, comparison.cells[c][row])) for c in ranked):
         return Entry()
+    own = [comparison.ranks[column][row] for column in ranked]
     mean = statistics.fmean(own)
     notes = ["Averaged over only the columns that this row has."]
     return Entry(f"{mean:.2f}", {"": mean}, notes=notes if len(own) < len(comparison.ranks) else [])

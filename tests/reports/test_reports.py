@@ -1,5 +1,4 @@
 import base64
-import copy
 import csv
 import io
 import json
@@ -13,8 +12,8 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
+from made_up_runs import RESULT, STORED, record
 from markdown_it import MarkdownIt
-from places import TESTS
 from twins import TINY
 
 import neurobench_temporal as ntb
@@ -24,17 +23,7 @@ from neurobench_temporal.runs.config.assembly import load_task
 from neurobench_temporal.runs.config.grid import expand
 from ntb_plugins.paper import Paper
 
-STORED = TESTS / "stored_runs" / "format-1"
-RESULT = json.loads((STORED / "result.json").read_text())
 ODD_NAMES = ["<b>&_=1+1", "=1+1", "_x $\\y$ 5% #1 {a}~^", "[a](b) *c* `d` e|f --g", "[red]:bug:"]
-
-
-def record(neuron="lif", test=50.0, *, steps=12, data=None, top=None, **config):
-    made = copy.deepcopy(RESULT) | {"test": test, "valid": test, "source": "c0de"} | (top or {})
-    made["config"] |= config
-    made["methods"] = made["methods"] | {"neuron": neuron} if neuron else {"architecture": "lstm"}
-    made["data"] |= {"steps": steps} | (data or {})
-    return made
 
 
 def save(root, name, content):
