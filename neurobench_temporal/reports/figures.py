@@ -81,8 +81,10 @@ def result_plots(comparison: Comparison, problems: list[str]) -> Iterator[Plot]:
             yield Plot("Learning curves", str(column), draw)
     for task, contenders in comparison.tasks.items():
         if any(contender.group.first.energy.nj_per_step for contender in contenders):
+            first = contenders[0].column
+            title = task.title if _has_both_networks(contenders) else str(first)
             yield Plot(
-                "Score against energy", task.title, partial(_score_against_energy, comparison, task)
+                "Score against energy", title, partial(_score_against_energy, comparison, task)
             )
     families = defaultdict(list)
     for column in comparison.cells:
@@ -136,6 +138,10 @@ def _validation_curves(group: Group, problems: list[str]) -> Iterator[list[float
             problems.append(problem)
 
 
+def _has_both_networks(cells: Iterable[Contender]) -> bool:
+    return len({cell.column for cell in cells}) > 1
+
+
 def _score_against_energy(comparison: Comparison, task: Column, figure: Figure) -> None:
     axes = new_axes(figure, "nJ per step", _score_label("test", comparison, task))
     series: list[tuple[object, Any]] = []
@@ -150,11 +156,13 @@ def _score_against_energy(comparison: Comparison, task: Column, figure: Figure) 
     )
     named = [*front, *others[: max(0, MOST_SERIES - len(front))]]
     has_steps = len(set(front.values())) > 1
+    has_both = _has_both_networks(comparison.tasks[task])
     for cell in named:
         (cost, score), look = points[cell], _row_style(comparison, cell.row)
-        look |= {"markerfacecolor": "white"} if cell.column.recurrent else {}
+        look |= {"markerfacecolor": "white"} if has_both and cell.column.recurrent else {}
         bars = axes.errorbar(cost.mean, score.mean, score.deviation, cost.deviation, **look)
-        name = f"{cell}, energy counted in part" if cell.group.first.energy.uncounted else str(cell)
+        name = str(cell if has_both else cell.row)
+        name += ", energy counted in part" if cell.group.first.energy.uncounted else ""
         if cell in front and has_steps:
             place, at = front[cell].number, (cost.mean, score.mean)
             name = f"{place}: {name}"
