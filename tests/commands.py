@@ -7,8 +7,11 @@ import subprocess
 import sys
 import time
 
+import pytest
 import torch
 from twins import TINY
+
+from neurobench_temporal.runs.train.training import Trainer
 
 # The plain loop and a narrow network, since a new process would load the kernels again.
 SMALL = TINY | {"backend": "torch", "hidden": 8}
@@ -37,6 +40,22 @@ def one_thread():
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def interrupted(epoch):
+    """Expect a run in the block, and break it off after this epoch, before that is stored."""
+    run_epoch = Trainer.run_epoch
+
+    def breaking(trainer, progress):
+        row = run_epoch(trainer, progress)
+        if row["epoch"] == epoch:
+            raise KeyboardInterrupt
+        return row
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "run_epoch", breaking)
+        yield
 
 
 def write_rule(folder, meddling):

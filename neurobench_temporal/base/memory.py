@@ -6,6 +6,7 @@ import torch
 from .errors import UserError
 
 FLOAT_BYTES = 4
+FLOAT_BITS = 8 * FLOAT_BYTES
 
 
 def require_memory(

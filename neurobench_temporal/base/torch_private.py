@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import stateless
+from torch.nn.utils import parametrizations, stateless
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -54,6 +54,13 @@ def has_hooks(module: nn.Module, *, or_global: bool = True) -> bool:
 def swapped(module: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractContextManager[Any]:
     """In the block, the module has these tensors as its parameters and buffers of those names."""
     return stateless._reparametrize_module(module, dict(tensors), tie_weights=True)
+
+
+def normed_direction(module: Any) -> nn.Parameter | None:
+    """The v of a parametrized weight g · v / ‖v‖ with a g for each row; None for any other."""
+    chain = module.parametrizations.weight
+    is_normed = [type(part) for part in chain] == [parametrizations._WeightNorm]
+    return chain.original1 if is_normed and chain[0].dim == 0 else None
 
 
 def tensor_version(tensor: Tensor) -> int:

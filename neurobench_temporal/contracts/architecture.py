@@ -81,6 +81,10 @@ class CountedModule(nn.Module):
         """The weights [targets, features] that each row passes."""
         return None
 
+    def weights(self) -> Sequence[nn.Parameter]:
+        """The parameters to which `synapses` is proportional, for `weight_bits` and `sparsity`."""
+        return ()
+
     def operations(self) -> Operations:
         """Return the operations for each row, besides those of `synapses`."""
         return Operations(0, 0)

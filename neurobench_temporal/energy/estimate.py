@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from ..base.memory import FLOAT_BYTES
+from ..base.memory import FLOAT_BITS, FLOAT_BYTES
 from ..contracts.architecture import Firing, Rate
 from ..contracts.neuron import Operations
 from ..data.batches import Split
 from ..network.network import Network
+from ..network.weights import weight_bits
 from .costs import Costs
 from .measurement import ENCODER, READOUT, Measurement
 from .neurobench import neurobench_metrics
@@ -46,9 +47,11 @@ def estimate_energy(
         if (output := measured.outputs[layer]).values
     }
     rows: list[dict[str, Any]] = []
+    bits = weight_bits(network)
     for name, work in sorted(measured.work.items(), key=lambda item: item[0] == READOUT):
         per_step = 1 / measured.steps / (steps if name == READOUT and reads_once else 1)
-        rows.append({"name": name, "firing_rate": rates.get(name)} | _row(work, per_step, costs))
+        row = _row(work, per_step, costs, bits)
+        rows.append({"name": name, "firing_rate": rates.get(name)} | row)
     nj_per_step = sum(row["nj"] for row in rows)
     traffic = sum(row["bytes"] for row in rows)
     with_memory = nj_per_step + costs.nanojoules(Operations(0, 0), traffic)
@@ -65,6 +68,7 @@ def estimate_energy(
         "with_memory_nj_per_sample": with_memory * steps,
         "neurobench": neurobench_metrics(measured),
         **{name: getattr(costs, name) for name in Costs.model_fields},
+        "weight_bits": bits,
         "excluded": list(EXCLUDED),
         "uncounted": measured.uncounted,
     }
@@ -90,13 +94,15 @@ def _hidden_layers(measured: Measurement, steps: float) -> tuple[Operations, str
     return scaled(products, 1 / measured.steps), "counted"
 
 
-def _row(work: Work, factor: float, costs: Costs) -> dict[str, Any]:
+def _row(work: Work, factor: float, costs: Costs, bits: int) -> dict[str, Any]:
     parts = {part: scaled(operations, factor) for part, operations in work.parts().items()}
     whole = total(parts.values())
+    # An operation on a weight, and reading it, cost in proportion to the weight's bits.
+    saved = scaled(work.weight_operations(), 1 - bits / FLOAT_BITS)
     return {
         **whole._asdict(),
-        "nj": costs.nanojoules(whole),
+        "nj": costs.nanojoules(whole) - costs.nanojoules(scaled(saved, factor)),
         # Each product reads one weight.
-        "bytes": FLOAT_BYTES * (sum(work.product_operations()) + work.words) * factor,
+        "bytes": FLOAT_BYTES * (sum(work.product_operations()) - sum(saved) + work.words) * factor,
         "parts": {part: operations._asdict() for part, operations in parts.items()},
     }

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..contracts.architecture import CountedModule
 from ..layers.layer import SpikingLayer
+from ..network.weights import footprint
 from .measurement import Measurement, connections, gates
 
 _CONNECTIONS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -17,7 +18,7 @@ def neurobench_metrics(measured: Measurement) -> dict[str, Any]:
     weights = list(_connection_weights(network))
     activations = measured.outputs.values()
     return {
-        "Footprint": sum(tensor.nbytes for tensor in (*network.parameters(), *network.buffers())),
+        "Footprint": footprint(network),
         "ParameterCount": sum(parameter.numel() for parameter in network.parameters()),
         "ConnectionSparsity": round(
             _sparsity(

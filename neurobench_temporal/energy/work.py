@@ -114,6 +114,10 @@ class Work:
     def product_operations(self) -> Operations:
         return total(products.operations() for products in self.places.values())
 
+    def weight_operations(self) -> Operations:
+        """The operations of the products that have a synaptic weight as a factor."""
+        return total(place.operations() for place in self.places.values() if place.weighted)
+
 
 def scaled(operations: Operations, factor: float) -> Operations:
     return Operations(operations.macs * factor, operations.acs * factor)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..base.errors import UserError
+from ..base.memory import FLOAT_BITS
 from ..base.precision import Precision, dense_products
 from ..contracts.architecture import Architecture, Readout
 from ..contracts.encoder import Encoder
@@ -64,6 +65,8 @@ class Model(nn.Module):
     """The length of a chunk, where a sequence need not be held whole."""
     switched_off: frozenset[str] = frozenset()
     """Shortcuts that no plan may take, by their names in `StepPlan.declined`."""
+    weight_bits, sparsity = FLOAT_BITS, 0.0
+    """The run's keys of these names, by which the weights' footprint and energy are counted."""
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..base.digits import unit_of
 from ..plugin.options import as_typed
 from ..plugin.ownership import DEFAULT_METHODS, METHOD_KINDS
+from ..runs.config.later_keys import LATER_KEYS
 from ..runs.store.results import REFERENCES
 from .records import IGNORED_KEYS, Record
 
@@ -224,6 +225,7 @@ def settings_of(record: Record) -> dict[str, Any]:
     """Return the settings that may change a score, except the seed and the task's options."""
     config = record.config
     keys = {k: v for k, v in (config.model_extra or {}).items() if k not in IGNORED_KEYS}
+    keys |= {key: value for key, value in LATER_KEYS.items() if key not in keys}
     options = {
         f"{owner}.{key}": value
         for owner, own in config.options.items()

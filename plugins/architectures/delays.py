@@ -72,6 +72,9 @@ class Delays(ntb.CountedModule):
         y = causal_filter(x, kernel, max(1, steps - first), direct=direct)
         return functional.pad(y, (0, 0, 0, 0, first, 0))[:steps] if first else y
 
+    def weights(self) -> list[nn.Parameter]:
+        return [self.W]
+
     def synapses(self) -> Tensor:
         first, kernel = self.kernel()
         whole = functional.pad(kernel, (0, 0, 0, 0, first, self.taps - first - len(kernel)))

@@ -112,6 +112,7 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         reason := encoder_refusal(network) or encoder_gradient_refusal(network)
     ):
         raise Incompatible(f"{reason}, so weights cannot be updated at every step.")
+    network.weight_bits, network.sparsity = keys.weight_bits, keys.sparsity
     if not keys.cuda_graph:
         network.switched_off = frozenset([REPLAY])
     for module in network.modules():

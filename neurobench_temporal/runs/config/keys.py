@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from ...base.devices import AUTO_DEVICE
+from ...base.memory import FLOAT_BITS
 from ...base.precision import Precision
 from ...contracts.architecture import Readout, Schedule
 from ...energy import Costs
@@ -74,6 +75,17 @@ class TrainingKeys(Options):
     channel_dropout: float = option(
         0.0, "Share of a training sample's channels set to 0", ge=0, lt=1
     )
+    weight_bits: int = option(FLOAT_BITS, "Bits of a synaptic weight, from 2 to 8; 32 is a float")
+    sparsity: float = option(
+        0.0, "Share of the synapses that are pruned, over the first half of the epochs", ge=0, lt=1
+    )
+
+    @pydantic.field_validator("weight_bits")
+    @classmethod
+    def _check_bits(cls, bits: int) -> int:
+        if bits != FLOAT_BITS and not 2 <= bits <= 8:
+            raise ValueError(f"expected 2 to 8, or {FLOAT_BITS} for floats")
+        return bits
 
 
 NEEDS = {

@@ -7,6 +7,7 @@ from typing import Any
 from ...base.sources import CORE_DIGEST, digest
 from ...layers.backend_choice import candidates
 from ...plugin.component import code_digest
+from ..config.later_keys import LATER_KEYS
 from ..config.settings import Settings
 
 
@@ -25,13 +26,19 @@ def folder_name(settings: Settings, data: Mapping[str, Any]) -> str:
 
     `data` is from `Data.describe`, whose scaling and class names complete the tensors' hash.
     """
-    config = settings.config()
-    return f"{_slug(settings)}-{digest(config)[:6]}{digest(config, data, code_of(settings))[:10]}"
+    identity = digest(settings.config(), data, code_of(settings))
+    return f"{_slug(settings)}-{_settings_digits(settings)}{identity[:10]}"
 
 
 def names_with_settings(settings: Settings) -> re.Pattern[str]:
     """Match the folder names that may have these settings, and all old names of 12 digits."""
-    return re.compile(rf"{_slug(settings)}-({digest(settings.config())[:6]}\w{{10}}|\w{{12}})")
+    return re.compile(rf"{_slug(settings)}-({_settings_digits(settings)}\w{{10}}|\w{{12}})")
+
+
+def _settings_digits(settings: Settings) -> str:
+    """Hash the settings as they were hashed before the `LATER_KEYS` that they do not use."""
+    unused = LATER_KEYS.items()
+    return digest({k: v for k, v in settings.config().items() if (k, v) not in unused})[:6]
 
 
 def _slug(settings: Settings) -> str:

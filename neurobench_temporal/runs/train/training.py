@@ -27,6 +27,7 @@ from ...plugin.component import Component
 from ..config.assembly import training_plan
 from ..config.keys import RunKeys
 from .augmentation import augmented, check_augmentation
+from .compression import Compressor, pruning_epochs
 from .divergence import explain_forward_pass, require_finite_gradients
 from .evaluation import evaluate, metric_and_loss
 from .optimization import follow_schedule, make_optimizer
@@ -92,20 +93,27 @@ class Trainer:
         # Steps that are queued behind a failure must leave the weights for its diagnosis.
         skip_steps_while(self.optimizer, self._diverged)
         call_after_update(self.optimizer, network, rule)
+        self.compressor = Compressor(network, keys, self.optimizer)
         self.history: list[Row] = []
         self.best_weights: dict[str, Any] = {}
+
+    @property
+    def candidates(self) -> list[Row]:
+        """The epochs that may be kept: those with the run's sparsity, or until then the latest."""
+        return self.history[pruning_epochs(self.keys) :] or self.history[-1:]
 
     @property
     def best(self) -> Row:
         """The epoch that `keep_epoch` chooses. The lower validation loss breaks a tie of scores."""
         if self.keys.keep_epoch == "lowest-loss":
-            return min(self.history, key=lambda row: row["valid_loss"])
+            return min(self.candidates, key=lambda row: row["valid_loss"])
         score = self.best_by("valid")["valid"]
-        return min((r for r in self.history if r["valid"] == score), key=lambda r: r["valid_loss"])
+        tied = [row for row in self.candidates if row["valid"] == score]
+        return min(tied, key=lambda row: row["valid_loss"])
 
     def best_by(self, column: str) -> Row:
         choose = max if self.metric.higher_is_better else min
-        return choose(self.history, key=lambda row: row[column])
+        return choose(self.candidates, key=lambda row: row[column])
 
     def plan(self) -> StepPlan:
         """How a training step on a full batch runs."""
@@ -162,9 +170,10 @@ class Trainer:
         network, keys, epoch = self.network, self.keys, len(self.history) + 1
         order = seed_everything(keys.seed, epoch)
         sign = 1 if self.metric.higher_is_better else -1
-        scores = [sign * row["valid"] for row in self.history]
+        scores = [sign * row["valid"] for row in self.history[pruning_epochs(keys) :]]
         lr = follow_schedule(self.optimizer, self.groups, keys, epoch - 1, scores)
         self._start_epoch(epoch)
+        self.compressor.start_epoch(epoch - 1)
         losses: list[float] = []
         clock = [time.perf_counter()]
         try:
@@ -174,6 +183,7 @@ class Trainer:
                 clock.append(time.perf_counter())
         except FloatingPointError as error:
             raise self._training_error(error, epoch, len(losses)) from None
+        self.compressor.end_epoch()
 
         metric = self.metric.name
         valid = evaluate(network, self.data.valid, keys.batch_size, metric)
@@ -243,6 +253,7 @@ class Trainer:
             "last_model": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "rule": self.rule.state_dict(),
+            "remainders": self.compressor.remainders,
             "history": self.history,
         }
         return tree_map_only(Tensor, Tensor.cpu, content)
@@ -252,4 +263,5 @@ class Trainer:
         self.network.load_state_dict(checkpoint["last_model"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
         self.rule.load_state_dict(checkpoint.get("rule", {}))
+        self.compressor.restore(checkpoint.get("remainders", []))
         self.history = checkpoint["history"]
