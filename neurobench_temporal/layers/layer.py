@@ -210,7 +210,15 @@ class SpikingLayer(nn.Module):
                     f"State {name!r} has shape {list(value.shape)}; "
                     f"this input needs {list(initial[name].shape)}."
                 )
-        t = step_numbers(start, steps, like.device)
+        signals, taps = self.signals(step_numbers(start, steps, like.device), initial, like)
+        carried = State(initial | {name: value.to(like) for name, value in given.items()})
+        return LayerCall(self, carried, signals, start, taps)
+
+    def signals(
+        self, t: Tensor, initial: State, like: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
+        """What the loop reads at the steps `t` besides the state: signals, and recurrent taps."""
+        steps, batch = len(t), len(initial.s)
         with made_on(like.device), blaming(type(self.neuron), type(self.surrogate)):
             signals = {
                 **self.neuron.signals(t, batch),
@@ -226,8 +234,7 @@ class SpikingLayer(nn.Module):
         signals = {
             name: self._signal(name, v, steps, batch).to(like) for name, v in signals.items()
         }
-        carried = State(initial | {name: value.to(like) for name, value in given.items()})
-        return LayerCall(self, carried, signals, start, taps)
+        return signals, taps
 
     def initial_state(self, batch: int, like: Tensor | None = None) -> State:
         """The state before the first step, as floats with the device and dtype of `like`."""
@@ -259,7 +266,7 @@ class SpikingLayer(nn.Module):
         self,
         x: Tensor,
         state: State,
-        start: int = 0,
+        start: int | Tensor = 0,
         mask: Tensor | None = None,
         linear: Linear = functional.linear,
     ) -> tuple[Tensor, State]:

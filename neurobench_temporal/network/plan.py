@@ -98,12 +98,22 @@ def plan_step(model: Model, batch: Batch, rule: LearningRule | None) -> StepPlan
 
 def chunk_refusal(model: Model) -> str | None:
     """Why a sequence might give another result in chunks than whole, or None."""
+    return body_refusal(model) or _hook(model) or parts_refusal(model, lambda layer: layer.streams)
+
+
+def body_refusal(model: Model) -> str | None:
+    """Why the body's `forward` might not carry its state from one chunk to the next, or None."""
     if not model.body.streams:
         return f"{model.body.name} needs the whole sequence"
-    if reason := lapse(model.body, "streams") or encoder_refusal(model) or _hook(model):
+    return lapse(model.body, "streams")
+
+
+def parts_refusal(model: Model, streams: Callable[[SpikingLayer], bool]) -> str | None:
+    """The same of the `Encoder` and the spiking layers, whose methods `streams` judges."""
+    if reason := encoder_refusal(model):
         return reason
     for name, layer in model.spiking_layers().items():
-        if not layer.streams:
+        if not streams(layer):
             return f"{name} needs the whole sequence"
         if reason := impurity(layer, model.decoder.weight):
             return f"{name} may keep state of its own: {reason}"

@@ -5,23 +5,21 @@ from torch import Tensor
 
 from ..base.draws import one_sequence
 from ..base.errors import UserError
-from ..compiler.cache import impurity
-from ..contracts.shortcuts import lapse
-from ..contracts.state import TRACES
+from ..contracts.state import HISTORY, TRACES
 from ..layers.layer import SpikingLayer
 from .model import Model, NetworkState
-from .plan import encoder_refusal
+from .plan import body_refusal, parts_refusal
 
 
 def streams_in_evaluation(model: Model, steps: int) -> bool:
     """Whether single steps with carried state give what a whole sequence of `steps` gives."""
-    layers, like = model.spiking_layers().values(), model.decoder.weight
-    return (
-        model.body.streams
-        and not (lapse(model.body, "streams") or encoder_refusal(model))
-        and not any(impurity(layer, like) for layer in layers)
-        and all(a.streams or _layer_streams(a, model.body_steps(steps), like) for a in layers)
-    )
+    return not (body_refusal(model) or single_step_refusal(model, steps))
+
+
+def single_step_refusal(model: Model, steps: int) -> str | None:
+    """Why the encoder or a layer cannot take a sequence of `steps` one step at a time, or None."""
+    own, like = model.body_steps(steps), model.decoder.weight
+    return parts_refusal(model, lambda layer: layer.streams or _layer_streams(layer, own, like))
 
 
 def free_run(
@@ -59,6 +57,10 @@ def _layer_streams(layer: SpikingLayer, steps: int, like: Tensor) -> bool:
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like)
     state = layer.initial_state(1, like)
     whole, after = layer.feed(x, state)
-    stepped = torch.cat([layer.feed(x[t : t + 1], state, t)[0] for t in range(steps)])
-    keeps_state = all(after[name] is state[name] for name in state if name not in TRACES)
-    return keeps_state and torch.allclose(whole, stepped, rtol=1e-3, atol=1e-4)
+    if any(after[name] is not state[name] for name in state if name not in (*TRACES, HISTORY)):
+        return False
+    stepped = []
+    for t in range(steps):
+        current, state = layer.feed(x[t : t + 1], state, t)
+        stepped.append(current)
+    return torch.allclose(whole, torch.cat(stepped), rtol=1e-3, atol=1e-4)

@@ -132,6 +132,7 @@ def test_step_matches_forward_on_each_prefix(train, plugins, settings):
 def test_model_with_batch_norm_streams_in_evaluation(train):
     streams = {n: ntb.load_model(train(n).folder).streams for n in ("adlif", "tebn", "pmsn")}
     assert streams == {"adlif": True, "tebn": True, "pmsn": False}
+    assert ntb.load_model(train("adlif", "axonal").folder).streams
 
 
 @pytest.mark.parametrize("neuron", ["glif", "pmsn"])
