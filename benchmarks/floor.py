@@ -2,14 +2,17 @@
 
 import ctypes
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
+from timing import Row, Session, median_milliseconds
 from torch import Tensor
+from training import Training
 
 import neurobench_temporal as ntb
 from neurobench_temporal.layers.backend_choice import plain_loop
 from neurobench_temporal.network.readout import pool
+from neurobench_temporal.runs.studies.timing import training_steps
 from neurobench_temporal.runs.train.training import Trainer
 from ntb_backends.numba_cpu.frames import panels
 from ntb_backends.numba_cpu.products import multiply
@@ -47,7 +50,7 @@ def _products_per_step(trainer: Trainer) -> float:
     return total
 
 
-def floor_milliseconds(trainer: Trainer) -> dict[str, float]:
+def _floor_milliseconds(trainer: Trainer) -> dict[str, float]:
     """Return lower bounds on a step's time, from its arithmetic and from its memory traffic."""
     threads, steps, batch = torch.get_num_threads(), trainer.data.steps, trainer.keys.batch_size
     left = torch.rand(_SIDE, _SIDE)
@@ -63,3 +66,11 @@ def floor_milliseconds(trainer: Trainer) -> dict[str, float]:
         "arithmetic": 1000 * per_product * _products_per_step(trainer) * steps * batch / threads,
         "traffic": 1000 * per_sample * batch / threads,
     }
+
+
+def above_floor(cell: Training, session: Session) -> Iterator[Row]:
+    """Compare a training step with the larger of the two bounds."""
+    trainer = cell.trainer(session)
+    bound, floor = max(_floor_milliseconds(trainer).items(), key=lambda pair: pair[1])
+    ms = median_milliseconds({"ntb": training_steps(trainer)}, session.rounds)
+    yield Row(ms | {"floor": floor}, "ms", f"bound by {bound}")

@@ -1,15 +1,20 @@
-"""The peers: a network's equations and weights in other libraries, each in its own idiom."""
+"""The peers: a network's equations and weights in other libraries, each in its own idiom.
+
+A peer takes over a trainer of its own. Its `outcome` of a batch is the body's output and each
+parameter's gradient, and `training_steps` yields after each update.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
+import transcriptions
 from torch import Tensor
+from torch.nn import functional
 
 import neurobench_temporal as ntb
-from neurobench_temporal.layers.synapses import advance_trace, transmit
+from neurobench_temporal.runs.studies.timing import training_steps
 from neurobench_temporal.runs.train.training import Trainer
 
 Step = Callable[[Tensor, dict[str, Tensor]], dict[str, Tensor]]
@@ -30,7 +35,7 @@ class _Rectangle(torch.autograd.Function):
 
 def _spike_function(layer: ntb.SpikingLayer) -> Callable[[Tensor], Tensor]:
     if layer.surrogate.name != "rectangle":
-        return functools.partial(layer.surrogate, signals=vars(layer).setdefault("row", {}))
+        return layer.surrogate
     width = layer.surrogate.surrogate_width
     return lambda z: _Rectangle.apply(z, width)
 
@@ -85,38 +90,88 @@ def snntorch_step(layer: ntb.SpikingLayer) -> Step:
 
 
 def _scan(layer: ntb.SpikingLayer, step: Step, x: Tensor) -> Iterator[Tensor]:
-    call, rule = layer.begin(x), layer.rule
-    currents, first = layer.feed(x, call.state)
-    state = first = {k: v.contiguous().requires_grad_() for k, v in first.items()}
-    trace, _ = (first.pop(f"{name}_trace", None) for name in ("recurrent", "input"))
-    signals = {k: v.expand(len(x), -1, -1).unbind() for k, v in call.signals.items()}
-    if recurrent := layer.recurrent:
-        weight = layer.neuron.recurrent_weight(recurrent.weight)
-    for t, (current, is_cut) in enumerate(zip(currents.unbind(), _cuts(rule, len(x)), strict=True)):
-        if not rule.keeps_state:
-            state = first
-        elif is_cut:
-            state = {name: value.detach() for name, value in state.items()}
-        if recurrent:
-            if trace is not None:
-                trace = advance_trace(trace, state["s"], layer.neuron.trace_decay())
-            fed_back = transmit(state["s"], weight, recurrent.bias, trace)
-            current = current + fed_back.view(current.shape)
-        row = {name: rows[t] for name, rows in signals.items()}
-        vars(layer).get("row", {}).update(row)
-        state = step(current, state | row)
+    currents, state = layer.feed(x, layer.begin(x).state)
+    state = {name: value.contiguous().requires_grad_() for name, value in state.items()}
+    for current in currents.unbind():
+        if recurrent := layer.recurrent:
+            current = current + functional.linear(state["s"], recurrent.weight, recurrent.bias)
+        state = step(current, state)
         yield state["s"]
 
 
-def _cuts(rule: ntb.LearningRule, steps: int) -> list[bool]:
-    """Return, for each step, whether the rule cuts the gradient to the step before."""
-    probe = torch.ones(steps, requires_grad=True)
-    (rule.carry(probe, torch.arange(float(steps))) + 0 * probe).sum().backward()
-    return (probe.grad == 0).tolist()
+def full_batches(trainer: Trainer) -> Iterator[ntb.Batch]:
+    """Yield training batches without end, but no short one, which a peer would compile again."""
+    order = torch.Generator().manual_seed(0)
+    size = min(trainer.keys.batch_size, len(trainer.data.train))
+    while True:
+        yield from (b for b in trainer.training_batches(order) if b.inputs.shape[1] == size)
+
+
+def use_plain_modules(network: torch.nn.Module) -> None:
+    """Give a network PyTorch's own dropout."""
+    for module in network.modules():
+        if isinstance(module, ntb.Dropout):
+            module.__class__ = torch.nn.Dropout
+
+
+def outcome_of(trainer: Trainer, batch: ntb.Batch) -> dict[str, Tensor]:
+    """Return the body's output, and the gradients that a training step would apply."""
+    network = trainer.network
+    with torch.random.fork_rng([]), torch.no_grad():
+        x, _, lengths = network.encoded(batch)
+        output, _ = network.features(x, None, lengths)
+    trainer.rule.train_step(network, batch, None, lambda: None)
+    found = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
+    network.zero_grad()
+    return {"output": output, **found}
+
+
+class TorchBackend:
+    """`ntb run --backend torch`: the plain loop, which defines the answer."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.network = trainer, trainer.network
+
+    def outcome(self, batch: ntb.Batch) -> dict[str, Tensor]:
+        return outcome_of(self.trainer, batch)
+
+    def training_steps(self) -> Iterator[Any]:
+        return training_steps(self.trainer)
+
+
+class _WholeLogits(ntb.LearningRule):
+    def train_step(self, network: Any, batch: ntb.Batch, state: Any, update: Any) -> Any:
+        logits, targets, state = network.predict(batch, state)
+        (loss := network.task.loss(logits, targets)).backward()
+        update()
+        return loss, state
+
+
+class PlainPyTorch(TorchBackend):
+    """A transcription of an architecture's equations, decoder and loss."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        use_plain_modules(self.network)
+        trainer.rule = _WholeLogits()
+        if self.network.body.name != "mlp":  # Its plain loop is its transcription.
+            transcriptions.transcribe(self.network.body)
+
+
+class SpikingJellyNodes(TorchBackend):
+    """Any body, with SpikingJelly's nodes in place of its LIF neurons."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        for layer in self.network.spiking_layers().values():
+            layer.forward = functools.partial(self._run, layer, spikingjelly_step(layer))
+
+    def _run(self, layer: ntb.SpikingLayer, step: Step, x: Tensor, *_: Any, **__: Any) -> Any:
+        return torch.stack(list(_scan(layer, step, x))), None
 
 
 class Loop:
-    """A PyTorch time loop, run layer by layer, with the input synapses applied to all steps."""
+    """A PyTorch time loop for each LIF layer, with the input synapses applied to all steps."""
 
     def __init__(self, trainer: Trainer, make_step: Callable[[ntb.SpikingLayer], Step]) -> None:
         self.trainer, self.network = trainer, trainer.network
@@ -137,14 +192,13 @@ class Loop:
         return self.network.task.loss(self.network.decoder(pooled), batch.targets)
 
     def outcome(self, batch: ntb.Batch) -> dict[str, Tensor]:
-        """Return the last layer's spikes, and each parameter's gradient."""
         outputs, named = self._outputs(batch.inputs), dict(self.network.named_parameters())
         loss = self._loss(batch, outputs)
         found = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
-        return {"spikes": torch.stack(outputs), **dict(zip(named, found, strict=True))}
+        return {"output": torch.stack(outputs), **dict(zip(named, found, strict=True))}
 
     def training_steps(self) -> Iterator[None]:
-        for batch in _batches(self.trainer):
+        for batch in full_batches(self.trainer):
             self._loss(batch, self._outputs(batch.inputs)).backward()
             self.trainer.optimizer.step()
             self.trainer.optimizer.zero_grad()
@@ -166,87 +220,20 @@ class OwnLoop(Loop):
         return outputs.sum(0) / len(outputs)
 
 
-class Jax:
-    """LIF layers as `scan`s, with the loss, its gradient and AdamW under one `jit`."""
+def _jax(trainer: Trainer, sharded: bool) -> Any:
+    from jax_peer import Jax  # Other peers' peak memory must not include JAX.
 
-    def __init__(self, trainer: Trainer) -> None:
-        import jax
-        import optax
-
-        self.trainer, self.network = trainer, trainer.network
-        self.optimizer = optax.adamw(trainer.keys.lr, weight_decay=trainer.keys.weight_decay)
-        self.gradient = jax.grad(self._loss, has_aux=True)
-
-        def update(weights: Any, moments: Any, x: Any, targets: Any) -> Any:
-            gradients, _ = self.gradient(weights, x, targets)
-            change, moments = self.optimizer.update(gradients, moments, weights)
-            return optax.apply_updates(weights, change), moments
-
-        self.update = jax.jit(update, donate_argnums=(0, 1))
-
-    def _loss(self, weights: Any, x: Any, targets: Any) -> Any:
-        import jax
-        import optax
-
-        for name, layer in self.network.spiking_layers().items():
-            own = {k: weights[f"body.{name}.{k}"] for k, _ in layer.named_parameters()}
-            currents = x @ own["input.weight"].T + own["input.bias"]
-            rest = jax.numpy.zeros(currents.shape[1:])
-            _, x = jax.lax.scan(functools.partial(_jax_lif, layer, own), (rest, rest), currents)
-        pooled = x[-1] if self.network.readout == "last" else x.mean(0)
-        logits = pooled @ weights["decoder.weight"].T + weights["decoder.bias"]
-        wanted = jax.nn.one_hot(targets, logits.shape[1])
-        wanted = optax.smooth_labels(wanted, self.network.task.label_smoothing)
-        return optax.softmax_cross_entropy(logits, wanted).mean(), x
-
-    def _weights(self) -> dict[str, Any]:
-        import jax
-
-        return {k: jax.numpy.array(p.detach().numpy()) for k, p in self.network.named_parameters()}
-
-    def outcome(self, batch: ntb.Batch) -> dict[str, Tensor]:
-        found, spikes = self.gradient(self._weights(), batch.inputs.numpy(), batch.targets.numpy())
-        return {k: torch.tensor(np.array(v)) for k, v in {"spikes": spikes, **found}.items()}
-
-    def training_steps(self) -> Iterator[None]:
-        weights = self._weights()
-        moments = self.optimizer.init(weights)
-        for x, targets, _ in _batches(self.trainer):
-            weights, moments = self.update(weights, moments, x.numpy(), targets.numpy())
-            weights["decoder.bias"].block_until_ready()
-            yield
+    return Jax(trainer, sharded=sharded)
 
 
-def _jax_lif(layer: Any, own: Any, state: Any, current: Any) -> Any:
-    import jax
-
-    (v, s), lif, half = state, layer.neuron, layer.surrogate.surrogate_width / 2
-
-    @jax.custom_jvp
-    def spike(z: Any) -> Any:
-        return (z > 0).astype(z.dtype)
-
-    spike.defjvps(lambda tangent, _, z: tangent * (abs(z) < half))
-    if layer.recurrent:
-        current = current + (s @ own["recurrent.weight"].T + own["recurrent.bias"])
-    v = lif.decay * v * (1 - s) + current
-    s = spike(v - lif.threshold)
-    return (v, s), s
-
-
-def _batches(trainer: Trainer) -> Iterator[ntb.Batch]:
-    order = torch.Generator().manual_seed(0)
-    while True:
-        yield from trainer.data.train.batches(trainer.keys.batch_size, order)
-
-
-_LOOPS = {
-    "plain loop": functools.partial(Loop, make_step=plain_step),
+PEERS: dict[str, Callable[[Trainer], Any]] = {
+    "JAX": functools.partial(_jax, sharded=True),
+    "JAX, one device": functools.partial(_jax, sharded=False),
     "compiled step": functools.partial(Loop, make_step=compiled_step),
-}
-_LIBRARIES = {
+    "plain loop": functools.partial(Loop, make_step=plain_step),
     "SpikingJelly": functools.partial(Loop, make_step=spikingjelly_step),
     "snnTorch": functools.partial(Loop, make_step=snntorch_step),
-    "JAX": Jax,
+    "torch backend": TorchBackend,
+    "plain PyTorch": PlainPyTorch,
+    "SpikingJelly nodes": SpikingJellyNodes,
 }
-PEERS: dict[str, dict[str, Any]] = {"none": {}, "loops": _LOOPS, "all": _LOOPS | _LIBRARIES}

@@ -5,7 +5,7 @@ import platform
 import statistics
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,26 @@ from neurobench_temporal.runs.train.training import Trainer
 
 # glibc's M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX: all threads reuse freed memory.
 _KEEP_MEMORY = {-1: -1, -4: 0, -8: 1}
-_TURN_SECONDS = 0.25
+_TURN_SECONDS, _LONG_STEP_SECONDS = 0.15, 1.0
+FAR_BEHIND = 1.25
+
+
+class Session(NamedTuple):
+    """The options of `matrix.py` that reach a measurement."""
+
+    rounds: int
+    peers: tuple[str, ...]
+    smoke: bool
+
+
+class Row(NamedTuple):
+    """What one comparison found."""
+
+    values: dict[str, float]
+    """For "ntb" and for each side that it is compared with. Less is better."""
+    unit: str
+    note: str = ""
+    trained: bool = False
 
 
 def favour_pytorch() -> None:
@@ -34,15 +53,24 @@ def trainer_for(task: PluginRef, plugins: list[str], **settings: Any) -> Trainer
 
 
 def median_milliseconds(
-    sides: Mapping[str, Iterator[Any]], rounds: int, together: int = 1
+    sides: Mapping[str, Iterator[Any]], rounds: int, *, race: bool = False
 ) -> dict[str, float]:
-    """Warm up, alternate for `rounds`, and return each side's median time for `together` steps."""
+    """Warm up, alternate for `rounds`, and return each side's median time for a step.
+
+    In a `race` of the first side against peers, a peer that is far behind the fastest peer drops
+    out, and one whose steps are long has two rounds.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for steps in sides.values():
-        advance(steps, together)
-    for _ in range(rounds):
-        for name, steps in sides.items():
+        advance(steps, 1)
+    ours, *peers = sides
+    for done in range(1, rounds + 1):
+        for name in (ours, *peers):
             end = time.perf_counter() + _TURN_SECONDS
             while time.perf_counter() < end:
-                seconds[name].append(advance(steps, together))
+                seconds[name].append(advance(sides[name], 1))
+        if race:
+            best = {name: min(seconds[name]) for name in peers}
+            peers = [name for name in peers if best[name] < FAR_BEHIND * min(best.values())]
+            peers = [name for name in peers if done < 2 or best[name] < _LONG_STEP_SECONDS]
     return {name: 1000 * statistics.median(values) for name, values in seconds.items()}
