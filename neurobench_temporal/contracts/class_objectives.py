@@ -1,6 +1,6 @@
 """The objectives of naming one class, and of naming several labels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,13 +65,10 @@ class Classes(Objective):
         truth, said = _labelled_pairs(predictions, targets)
         if name == "accuracy":
             return 100 * float((truth == said).double().mean())
-        from sklearn import metrics  # Slow to import.
-
-        pair, options = (truth.numpy(), said.numpy()), {"average": "macro", "zero_division": 0}
         if name == "macro_f1":
-            return 100 * float(metrics.f1_score(*pair, **options))
-        # Equals `balanced_accuracy_score`, which warns if a predicted class is not in the split.
-        return 100 * float(metrics.recall_score(*pair, labels=truth.unique().numpy(), **options))
+            return _macro_f1((truth == n, said == n) for n in torch.cat([truth, said]).unique())
+        weights = truth.bincount().double().reciprocal()[truth]  # Each class weighs the same.
+        return 100 * float((truth == said).double() @ weights / weights.sum())
 
     def best_constants(self, targets: Tensor) -> Mapping[str, Tensor]:
         counts = self._counts(targets)
@@ -90,6 +87,15 @@ class Classes(Objective):
         if targets.dim() > 1:
             return targets.double().sum(0)
         return targets[targets != UNLABELLED].long().bincount(minlength=self.outputs).double()
+
+
+def _macro_f1(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The mean F1 in percent, given where each class is true and where it is predicted."""
+    # F1 is Dice's coefficient. SciPy's imports in a fraction of the time of scikit-learn's.
+    from scipy.spatial.distance import dice
+
+    scores = [1 - dice(true.numpy(), said.numpy()) for true, said in pairs if (true | said).any()]
+    return 100 * float(sum(scores)) / max(1, len(scores))
 
 
 def _indices(targets: Tensor) -> Tensor:
@@ -142,11 +148,7 @@ class Labels(Objective):
             return 100 * float(self.score(predictions, targets).double() @ weights / weights.sum())
         if name == "label_accuracy":
             return 100 * float(known_mean((predictions == targets).double(), targets))
-        from sklearn import metrics  # Slow to import.
-
-        columns = zip((targets == 1).T, (predictions & ~targets.isnan()).T, strict=True)
-        scores = [metrics.f1_score(t.numpy(), p.numpy()) for t, p in columns if (t | p).any()]
-        return 100 * float(sum(scores)) / max(1, len(scores))
+        return _macro_f1(zip((targets == 1).T, (predictions & ~targets.isnan()).T, strict=True))
 
     def best_constants(self, targets: Tensor) -> Mapping[str, Tensor]:
         rows = targets[self.labelled(targets) > 0].nan_to_num().float()
