@@ -81,7 +81,10 @@ def reference() -> Iterator[str]:
     yield "Give them with `--set`. Tasks and recipes replace some of these defaults."
     yield from options_table(RunKeys)
     yield "## Hooks"
-    yield "Each hook is handed `register`, to call with any number of subclasses of its contract."
+    yield (
+        "Each of these is handed `register`, to call with any number of subclasses of its "
+        "contract. [Running](running.md#following-a-run) describes the hooks that follow a run."
+    )
     for kind, hook in HOOK_OF_KIND.items():
         contract = contract_of(kind)
         yield f"### `{hook}`: `ntb.{contract.__name__}`"

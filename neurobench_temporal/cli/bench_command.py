@@ -9,7 +9,17 @@ import click
 from ..base.errors import UserError
 from .training_options import Request, training_options
 
-_TRAINING_ONLY = ("backend", "epochs", "seeds", "out", "jobs", "ray", "dry_run", "commands")
+_TRAINING_ONLY = (
+    "backend",
+    "epochs",
+    "seeds",
+    "out",
+    "jobs",
+    "ray",
+    "dry_run",
+    "commands",
+    "log_to",
+)
 
 
 @click.command("bench")

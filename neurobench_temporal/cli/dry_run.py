@@ -101,6 +101,8 @@ def command_of(cell: Settings, request: Any) -> str:
     words += [word for key, v in values.items() for word in ("--set", f"{key}={as_typed(v)}")]
     for flag, folder in (("--data-dir", request.data_dir), ("--out", request.out)):
         words += [flag, str(folder.absolute())] if folder else []
+    for name in request.log_to:
+        words += ["--log-to", str(Path(name).absolute()) if name.endswith(".py") else name]
     line = shlex.join(words)
     if len(line.splitlines()) > 1:
         raise UserError(f"A name or path has a line break, so this is not one line: {line!r}")

@@ -34,7 +34,7 @@ def reproduce_command(request: Request, table: str) -> None:
     from ..runs.train.progress import Screen
 
     entries = plan(table, request.tasks, request.plugins, request.values, request.seeds or 1)
-    runs, screen = distinct_runs(entries), Screen()
+    runs, screen = distinct_runs(entries), Screen(log_to=request.log_to)
     if request.commands:
         request.preview(runs)
         return

@@ -36,6 +36,12 @@ if TYPE_CHECKING:
 
 _INTERRUPTED = 130
 _KEY_FLAGS = ("epochs", "seed", "recipe", "backend", "device")
+log_to_option = click.option(
+    "--log-to",
+    multiple=True,
+    metavar="NAME|FILE.py",
+    help="A plugin that is told about each epoch, such as tensorboard.",
+)
 _OPTIONS = {
     "plugins": click.option(
         "--plugin",
@@ -107,6 +113,7 @@ _OPTIONS = {
         show_default=True,
         help="Where run folders go.",
     ),
+    "log_to": log_to_option,
     "jobs": click.option(
         "--jobs",
         type=click.IntRange(min=0),
@@ -138,6 +145,7 @@ class Request:
     match_params: bool = False
     data_dir: Path | None = None
     out: Path = Path("runs")
+    log_to: Sequence[str] = ()
     jobs: int | None = None
     ray: str | None = None
     dry_run: bool = False
@@ -185,7 +193,8 @@ class Request:
         from ..runs.train.progress import Screen
 
         with self.slots(cells) as slots:
-            return run_cells(cells, self.out, self.data_dir, slots, Screen(), on_result)
+            screen = Screen(log_to=self.log_to)
+            return run_cells(cells, self.out, self.data_dir, slots, screen, on_result)
 
     def preview(self, cells: Sequence[Settings]) -> bool:
         """Show the cells if this is a dry run, and return whether it is."""

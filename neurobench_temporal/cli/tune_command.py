@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @click.command("tune")
-@training_options(without=["commands", "seeds"])
+@training_options(without=["commands", "seeds", "log_to"])
 @click.option(
     "--trials",
     type=click.IntRange(1, 10_000),

@@ -1,6 +1,8 @@
-"""The hooks of a plugin. Each is handed `register`, to call with any number of classes."""
+"""The hooks of a plugin. Most are handed `register`, to call with any number of classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import pluggy
 
@@ -74,3 +76,19 @@ def register_backends(register: Register) -> None:
 @hookspec
 def register_studies(register: Register) -> None:
     """Register subclasses of `Study`."""
+
+
+@hookspec
+def before_training() -> None:
+    """Called once by a command that logs to this plugin. Raise `UserError` if it cannot work."""
+
+
+@hookspec
+def after_epoch(
+    folder: Path, config: Mapping[str, Any], history: Sequence[Mapping[str, float]]
+) -> None:
+    """Called when an epoch is stored in a run's `folder`, by a command that logs to this plugin.
+
+    `config` is the content of `config.toml`, and `history` the lines of `history.csv`, of which the
+    last is the new epoch's. Only an epoch whose call a kill has cut short comes a second time.
+    """

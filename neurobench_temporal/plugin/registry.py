@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pluggy
@@ -46,6 +47,8 @@ class Registry:
     def __init__(self) -> None:
         self.components: dict[str, type[Component]] = {}
         self.packages: dict[str, str] = {}
+        self.listeners: dict[str, object] = {}
+        """The plugins with the hook `after_epoch`, by the names of their entry points."""
         self.problems: list[str] = []
         self._manager = pluggy.PluginManager(hookspecs.PROJECT)
         self._manager.add_hookspecs(hookspecs)
@@ -57,11 +60,11 @@ class Registry:
         found.sort(key=lambda pair: (pair[0] != DISTRIBUTION, pair[0], pair[1].name))
         for package, entry in found:
             try:
-                self.add_plugin(entry.load(), package)
+                self.add_plugin(entry.load(), package, entry.name)
             except (Exception, SystemExit) as error:
                 self._report(package, f"{entry.name} did not load: {type(error).__name__}: {error}")
 
-    def add_plugin(self, plugin: object, package: str) -> None:
+    def add_plugin(self, plugin: object, package: str, name: str = "") -> None:
         """Call the hooks of a module or object, and keep what they register."""
         if self._manager.is_registered(plugin):
             return
@@ -74,7 +77,10 @@ class Registry:
                 classes: list[Any] = []
                 self._manager.subset_hook_caller(hook, others)(register=classes.append)
                 offered += [(kind, component) for component in classes]
-            if not offered:
+            listens = any(
+                h.plugin is plugin for h in self._manager.hook.after_epoch.get_hookimpls()
+            )
+            if not (offered or listens):
                 raise UserError("it registers nothing. Is its hook marked with @ntb.hookimpl?")
             for kind, component in offered:
                 check_component(component, kind)
@@ -82,6 +88,8 @@ class Registry:
             if self._manager.is_registered(plugin):
                 self._manager.unregister(plugin)
             raise
+        if listens and self.listeners.setdefault(name or package, plugin) is not plugin:
+            self._report(package, f"another plugin to log to has the name {name!r}")
         for _, component in offered:
             if owner := self.packages.get(component.name):
                 self._report(package, f"the name {component.name!r} is taken by {owner}")
@@ -136,7 +144,7 @@ class Registry:
         if isinstance(reference, os.PathLike) and "task" in kinds and not is_python:
             return [self.claim(Path(reference))]
         if isinstance(reference, os.PathLike) or is_python:
-            found = [c for c in _load_file(Path(str(reference))) if c.kind in kinds]
+            found = [c for c in _components_in(Path(str(reference))) if c.kind in kinds]
             if not found:
                 raise UserError(f"{reference} defines no {' or '.join(kinds)} with a `name`.")
         elif isinstance(reference, str):
@@ -194,16 +202,21 @@ def file_imports(components: Iterable[type[Component]]) -> dict[str, Source]:
     return found
 
 
-def _load_file(path: Path) -> list[type[Component]]:
-    """Run a plugin file afresh, and return the named components that it defines."""
+def load_file(path: Path) -> ModuleType:
+    """Run a plugin file afresh."""
     try:
-        module = import_file(path, f"{_FILE_MODULE}{uuid.uuid4().hex}")
+        return import_file(path, f"{_FILE_MODULE}{uuid.uuid4().hex}")
     except Exception as error:
         lines = [
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
         ]
         where = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"Cannot load {where}: {type(error).__name__}: {error}") from error
+
+
+def _components_in(path: Path) -> list[type[Component]]:
+    """Return the named components that a plugin file defines."""
+    module = load_file(path)
     return [
         value
         for value in dict.fromkeys(v for v in vars(module).values() if isinstance(v, type))

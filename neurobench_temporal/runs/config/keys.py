@@ -23,6 +23,7 @@ class TrainingKeys(Options):
     """The keys that tasks and recipes may set."""
 
     epochs: int = option(50, "Passes over the training split", gt=0)
+    patience: int = option(0, "Stop this many epochs after the best one so far; 0 is never", ge=0)
     batch_size: int = option(128, "Samples per update", gt=0)
     optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "The optimiser")
     momentum: float = option(0.0, "Of sgd", ge=0, lt=1)

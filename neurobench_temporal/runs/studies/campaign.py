@@ -11,6 +11,7 @@ from typing import Any
 from ...base.digits import beside_chance
 from ...base.errors import Incompatible, RunError, UserError
 from ...base.files import PathLike
+from ...plugin.listeners import ListenerRef
 from ...plugin.options import as_typed
 from ...plugin.registry import PluginRef
 from ..config.config_file import several
@@ -39,6 +40,7 @@ def run_grid(
     data_dir: PathLike | None = None,
     match_params: bool = False,
     progress: bool = True,
+    log_to: Sequence[ListenerRef] | ListenerRef = (),
     settings: Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> list[Result]:
@@ -70,7 +72,7 @@ def run_grid(
         match_params=match_params,
         data_dir=data_dir,
     )
-    screen = Screen(quiet=not progress)
+    screen = Screen(quiet=not progress, log_to=log_to)
     for reason in dict.fromkeys(found.skipped):
         screen.say(f"Skipped: {reason}")
     devices = [run.keys.device for cell in found.cells for run in runs_of(cell)]

@@ -36,6 +36,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         "test": best["test"],
         "test_best": trainer.best_by("test")["test"],
         "best_epoch": best["epoch"],
+        "last_epoch": len(trainer.history),
         **_test_metrics(trainer),
         "published": cell
         and {

@@ -2,10 +2,11 @@
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import rich.console
 import rich.live
@@ -13,15 +14,17 @@ import rich.progress
 import rich.table
 
 from ...base.digits import score_text
+from ...plugin.listeners import ListenerRef, Listeners
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_UPDATES = 0.5
 
 
 class Screen:
-    """One display for all the runs of a command."""
+    """One display for all the runs of a command, and the plugins that it logs their epochs to."""
 
-    def __init__(self, *, quiet: bool = False) -> None:
+    def __init__(self, *, quiet: bool = False, log_to: ListenerRef = ()) -> None:
+        self.listeners = Listeners(log_to)
         self.console = rich.console.Console(
             stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
@@ -89,6 +92,11 @@ class ProgressLine:
         if not self.screen.has_bars or not self.label:
             self.say(message)
 
+    def tell_listeners(
+        self, folder: Path, config: Mapping[str, Any], history: Sequence[Mapping[str, float]]
+    ) -> None:
+        self.screen.listeners.after_epoch(folder, config, history)
+
     def show(self, done: int, total: int, where: str) -> None:
         bars = self.screen.bars
         if self.screen.has_bars:
@@ -106,8 +114,10 @@ class ProgressLine:
 class Progress:
     """Counts a run's batches and reports them to its line, which may be in another process."""
 
-    def __init__(self, line: ProgressLine | None = None, *, quiet: bool = False) -> None:
-        self.line = line or ProgressLine(Screen(quiet=quiet))
+    def __init__(
+        self, line: ProgressLine | None = None, *, quiet: bool = False, log_to: ListenerRef = ()
+    ) -> None:
+        self.line = line or ProgressLine(Screen(quiet=quiet, log_to=log_to))
         self.own_screen = nullcontext() if line else self.line.screen
 
     def say(self, message: str) -> None:

@@ -13,6 +13,7 @@ from ...base.errors import RunError, UserError
 from ...base.files import PathLike
 from ...contracts.rule import LearningRule
 from ...datasets.display import paragraphs
+from ...plugin.listeners import ListenerRef
 from ...plugin.registry import PluginRef
 from ..config.assembly import build_network, check_fit, fit_encoder, load_task, try_samples
 from ..config.folds import runs_of
@@ -38,6 +39,7 @@ def run(
     data_dir: PathLike | None = None,
     match_params: bool = False,
     progress: bool = True,
+    log_to: Sequence[ListenerRef] | ListenerRef = (),
     settings: Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> Result:
@@ -47,7 +49,8 @@ def run(
     `settings` takes the same as a dictionary, for names like `"tclif.threshold"`, and `config` as
     a TOML file. `task` is a name, a class or the path of your data, and each of `plugins` is a
     name, a class or a Python file. The run's folder is made under `out`. With `folds=K` the
-    result holds the mean scores of K runs, and their own results in `folds`.
+    result holds the mean scores of K runs, and their own results in `folds`. `log_to` names
+    plugins that are told about each epoch, such as `"tensorboard"`.
 
     Raises `UserError` for a mistake in the arguments, and `RunError` if training fails.
 
@@ -66,7 +69,7 @@ def run(
             "ntb.run trains one network: name one task, and one plugin of each kind. "
             "ntb.run_grid trains several."
         )
-    shown = Progress(quiet=not progress)
+    shown = Progress(quiet=not progress, log_to=log_to)
     runs = runs_of(grid.cells[0])
     return as_one([execute(own, Path(out), data_dir, shown, FileAccess()) for own in runs])
 
@@ -76,9 +79,11 @@ def as_one(folds: Sequence[Result]) -> Result:
     return folds[0] if len(folds) == 1 else Result(mean_over(folds), folds[0].folder.parent)
 
 
-def resume(path: Path, plugins: Sequence[PluginRef], data_dir: PathLike | None) -> Result:
+def resume(
+    path: Path, plugins: Sequence[PluginRef], data_dir: PathLike | None, log_to: ListenerRef = ()
+) -> Result:
     """Continue the run in a folder under today's code, or return it if it has finished."""
-    progress, files = Progress(), FileAccess()
+    progress, files = Progress(log_to=log_to), FileAccess()
     if finished := files.result(path):
         progress.line.introduce(str(path), "finished earlier")
         return _after_warnings(finished, progress)
@@ -178,8 +183,15 @@ def _restore(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
             f"The checkpoint in {folder.path} does not fit the network that its plugins build "
             f"now. Start a new run with `ntb run`. {' '.join(str(error).split())}"
         ) from None
-    folder.write_history(trainer.history)
+    _publish(trainer, folder, progress, is_new=folder.epochs_done() < len(trainer.history))
     progress.say(f"resuming after epoch {len(trainer.history)}")
+
+
+def _publish(trainer: Trainer, folder: RunFolder, progress: Progress, *, is_new: bool) -> None:
+    """Write the history. Listeners come first, so that its length says what they have been told."""
+    if is_new:
+        progress.line.tell_listeners(folder.path, folder.config, trainer.history)
+    folder.write_history(trainer.history)
 
 
 def _train(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
@@ -187,12 +199,15 @@ def _train(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
     folder.write_config()
     batches = trainer.data.train.batch_count(keys.batch_size)
     with progress.training(len(trainer.history), keys.epochs, batches):
-        while len(trainer.history) < keys.epochs:
+        while not trainer.is_finished:
             try:
                 row = trainer.run_epoch(progress)
             except RunError as error:
                 kept = f" Epoch {len(trainer.history)} is kept in {folder.path / CHECKPOINT_FILE}."
                 raise RunError(f"{error}{kept if trainer.history else ''}") from None
             folder.write_checkpoint(trainer.checkpoint())
-            folder.write_history(trainer.history)
+            _publish(trainer, folder, progress, is_new=True)
             progress.finish_epoch(row, trainer.metric.name)
+    if len(trainer.history) < keys.epochs:
+        best, last = trainer.best["epoch"], len(trainer.history)
+        progress.line.log(f"stopping after epoch {last}: epoch {best} is still the best")

@@ -111,6 +111,13 @@ class Trainer:
         tied = [row for row in self.candidates if row["valid"] == score]
         return min(tied, key=lambda row: row["valid_loss"])
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether all epochs have run, or `patience` of them since the best."""
+        done, patience = len(self.history), self.keys.patience
+        has_stalled = 0 < patience < done and done - self.best["epoch"] >= patience
+        return done >= self.keys.epochs or has_stalled
+
     def best_by(self, column: str) -> Row:
         choose = max if self.metric.higher_is_better else min
         return choose(self.candidates, key=lambda row: row[column])

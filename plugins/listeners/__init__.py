@@ -1,0 +1,1 @@
+"""Plugins that are told about each epoch."""
