@@ -19,11 +19,11 @@ class Kind(StrEnum):
     # Addresses of floats.
     BUFFER = auto()  # A Buffer.
     CONSTANTS = auto()
-    VECTOR = auto()  # Its number; none in CUDA, which takes all vectors as one array.
+    VECTOR = auto()  # All vectors, as one array.
     MATRIX = auto()  # Its number.
     SIGNAL = auto()  # A Field.
     SIGNAL_GRADIENT = auto()  # A Field.
-    SUM = auto()  # The number of the accumulator; none in CUDA, as for vectors.
+    SUM = auto()  # All accumulators of rows, as one array.
     OUTER = auto()  # The number of the accumulator. CPU only.
     TAPS = auto()
     TAP_GRADIENT = auto()
@@ -39,6 +39,7 @@ class Kind(StrEnum):
     WIDTH = auto()  # The number of a pass, a label, and the width.
     PADDED_WIDTH = auto()  # The same.
     INPUT_LEAD = auto()  # The floats to skip, for each sample, at the start of the input buffer.
+    STRIP = auto()  # The steps in a strip.
     WANTS_INPUT_GRADIENT = auto()
     MULTIPLY = auto()  # The address of that function.
     ADD_OUTER = auto()  # The same.

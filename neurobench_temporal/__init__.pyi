@@ -17,10 +17,12 @@ from .contracts.architecture import ParameterGroup as ParameterGroup
 from .contracts.architecture import Rate as Rate
 from .contracts.backend import Backend as Backend
 from .contracts.backend import CrossEntropyHead as CrossEntropyHead
+from .contracts.backend import Dropped as Dropped
 from .contracts.backend import LayerCall as LayerCall
 from .contracts.backend import Pool as Pool
 from .contracts.backend import Stack as Stack
 from .contracts.backend import StackBackend as StackBackend
+from .contracts.backend import StepDecoder as StepDecoder
 from .contracts.encoder import Encoder as Encoder
 from .contracts.encoder import InputSpec as InputSpec
 from .contracts.implementations import Kernel as Kernel

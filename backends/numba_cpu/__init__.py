@@ -75,10 +75,15 @@ class NumbaCpu(ntb.StackBackend):
 
         return functions.stack_covariance(calls, x) or super().stack_covariance(calls, x)
 
-    def train_stack(self, stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
-        from . import functions
+    def backward_pooled(self, stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
+        from . import training
 
-        return functions.train_stack(stack, head)
+        return training.backward_pooled(stack, head)
+
+    def backward_steps(self, stack: ntb.Stack, targets: Tensor, label_smoothing: float) -> Tensor:
+        from . import training
+
+        return training.backward_steps(stack, targets, label_smoothing)
 
 
 def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

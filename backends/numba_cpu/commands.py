@@ -4,7 +4,6 @@ A *buffer* lies in a thread's workspace and holds one tile as [step, sample, pad
 *tensor* belongs to the caller and holds the whole batch. Both are passed by address.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from .compilation import Tile, command, helper
@@ -18,6 +17,7 @@ from .simd import (
     floats,
     integers,
     load,
+    load_first,
     multiply_add,
     nonzero_bits,
     splat,
@@ -60,7 +60,9 @@ def _copy_step(args: Transfer, tile: Tile, buffer_step: int, tensor_step: int, r
     tensor, sample_stride = at(floats(args.tensor), start), args.sample_stride
     for b in range(samples):
         row, outside = at(rows, b * _padded(width)), at(tensor, b * sample_stride)
-        if reads:
+        if reads and stride == 1 and width < LANES:
+            store(row, 0, load_first(outside, 0, width, LANES))
+        elif reads:
             copy(row, 1, outside, stride, width)
         else:
             copy(outside, stride, row, 1, width)
@@ -221,39 +223,3 @@ def count_activity(args: Counting, tile: Tile) -> None:
         tally[0] += max(steps, 0) * width
         tally[1] += nonzero
         tally[2] += analogue
-
-
-class CrossEntropy(NamedTuple):
-    pooled: int  # [B, padded width]
-    gradient: int  # [B, padded width]
-    width: int
-    weight: int  # [classes, width]
-    logits: int  # [B, classes], holding the bias on entry.
-    targets: int  # [B, classes], each a distribution.
-    classes: int
-    batch: int
-
-
-@command
-def cross_entropy(args: CrossEntropy, tile: Tile) -> None:
-    """Compute the gradient of the batch's mean loss with respect to the pooled spikes."""
-    width, weight, classes = args.width, floats(args.weight), args.classes
-    for b in range(tile.first_sample, tile.first_sample + tile.samples):
-        pooled = at(floats(args.pooled), b * _padded(width))
-        gradient = at(floats(args.gradient), b * _padded(width))
-        logits = at(floats(args.logits), b * classes)
-        targets = at(floats(args.targets), b * classes)
-        highest = -math.inf
-        for c in range(classes):
-            logit = logits[c]
-            for n in range(width):
-                logit += weight[c * width + n] * pooled[n]
-            logits[c] = logit
-            highest = max(highest, logit)
-        partition = 0.0
-        for c in range(classes):
-            partition += math.exp(logits[c] - highest)
-        for c in range(classes):
-            error = (math.exp(logits[c] - highest) / partition - targets[c]) / args.batch
-            for n in range(width):
-                gradient[n] += error * weight[c * width + n]

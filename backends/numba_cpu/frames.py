@@ -1,5 +1,6 @@
 """One layer's part of a plan: its kernels, their arguments and its buffers in the workspace."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
@@ -19,9 +20,12 @@ from .commands import Transfer
 from .compilation import Native, load_generated
 from .plan import Allocator, Command, Offset
 from .products import PANEL, padded
-from .render import render
+from .render import render, spans_one_strip
+from .simd import LANES
 
-_kernels: weakref.WeakKeyDictionary[Program, tuple[ModuleType, list[Argument]]]
+_STRIP_ROWS = 512
+
+_kernels: weakref.WeakKeyDictionary[Program, tuple[ModuleType, list[Argument], Tensor]]
 _kernels = weakref.WeakKeyDictionary()
 
 
@@ -37,29 +41,52 @@ def pad_rows(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
+def _in_blocks(rows: Tensor, width: int) -> Tensor:
+    """Return rows [n, padded columns] as [column block, n, width]."""
+    return rows.view(len(rows), -1, width).transpose(0, 1).contiguous()
+
+
 def panels(matrix: Tensor) -> Tensor:
     """Return a matrix [in, out] as [panel, in, PANEL], the layout that `multiply` reads."""
     if spare := -matrix.shape[1] % PANEL:
         matrix = functional.pad(matrix, (0, spare))
-    return matrix.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()
+    return _in_blocks(matrix, PANEL)
+
+
+def transfer(
+    buffer: Offset,
+    width: int,
+    tensor: Tensor | None,
+    *,
+    kept: bool = True,
+    ahead: int = 0,
+    last_step: int = 0,
+) -> Transfer:
+    """Describe a copy between a buffer and a tensor [T, B, N] or [B, N]."""
+    address, strides = (0, (0, 0)) if tensor is None else (tensor.data_ptr(), tensor.stride())
+    per_step, per_sample, per_column = (0, *strides)[-3:]
+    return Transfer(
+        buffer, width, kept, address, per_step, per_sample, per_column, ahead, last_step
+    )
 
 
 class BoundLayer:
     """A layer's kernels and the values of one call. It keeps alive the tensors that they read."""
 
-    def __init__(self, call: ntb.LayerCall, steps: int) -> None:
-        self.program = program = compiler.compile_layer(call.layer, torch.device("cpu"))
+    def __init__(self, program: Program, call: ntb.LayerCall, steps: int) -> None:
+        self.program = program
         self.call = call = compiler.kernel_call(program, call, steps)
         self.taps = [] if call.taps is None else [call.taps]
-        self.blocked_taps = [ring.in_blocks(pad_rows(taps.detach())) for taps in self.taps]
+        self.blocked_taps = [_in_blocks(pad_rows(taps.detach()), LANES) for taps in self.taps]
         if program not in _kernels:
-            rendered = render(program)
-            _kernels[program] = (load_generated(rendered.source), rendered.arguments)
-        self.kernels, self.arguments = _kernels[program]
+            source, arguments = render(program)
+            constants = torch.tensor(program.constants, dtype=torch.float32)
+            _kernels[program] = (load_generated(source), arguments, constants)
+        self.kernels, self.arguments, self.constants = _kernels[program]
         self.tensors = compiler.layer_tensors(call.layer)
         self.binding = program.bind(self.tensors)
-        self.constants = torch.tensor(program.constants, dtype=torch.float32)
-        self.vectors = pad_rows(self.binding.vectors)
+        vectors = pad_rows(self.binding.vectors)
+        self.vectors = _in_blocks(vectors, LANES) if len(vectors) else vectors
         signals = {name: value.detach() for name, value in call.signals.items()}
         self.signals = {f: pad_rows(_row(signals, f)) for f in program.signals}  # type: ignore[arg-type]
         self._packed: dict[int, Tensor] = {}
@@ -68,9 +95,6 @@ class BoundLayer:
         """Return the tensors that may need a gradient, in the order of `Frame.gradients`."""
         call = self.call
         return [*self.tensors.values(), *call.state.values(), *call.signals.values(), *self.taps]
-
-    def vector_address(self, number: int) -> int:
-        return self.vectors.data_ptr() + number * self.vectors.stride(0) * self.vectors.itemsize
 
     def matrix(self, number: int) -> Tensor:
         if number not in self._packed:
@@ -87,7 +111,7 @@ class Frame:
         self.bound, self.program = bound, bound.program
         self.wants_input_gradient = wants_input_gradient
         self.size = self.program.output.buffer.width
-        self.input_lead = 0
+        self.input_lead = self.strip = 0
         self.buffers: dict[Buffer, Offset] = {}
         self.outers: dict[int, Offset] = {}
         self.signal_gradients: dict[Field, Offset] = {}
@@ -95,6 +119,8 @@ class Frame:
         self.trains = totals is not None
         self.sums, self.sum_row = Offset(0), padded(self.program.widest)
         self.ring = self.tap_gradient = Offset(0)
+        self.passed = Offset(0)
+        """The buffer with the layer's output after any dropout."""
         if totals is None:
             return
         for taps in bound.blocked_taps:
@@ -106,37 +132,29 @@ class Frame:
             self.signal_gradients[field] = totals.take(bound.signals[field].numel())
 
     def connect_to(self, below: "Frame") -> None:
-        """Use the output buffer of the layer below as the input, and likewise for its gradient."""
+        """Take as input what the layer below passes on, and share the buffer of its gradient."""
         (field,) = self.program.inputs
-        own, other = self.program, below.program
-        self.buffers[own.inputs[field]] = below.buffers[other.output.buffer]
-        self.buffers[own.input_gradients[field]] = below.buffers[other.output_gradient]
+        self.buffers[self.program.inputs[field]] = below.passed
+        self.buffers[self.program.input_gradients[field]] = below.output_gradient
         self.input_lead = padded(below.size)
 
+    @property
+    def output(self) -> Offset:
+        return self.buffers[self.program.output.buffer]
+
+    @property
+    def output_gradient(self) -> Offset:
+        return self.buffers[self.program.output_gradient]
+
     def allocate(self, memory: Allocator, window: int, samples: int, *, lasting: bool) -> None:
+        self.strip = min(window, max(1, _STRIP_ROWS // samples))
         for taps in self.bound.blocked_taps if lasting else ():
             self.ring = memory.take(samples * taps.numel())
         for buffer in self.program.buffers:
             if buffer.lasting == lasting and buffer not in self.buffers:
                 steps = window + 1 if buffer.kept else 2
+                steps = self.strip if spans_one_strip(buffer) else steps
                 self.buffers[buffer] = memory.take(steps * samples * padded(buffer.width))
-
-    def transfer(
-        self, buffer: Buffer, tensor: Tensor | None, *, ahead: int = 0, last_step: int = 0
-    ) -> Transfer:
-        """Describe a copy between a buffer and a tensor [T, B, N] or [B, N]."""
-        address, strides = (0, (0, 0)) if tensor is None else (tensor.data_ptr(), tensor.stride())
-        return Transfer(
-            buffer=self.buffers[buffer],
-            width=buffer.width,
-            kept=buffer.kept,
-            tensor=address,
-            step_stride=strides[0] if len(strides) == 3 else 0,
-            sample_stride=strides[-2],
-            column_stride=strides[-1],
-            ahead=ahead,
-            last_step=last_step,
-        )
 
     def transfers(
         self,
@@ -146,10 +164,11 @@ class Frame:
         last_step: int = 0,
     ) -> list[Command]:
         """Return `command` once for each buffer, with the tensor that has its field's name."""
-        return [
-            (command, self.transfer(buffer, _row(tensors, field), last_step=last_step))
-            for field, buffer in buffers.items()
-        ]
+        found: list[Command] = []
+        for field, buffer in buffers.items():
+            place = self.buffers[buffer], buffer.width, _row(tensors, field)
+            found.append((command, transfer(*place, kept=buffer.kept, last_step=last_step)))
+        return found
 
     def forward(self, window: int) -> list[Command]:
         loads = self.transfers(
@@ -177,13 +196,15 @@ class Frame:
         """Return the gradients of `bound.inputs()`, from the summed accumulators of all threads."""
 
         def block(start: int, *shape: int) -> Tensor:
-            return totals[start : start + torch.Size(shape).numel()].view(shape)
+            return totals[start : start + math.prod(shape)].view(shape)
 
         outers = [
-            block(self.outers[number], height, padded(width))[:, :width]
-            for number, (height, width) in enumerate(self.program.outer_shapes)
+            totals.as_strided(shape, (padded(shape[1]), 1), self.outers[number])
+            for number, shape in enumerate(self.program.outer_shapes)
         ]
-        sums = block(self.sums, self.program.sum_count, self.sum_row)
+        count = self.program.sum_count
+        shape, strides = (count, self.sum_row // LANES, LANES), (LANES, count * LANES, 1)
+        sums = totals.as_strided(shape, strides, self.sums).flatten(1)
         found = self.bound.binding.gradients(sums, outers)
         call, signals = self.bound.call, dict[str, Tensor]()
         for field in self.program.differentiable_signals:
@@ -217,11 +238,11 @@ class Frame:
 _ARGUMENTS: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.BUFFER: lambda frame, buffer: frame.buffers[buffer],
     Kind.CONSTANTS: lambda frame, _: frame.bound.constants.data_ptr(),
-    Kind.VECTOR: lambda frame, number: frame.bound.vector_address(number),
+    Kind.VECTOR: lambda frame, _: frame.bound.vectors.data_ptr(),
     Kind.MATRIX: lambda frame, number: frame.bound.matrix(number).data_ptr(),
     Kind.SIGNAL: lambda frame, field: frame.bound.signals[field].data_ptr(),
     Kind.SIGNAL_GRADIENT: lambda frame, field: frame.signal_gradients.get(field, 0),
-    Kind.SUM: lambda frame, number: frame.sums.plus(number * frame.sum_row),
+    Kind.SUM: lambda frame, _: frame.sums,
     Kind.OUTER: lambda frame, number: frame.outers.get(number, 0),
     Kind.TAPS: lambda frame, _: frame.bound.blocked_taps[0].data_ptr(),
     Kind.TAP_GRADIENT: lambda frame, _: frame.tap_gradient,
@@ -235,6 +256,7 @@ _ARGUMENTS: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.WIDTH: lambda _, key: key[-1],
     Kind.PADDED_WIDTH: lambda _, key: padded(key[-1]),
     Kind.INPUT_LEAD: lambda frame, _: frame.input_lead,
+    Kind.STRIP: lambda frame, _: frame.strip,
     Kind.WANTS_INPUT_GRADIENT: lambda frame, _: frame.wants_input_gradient,
     Kind.MULTIPLY: lambda *_: products.multiply.address,
     Kind.ADD_OUTER: lambda *_: products.add_outer.address,

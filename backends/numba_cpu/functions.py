@@ -6,32 +6,32 @@ writing them to memory and reading them back.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import neurobench_temporal as ntb
-from neurobench_temporal.compiler import first_order_only, with_history
+from neurobench_temporal.compiler import compile_layer, first_order_only, with_history
 
 from . import commands
-from .frames import BoundLayer, pad_rows, panels
-from .plan import Command, Offset, Section
+from .frames import BoundLayer, pad_rows, panels, transfer
+from .plan import Command, Offset
 from .products import add_outer, multiply, padded
-from .sweep import Sweep
+from .sweep import Counter, Sweep, bind_stack, differentiable
 
 _EXACT_SUMS = 1 << 22
 
 
-def _inputs(x: Tensor, layers: Sequence[BoundLayer]) -> list[Tensor]:
-    return [x, *(tensor for layer in layers for tensor in layer.inputs())]
+def _bind(call: ntb.LayerCall, x: Tensor) -> BoundLayer:
+    return BoundLayer(compile_layer(call.layer, x.device), call, len(x))
 
 
 def run_layer(call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
     """Run one layer over x [T, B, features]. Return its output and its final state."""
-    layer = BoundLayer(call, len(x))
-    spikes, *final = _Layer.apply(layer, *_inputs(x, [layer]))
+    layer = _bind(call, x)
+    spikes, *final = _Layer.apply(layer, *differentiable(x, [layer]))
     return spikes, with_history(call, spikes, ntb.State(zip(layer.call.state, final, strict=True)))
 
 
@@ -45,10 +45,7 @@ class _Layer(torch.autograd.Function):
         (frame,) = sweep.frames
         spikes = x.new_empty(*x.shape[:2], frame.size)
         final = {name: value.new_empty(value.shape) for name, value in layer.call.state.items()}
-        write = (
-            commands.write_sequence,
-            frame.transfer(frame.program.output.buffer, spikes, ahead=1),
-        )
+        write = (commands.write_sequence, transfer(frame.output, frame.size, spikes, ahead=1))
         sweep.run(sweep.over_time([*sweep.forward(), write, *frame.write_state(final)]))
         return spikes, *final.values()
 
@@ -62,15 +59,15 @@ class _Layer(torch.autograd.Function):
         (frame,) = sweep.frames
         if gradient is None:
             gradient = x.new_zeros(frame.size).expand(*x.shape[:2], -1)
-        read = (commands.read_sequence, frame.transfer(frame.program.output_gradient, gradient))
+        read = (commands.read_sequence, transfer(frame.output_gradient, frame.size, gradient))
         backward = sweep.backward({0: [read]}, dict(zip(ctx.layer.call.state, final, strict=True)))
         return None, *sweep.run(sweep.over_time([*sweep.forward(), *backward]))
 
 
 def pool_stack(stack: ntb.Stack) -> Sequence[Tensor]:
-    """Run all layers of a stack, and return each pool's weighted sum over time, [B, N]."""
-    layers = [BoundLayer(call, len(stack.x)) for call in stack.calls]
-    return _Pools.apply(stack, layers, *_inputs(stack.x, layers))
+    """Run all layers of a stack. Return each pool [B, N], and then any decoder's [T, B, C]."""
+    layers = bind_stack(stack)
+    return _Pools.apply(stack, layers, *differentiable(stack.x, layers, stack.decoder))
 
 
 class _Pools(torch.autograd.Function):
@@ -78,25 +75,29 @@ class _Pools(torch.autograd.Function):
     def forward(ctx: Any, stack: ntb.Stack, layers: list[BoundLayer], *inputs: Tensor) -> Any:
         ctx.stack, ctx.layers = stack, layers
         ctx.save_for_backward(inputs[0], *(tensor for tensor in inputs if tensor.requires_grad))
-        sweep = Sweep(layers, stack.x, trains=False)
-        pooled = [sweep.pooled(pool) for pool in stack.pools]
-        counter = _Counter(stack, sweep)
-        pools = map(sweep.pool, stack.pools, pooled)
-        sweep.run(sweep.over_time([*sweep.forward(), *pools, *counter.commands]))
+        sweep = Sweep.of(stack, layers, trains=False)
+        pooled, counter = [sweep.pooled(pool) for pool in stack.pools], Counter(stack, sweep)
+        outputs, logits = [*map(sweep.pool, stack.pools, pooled), *counter.commands], []
+        if sweep.decoder is not None:
+            logits.append(stack.x.new_empty(sweep.steps, sweep.batch, sweep.decoder.classes))
+            outputs.append(sweep.decoder.write(*logits))
+        sweep.run(sweep.over_time([*sweep.forward(), *outputs]))
         counter.record()
         sizes = [sweep.frames[pool.layer].size for pool in stack.pools]
-        return tuple(rows[:, :size].clone() for rows, size in zip(pooled, sizes, strict=True))
+        return *(rows[:, :size].clone() for rows, size in zip(pooled, sizes, strict=True)), *logits
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, saved: Sequence[Tensor], *gradients: Tensor) -> Any:
-        sweep = Sweep(ctx.layers, saved[0], trains=True)
-        rows = [pad_rows(gradient) for gradient in gradients]
+        stack = replace(ctx.stack, x=saved[0])
+        sweep = Sweep.of(stack, ctx.layers, trains=True)
+        rows = [pad_rows(gradient) for gradient in gradients[: len(stack.pools)]]
+        reads = [] if sweep.decoder is None else [sweep.decoder.read_gradient(gradients[-1])]
         sources: dict[int, list[Command]] = defaultdict(list)
-        for pool, gradient in zip(ctx.stack.pools, rows, strict=True):
-            adds = pool.layer < len(ctx.layers) - 1 or bool(sources[pool.layer])
+        for pool, gradient in zip(stack.pools, rows, strict=True):
+            adds = pool.layer < len(ctx.layers) - 1 or bool(sources[pool.layer] or reads)
             sources[pool.layer].append(sweep.pool_gradient(pool, gradient, adds=adds))
-        both_ways = [*sweep.forward(), *sweep.backward(sources, {})]
+        both_ways = [*sweep.forward(), *reads, *sweep.backward(sources, {})]
         return None, None, *sweep.run(sweep.over_time(both_ways))
 
 
@@ -105,8 +106,8 @@ def stack_covariance(calls: Sequence[ntb.LayerCall], x: Tensor) -> tuple[Tensor,
 
     Returns None unless the sums are exact, as those of spikes are, because E[s²] - E[s]² cancels.
     """
-    layers = [BoundLayer(call, len(x)) for call in calls]
-    sums, gram = _Gram.apply(layers, *_inputs(x, layers))
+    layers = [_bind(call, x) for call in calls]
+    sums, gram = _Gram.apply(layers, *differentiable(x, layers))
     if not (torch.equal(gram, gram.round()) and gram.max() < _EXACT_SUMS):
         return None
     rows = x.shape[:2].numel()
@@ -125,7 +126,7 @@ class _Gram(torch.autograd.Function):
         sweep = Sweep(layers, x, trains=False, own_totals=size * padded(size))
         pooled = sweep.pooled(ctx.pool)
         arguments = commands.Gram(
-            output=sweep.output(-1), width=size, total=Offset(0), add_outer=add_outer.address
+            output=sweep.frames[-1].output, width=size, total=Offset(0), add_outer=add_outer.address
         )
         gram = (commands.add_gram, arguments)
         sweep.run(sweep.over_time([*sweep.forward(), sweep.pool(ctx.pool, pooled), gram]))
@@ -138,9 +139,9 @@ class _Gram(torch.autograd.Function):
         sweep = Sweep(ctx.layers, saved[0], trains=True)
         matrix, rows = panels(of_gram + of_gram.T), pad_rows(of_sums.expand(sweep.batch, -1))
         arguments = commands.GramGradient(
-            output=sweep.output(-1),
+            output=sweep.frames[-1].output,
             width=len(of_sums),
-            output_gradient=sweep.output_gradient(-1),
+            output_gradient=sweep.frames[-1].output_gradient,
             matrix=matrix.data_ptr(),
             multiply=multiply.address,
         )
@@ -150,68 +151,3 @@ class _Gram(torch.autograd.Function):
         ]
         both_ways = [*sweep.forward(), *sweep.backward({ctx.pool.layer: sources}, {})]
         return None, *sweep.run(sweep.over_time(both_ways))
-
-
-def train_stack(stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
-    """Run the forward pass, the loss and the backward pass of a stack. Return the pooled spikes."""
-    layers = [BoundLayer(call, len(stack.x)) for call in stack.calls]
-    (pool,) = stack.pools
-    with torch.no_grad():
-        sweep = Sweep(layers, stack.x, trains=True)
-        pooled, gradient = sweep.pooled(pool), sweep.pooled(pool)
-        classes, size = head.weight.shape
-        wanted = functional.one_hot(head.targets, classes).float()
-        wanted = wanted * (1 - head.label_smoothing) + head.label_smoothing / classes
-        weight = head.weight.contiguous()
-        logits = head.bias.clone(memory_format=torch.contiguous_format)
-        loss = commands.CrossEntropy(
-            pooled=pooled.data_ptr(),
-            gradient=gradient.data_ptr(),
-            width=size,
-            weight=weight.data_ptr(),
-            logits=logits.data_ptr(),
-            targets=wanted.data_ptr(),
-            classes=classes,
-            batch=sweep.batch,
-        )
-
-        counter = _Counter(stack, sweep)
-        forward = sweep.forward()
-        backward = sweep.backward(
-            {pool.layer: [sweep.pool_gradient(pool, gradient, adds=False)]}, {}
-        )
-        last_window = (sweep.steps - 1) // sweep.window * sweep.window
-        if last_window and (sweep.x_gradient is not None or pool.weights[:last_window].any()):
-            returning = sweep.over_time([*forward, *backward])
-        else:  # The workspace still holds every step that gets a gradient.
-            returning = sweep.over_time(backward, last_window)
-        gradients = sweep.run(
-            sweep.over_time([*forward, sweep.pool(pool, pooled), *counter.commands]),
-            Section(0, 1, 1, [(commands.cross_entropy, loss)]),
-            returning,
-        )
-        counter.record()
-    pairs = zip(_inputs(stack.x, layers), gradients, strict=True)
-    learned = [
-        (tensor, found) for tensor, found in pairs if tensor.requires_grad and found is not None
-    ]
-    if learned:
-        torch.autograd.backward([t for t, _ in learned], [found for _, found in learned])
-    return pooled[:, :size]
-
-
-class _Counter:
-    """Tallies spikes in the kernels, if any layer is recording."""
-
-    def __init__(self, stack: ntb.Stack, sweep: Sweep) -> None:
-        self.activities = [call.layer.activity for call in stack.calls]
-        self.lengths = None if stack.lengths is None else stack.lengths.long().contiguous()
-        self.commands: list[Command] = []
-        if any(self.activities):
-            self.commands, self.tallies = sweep.count(self.lengths)
-
-    def record(self) -> None:
-        for number, activity in enumerate(self.activities):
-            if activity is not None:
-                activity.input.add(*self.tallies[number].sum(0).tolist())
-                activity.output.add(*self.tallies[number + 1].sum(0).tolist())

@@ -13,8 +13,8 @@ from torch import Tensor
 from .commands import copy
 from .compilation import Tile, command, helper
 from .plan import Offset, Section, execute, share_count
-from .products import DEPTH, PANEL, multiply_block, padded, transpose_bits
-from .simd import at, floats, load, load_first, local, nonzero_bits, splat, store
+from .products import DEPTH, PANEL, find_nonzero, multiply_block, padded, transpose_bits
+from .simd import at, floats, load, load_first, local, splat, store
 
 _TILE_ROWS = 8 * DEPTH
 _BLOCK_FLOATS = DEPTH * PANEL
@@ -22,14 +22,13 @@ _padded = helper(padded)
 
 
 @helper
-def _find_masks(masks: Any, left: Any, row: int, step: int, rows: int, depth: int) -> None:
-    """Mark the nonzero values in each row of a block. One of the strides `row` and `step` is 1."""
+def _find_masks(masks: Any, left: Any, row: int, step: int, rows: int, depth: int) -> bool:
+    """`find_nonzero` for a block of which one of the strides `row` and `step` is 1."""
     lines, stride, length = (rows, row, depth) if step == 1 else (depth, step, rows)
-    for line in range(DEPTH):
-        values = load_first(left, line * stride, length if line < lines else 0, DEPTH)
-        masks[line] = nonzero_bits(values)
+    spikes = find_nonzero(masks, left, stride, lines, length)
     if step != 1:
-        transpose_bits(masks)
+        transpose_bits(masks, lines)
+    return spikes
 
 
 class _Operands(NamedTuple):
@@ -72,11 +71,13 @@ def _multiply_tile(args: _Operands, tile: Tile) -> None:
             source = at(floats(args.right), (k + n) * args.right_row + edge * args.right_column)
             copy(at(block, n * PANEL), 1, source, args.right_column, width)
         for first in range(0, height, DEPTH):
-            shape = (min(DEPTH, height - first), _padded(width))
+            shape = (min(DEPTH, height - first), 1, _padded(width))
             left = at(floats(args.left), (top + first) * row + k * step)
-            _find_masks(masks, left, row, step, shape[0], depth)
-            target = at(sums, first * PANEL)
-            multiply_block(target, PANEL, left, row, step, block, masks, shape, k == start)
+            spikes = _find_masks(masks, left, row, step, shape[0], depth)
+            target, fresh = at(sums, first * PANEL), k == start
+            multiply_block(
+                target, PANEL, left, row, step, block, PANEL, masks, shape, spikes, fresh
+            )
     bias = load_first(floats(args.bias), edge, width if args.bias and part == 0 else 0, PANEL)
     out = at(floats(args.out), part * rows * columns + edge * args.out_column)
     for r in range(height):

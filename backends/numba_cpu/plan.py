@@ -19,10 +19,9 @@ from torch import Tensor
 from .compilation import TILE, Native, Tile, native, record_type
 from .disk_cache import compile_cached
 from .products import PANEL
-from .simd import INTEGERS, as_record, at, call, integers, local, swap_float_mode
+from .simd import CACHE_LINE_FLOATS, INTEGERS, as_record, at, call, integers, local, swap_float_mode
 
 _FLOAT_BYTES = 4
-_CACHE_LINE_FLOATS = 16
 # Gradients that decay through time become denormal, which is many times slower on x86.
 _FLUSH_DENORMALS = 0x9FC0
 
@@ -56,7 +55,7 @@ class Allocator:
     def take(self, floats: int) -> Offset:
         start = self.end
         # The extra line keeps equally long buffers out of the same cache sets.
-        self.end += (floats // _CACHE_LINE_FLOATS + 2) * _CACHE_LINE_FLOATS
+        self.end += (floats // CACHE_LINE_FLOATS + 2) * CACHE_LINE_FLOATS
         return Offset(start)
 
 

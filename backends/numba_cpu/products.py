@@ -1,9 +1,9 @@
 """Matrix products that skip zeros: each spike costs one row of weights, and a zero costs nothing.
 
-Both products are cut into blocks of DEPTH rows by PANEL columns of the right operand, which stay
-in the first-level cache. One 64-bit mask says which of those rows an output needs. Outputs that
-need mostly the same rows are computed together. Both methods add in the same order, so the choice
-never changes a result.
+Both products are cut into blocks of PANEL columns of the right operand, which stay in the
+first-level cache. Each 64-bit mask says which of DEPTH rows an output needs. Outputs that need
+mostly the same rows are computed together. All methods add in the same order, so the choice never
+changes a result.
 """
 
 from typing import Any
@@ -11,34 +11,31 @@ from typing import Any
 from numba import types
 
 from .compilation import helper, native
-from .simd import (
-    FLOATS,
-    LANES,
-    at,
-    count_bits,
-    load,
-    local,
-    lowest_bit,
-    multiply_add,
-    nonzero_bits,
-    splat,
-    store,
-)
+from .row_sums import DEPTH as DEPTH
+from .row_sums import MASK_STRIDE, row_sums
+from .simd import FLOATS, LANES, at, count_bits, load, load_first, local, nonzero_bits, splat, store
 
-DEPTH = 64
-PANEL = 8 * LANES
-ROW_ALIGNMENT = 2 * LANES
+_PANEL_VECTORS = 8
+PANEL = _PANEL_VECTORS * LANES
 DENSE_ROWS = 4
-_HALF_PANEL = PANEL // 2
-_BLOCK_FLOATS = DEPTH * PANEL
-_MASK_COUNT = 256
-_SHARED_PERCENT = 65
-_WIDE = _HALF_PANEL if LANES == 16 else ROW_ALIGNMENT  # Half of the registers hold sums.
+_WORDS = 16 // LANES
+"""The masks that cover a block of 32 KB."""
+_MOST_WORDS = 4
+"""The same where so few outputs read the block that it need not stay in cache."""
+_BLOCK_FLOATS = _WORDS * DEPTH * PANEL
+_MASK_COUNT = _MOST_WORDS * MASK_STRIDE
+_SHARED_VECTORS = 4 if LANES == 16 else 3  # As many sums as the registers hold.
+_LATENCY = 8
+"""The time of one addition that the next waits for, in loads of a vector."""
+
+_add_spikes = row_sums(1, _PANEL_VECTORS, weighted=False)
+_add_values = row_sums(1, _PANEL_VECTORS, weighted=True)
+_add_shared = row_sums(DENSE_ROWS, _SHARED_VECTORS, weighted=True)
 
 
 def padded(width: int) -> int:
     """Return the number of floats that a row of `width` values occupies."""
-    return (width + ROW_ALIGNMENT - 1) // ROW_ALIGNMENT * ROW_ALIGNMENT
+    return (width + LANES - 1) & -LANES
 
 
 _padded = helper(padded)
@@ -49,55 +46,23 @@ def low_bits(count: int) -> int:
     return -1 if count >= DEPTH else (1 << count) - 1
 
 
-def _sparse_kernel(lanes: int) -> Any:
-    """Return a kernel for one output row, which reads only the block rows in its mask."""
-
-    @helper
-    def kernel(out: Any, left: Any, step: int, block: Any, mask: int, fresh: bool) -> None:
-        total = splat(0.0, lanes) if fresh else load(out, 0, lanes)
-        while mask:
-            k = lowest_bit(mask)
-            mask &= mask - 1
-            total = multiply_add(splat(left[k * step], lanes), load(block, k * PANEL, lanes), total)
-        store(out, 0, total)
-
-    return kernel
-
-
-_sparse_panel = _sparse_kernel(PANEL)
-_sparse_half = _sparse_kernel(_HALF_PANEL)
-_sparse_quarter = _sparse_kernel(ROW_ALIGNMENT)
-
-
-def _shared_kernel(lanes: int) -> Any:
-    """Return a kernel for four output rows, which reads each block row that any of them needs."""
-
-    @helper
-    def kernel(
-        out: Any, out_row: int, left: Any, row: int, step: int, block: Any, mask: int, fresh: bool
-    ) -> None:
-        if fresh:
-            a = b = c = d = splat(0.0, lanes)
-        else:
-            a, b = load(out, 0, lanes), load(out, out_row, lanes)
-            c, d = load(out, 2 * out_row, lanes), load(out, 3 * out_row, lanes)
-        while mask:
-            k = lowest_bit(mask)
-            mask &= mask - 1
-            right = load(block, k * PANEL, lanes)
-            a = multiply_add(splat(left[k * step], lanes), right, a)
-            b = multiply_add(splat(left[k * step + row], lanes), right, b)
-            c = multiply_add(splat(left[k * step + 2 * row], lanes), right, c)
-            d = multiply_add(splat(left[k * step + 3 * row], lanes), right, d)
-        store(out, 0, a)
-        store(out, out_row, b)
-        store(out, 2 * out_row, c)
-        store(out, 3 * out_row, d)
-
-    return kernel
-
-
-_shared_wide, _shared_narrow = _shared_kernel(_WIDE), _shared_kernel(ROW_ALIGNMENT)
+@helper
+def find_nonzero(masks: Any, left: Any, row: int, rows: int, depth: int) -> bool:
+    """Mark what is not 0 in the first `depth` values of each row. Say if all of that is 1."""
+    others = splat(0.0, LANES)
+    for r in range(rows):
+        bits = 0
+        for n in range(0, DEPTH, LANES):
+            if n + LANES <= depth:
+                values = load(left, r * row + n, LANES)
+            elif n < depth:
+                values = load_first(left, r * row + n, depth - n, LANES)
+            else:
+                break
+            bits |= nonzero_bits(values) << n
+            others = others | (values * values - values)
+        masks[r] = bits
+    return nonzero_bits(others) == 0
 
 
 @helper
@@ -108,40 +73,50 @@ def multiply_block(
     row: int,
     step: int,
     block: Any,
+    block_row: int,
     masks: Any,
-    shape: tuple[int, int],
+    shape: tuple[int, int, int],
+    spikes: bool,
     fresh: bool,
 ) -> None:
-    """out[r] += Σ_k left[r·row + k·step] · block[k]; `fresh` starts from zero instead."""
-    rows, columns = shape
+    """out[r] += Σ_k left[r·row + k·step] · block[k]; `fresh` starts from zero instead.
+
+    `shape` counts rows, masks for each, and columns. `spikes` says that `left` is 0 or 1.
+    """
+    rows, words, vectors = shape[0], shape[1], shape[2] // LANES
+    alone = max(_LATENCY, vectors + (0 if spikes else 2))
+    together = max(_LATENCY, DENSE_ROWS * vectors)
+    unions = local(types.int64, _MASK_COUNT)
     for first in range(0, rows, DENSE_ROWS):
-        last = min(first + DENSE_ROWS, rows)
-        filled = union = 0
-        for r in range(first, last):
-            filled += count_bits(masks[r])
-            union |= masks[r]
-        if last - first == DENSE_ROWS and 100 * filled > _SHARED_PERCENT * DENSE_ROWS * count_bits(
-            union
-        ):
-            target, source = at(out, first * out_row), at(left, first * row)
-            wide = columns - columns % _WIDE
-            for c in range(0, wide, _WIDE):
-                _shared_wide(at(target, c), out_row, source, row, step, at(block, c), union, fresh)
-            if wide < columns:
-                _shared_narrow(
-                    at(target, wide), out_row, source, row, step, at(block, wide), union, fresh
+        is_shared = first + DENSE_ROWS <= rows and DENSE_ROWS * alone > together
+        if is_shared:
+            saved = 0
+            for word in range(words):
+                own = at(masks, word * MASK_STRIDE + first)
+                a, b, c, d = own[0], own[1], own[2], own[3]
+                unions[word * MASK_STRIDE] = a | b | c | d
+                saved += alone * (count_bits(a) + count_bits(b) + count_bits(c) + count_bits(d))
+                saved -= together * count_bits(a | b | c | d)
+            is_shared = saved >= 0
+        if is_shared:
+            source = at(left, first * row)
+            for n in range(0, vectors, _SHARED_VECTORS):
+                target, part = at(out, first * out_row + n * LANES), at(block, n * LANES)
+                count = min(_SHARED_VECTORS, vectors - n)
+                _add_shared(
+                    target, out_row, source, row, step, part, block_row, unions, words, fresh, count
                 )
-        elif filled or fresh:
-            for r in range(first, last):
-                target, source = at(out, r * out_row), at(left, r * row)
-                if columns == PANEL:
-                    _sparse_panel(target, source, step, block, masks[r], fresh)
-                    continue
-                c = columns & _HALF_PANEL
-                if c:
-                    _sparse_half(target, source, step, block, masks[r], fresh)
-                if c < columns:
-                    _sparse_quarter(at(target, c), source, step, at(block, c), masks[r], fresh)
+            continue
+        for r in range(first, min(first + DENSE_ROWS, rows)):
+            target, source, own = at(out, r * out_row), at(left, r * row), at(masks, r)
+            if not (fresh or own[0] or words > 2 or own[(words - 1) * MASK_STRIDE]):
+                continue  # There is nothing to add.
+            if spikes:
+                _add_spikes(target, 0, source, 0, 0, block, block_row, own, words, fresh, vectors)
+            else:
+                _add_values(
+                    target, 0, source, 0, step, block, block_row, own, words, fresh, vectors
+                )
 
 
 @native(FLOATS, FLOATS, FLOATS, types.int64, types.int64, types.int64)
@@ -149,22 +124,28 @@ def multiply(out: Any, left: Any, panels: Any, rows: int, inner: int, columns: i
     """out[rows, columns] = left[rows, inner] · matrix, the matrix as [panel, inner, PANEL]."""
     masks = local(types.int64, _MASK_COUNT)
     left_row, out_row = _padded(inner), _padded(columns)
-    for first in range(0, rows, DEPTH):
-        count = min(DEPTH, rows - first)
-        for k in range(0, inner, DEPTH):
-            depth = min(DEPTH, inner - k)
-            source = at(left, first * left_row + k)
-            for r in range(count):
-                masks[r] = nonzero_bits(load(source, r * left_row, DEPTH)) & low_bits(depth)
+    reach = DEPTH * (_WORDS if rows > DENSE_ROWS else _MOST_WORDS)
+    for first in range(0, rows, _WORDS * DEPTH):
+        count = min(_WORDS * DEPTH, rows - first)
+        for k in range(0, inner, reach):
+            source, spikes, words = at(left, first * left_row + k), True, 0
+            for i in range(0, min(reach, inner - k), DEPTH):
+                own, depth = at(masks, words * MASK_STRIDE), min(DEPTH, inner - k - i)
+                spikes &= find_nonzero(own, at(source, i), left_row, count, depth)
+                words += 1
             for c in range(0, out_row, PANEL):
                 target, block = at(out, first * out_row + c), at(panels, c * inner + k * PANEL)
-                shape = (count, min(PANEL, out_row - c))
-                multiply_block(target, out_row, source, left_row, 1, block, masks, shape, k == 0)
+                shape = (count, words, min(PANEL, out_row - c))
+                multiply_block(
+                    target, out_row, source, left_row, 1, block, PANEL, masks, shape, spikes, k == 0
+                )
 
 
 @helper
-def transpose_bits(words: Any) -> None:
-    """Transpose a 64 × 64 bit matrix by swapping ever smaller off-diagonal squares."""
+def transpose_bits(words: Any, count: int) -> None:
+    """Transpose `count` rows of 64 bits, by swapping ever smaller off-diagonal squares."""
+    for i in range(count, DEPTH):
+        words[i] = 0
     size, low = 32, 0xFFFFFFFF
     while size:
         for corner in range(0, DEPTH, 2 * size):
@@ -180,21 +161,30 @@ def transpose_bits(words: Any) -> None:
 def add_outer(total: Any, left: Any, right: Any, rows: int, height: int, columns: int) -> None:
     """total[height, columns] += left[rows, height]ᵀ · right[rows, columns]."""
     masks = local(types.int64, _MASK_COUNT)
-    block = local(types.float32, _BLOCK_FLOATS)
+    packed = local(types.float32, _BLOCK_FLOATS)
     left_row, out_row = _padded(height), _padded(columns)
-    for k in range(0, rows, DEPTH):
-        depth = min(DEPTH, rows - k)
-        for first in range(0, height, _MASK_COUNT):
-            count = min(_MASK_COUNT, height - first)
-            source = at(left, k * left_row + first)
-            for i in range(0, count, DEPTH):
-                for r in range(DEPTH):
-                    bits = nonzero_bits(load(source, r * left_row + i, DEPTH)) if r < depth else 0
-                    masks[i + r] = bits
-                transpose_bits(at(masks, i))
+    for k in range(0, rows, _WORDS * DEPTH):
+        depth = min(_WORDS * DEPTH, rows - k)
+        words = (depth + DEPTH - 1) // DEPTH
+        for first in range(0, height, MASK_STRIDE):
+            count = min(MASK_STRIDE, height - first)
+            source, spikes = at(left, k * left_row + first), True
+            for word in range(words):
+                lines, start = min(DEPTH, depth - word * DEPTH), word * DEPTH * left_row
+                for i in range(0, count, DEPTH):
+                    part, width = at(masks, word * MASK_STRIDE + i), min(DEPTH, count - i)
+                    spikes &= find_nonzero(part, at(source, start + i), left_row, lines, width)
+                    transpose_bits(part, lines)
             for c in range(0, out_row, PANEL):
-                for r in range(depth):
-                    store(block, r * PANEL, load(right, (k + r) * out_row + c, PANEL))
-                target = at(total, first * out_row + c)
-                shape = (count, min(PANEL, out_row - c))
-                multiply_block(target, out_row, source, 1, left_row, block, masks, shape, False)
+                block, stride = at(right, k * out_row + c), out_row
+                if out_row > PANEL:  # Rows that lie far apart would share too few cache sets.
+                    for r in range(depth):
+                        store(packed, r * PANEL, load(block, r * out_row, PANEL))
+                    block, stride = packed, PANEL
+                target, shape = (
+                    at(total, first * out_row + c),
+                    (count, words, min(PANEL, out_row - c)),
+                )
+                multiply_block(
+                    target, out_row, source, 1, left_row, block, stride, masks, shape, spikes, False
+                )

@@ -1,7 +1,8 @@
 """Writes a program as the source of two Numba functions, `forward` and `backward`.
 
 Both take an array of arguments, and the tile of samples and steps to work on. Since the widths are
-among the arguments, one compiled kernel serves layers of every size.
+among the arguments, one compiled kernel serves layers of every size. Time is cut into strips, so
+that what passes between the time loop and the products before and after it stays in cache.
 """
 
 import functools
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from neurobench_temporal.compiler import (
+    Buffer,
     Delay,
     Field,
     Loop,
@@ -38,6 +40,11 @@ class Rendered(NamedTuple):
     arguments: list[Argument]
 
 
+def spans_one_strip(buffer: Buffer) -> bool:
+    """Whether a buffer only links a pass over a strip of steps with the time loop."""
+    return buffer.kept and not buffer.lasting and buffer.field is None
+
+
 def render(program: Program) -> Rendered:
     renderer = _Renderer(program)
     lines = [f"from {__package__}.{module} import {names}" for module, names in _IMPORTS.items()]
@@ -55,27 +62,46 @@ class _Renderer:
         self.program = program
         self.parameters = Parameters()
         self.preamble: dict[str, None] = {}
-        self.prefetched = 0
-        """How many time steps ahead rows are prefetched: negative going backward, 0 for never."""
         self.pass_numbers = {
             id(step): n for n, step in enumerate(program.forward.passes + program.backward.passes)
         }
 
     def function(self, name: str, loop: Loop) -> list[str]:
         self.preamble = {}
-        # A product between two steps makes the hardware prefetcher lose track of the rows.
-        is_recurrent = any(isinstance(step, Product) for step in loop.inside)
-        self.prefetched = is_recurrent * _STEPS_PREFETCHED * (1 if name == "forward" else -1)
-        steps = "range(steps)" if name == "forward" else "range(steps - 1, -1, -1)"
+        is_forward = name == "forward"
         inside = [line for step in loop.inside for line in self.guarded(step, whole=False)]
-        body = [
+        inside += self.prefetches(loop, _STEPS_PREFETCHED * (1 if is_forward else -1))
+        steps = "range(start, stop)" if is_forward else "range(stop - 1, start - 1, -1)"
+        strip = self.argument(Kind.STRIP)
+        last_start = f"(steps - 1) // {strip} * {strip}"
+        starts = f"range(0, steps, {strip})" if is_forward else f"range({last_start}, -1, -{strip})"
+        one_strip = [
+            f"stop = min(start + {strip}, steps)",
+            "rows = (stop - start) * samples",
             *(line for step in loop.before for line in self.guarded(step, whole=True)),
             *([f"for t in {steps}:", *_indented(inside)] if inside else []),
             *(line for step in loop.after for line in self.guarded(step, whole=True)),
         ]
+        body = [f"for start in {starts}:", *_indented(one_strip)]
         unpack = [f"{field} = tile.{field}" for field in _TILE_FIELDS]
         head = ["", "", "@generated_command", f"def {name}(arguments, tile):"]
         return head + _indented([*unpack, *self.preamble, *body])
+
+    def prefetches(self, loop: Loop, ahead: int) -> list[str]:
+        """A product between two steps makes the hardware prefetcher lose track of the rows."""
+        passes = loop.inside if any(isinstance(step, Product) for step in loop.inside) else []
+        used = {
+            place.buffer: (step, place)
+            for step in passes
+            if isinstance(step, Pointwise)
+            for place in (*step.loads.values(), *(place for _, place in step.stores))
+            if place.buffer.lasting and place.buffer.kept
+        }
+        lines = []
+        for step, place in used.values():
+            size = f"samples * {self.size(Kind.PADDED_WIDTH, 'layer', step, step.width)}"
+            lines.append(f"prefetch({self.buffer(place)}, (t + {ahead}) * {size}, {size})")
+        return lines
 
     def argument(self, kind: Kind, key: Any = None) -> str:
         """Return the variable for an argument, which the function's preamble then reads."""
@@ -104,7 +130,7 @@ class _Renderer:
         elif not isinstance(step, Pointwise):
             lines = [self.product(step, whole=whole)]
         elif whole:
-            lines = ["for t in range(steps):", *_indented(self.pointwise(step))]
+            lines = ["for t in range(start, stop):", *_indented(self.pointwise(step))]
         else:
             lines = self.pointwise(step)
         if step.optional:
@@ -112,11 +138,10 @@ class _Renderer:
         return lines
 
     def rows(self, step: Pass, place: Place, label: str, *, whole: bool = False) -> str:
-        """Return the address of a place's rows: at step t, or with `whole` from the first step."""
-        if whole and not place.ahead:
-            return self.buffer(place)
+        """Return the address of a place's rows: at step t, or if `whole` from the strip's start."""
         row = self.size(Kind.PADDED_WIDTH, label, step, place.buffer.width)
-        return f"at({self.buffer(place)}, {'1' if whole else _time(place)} * samples * {row})"
+        time = _time(place, "start" if whole else "t")
+        return f"at({self.buffer(place)}, {time} * samples * {row})"
 
     def delay(self, step: Delay) -> str:
         # A gradient that crosses time makes the backward loop take all steps as one tile.
@@ -132,7 +157,7 @@ class _Renderer:
 
     def rank(self, step: Rank, *, whole: bool) -> str:
         args = [self.rows(step, place, "layer", whole=whole) for place in (step.out, step.left)]
-        args.append("steps * samples" if whole else "samples")
+        args.append("rows" if whole else "samples")
         args.append(self.size(Kind.WIDTH, "layer", step, step.out.buffer.width))
         return f"call({self.argument(Kind.RANK)}, ({', '.join(args)}))"
 
@@ -152,7 +177,7 @@ class _Renderer:
                 rows(step.left, "left"),
                 rows(wide, "right"),
             ]
-        args.append("steps * samples" if whole else "samples")
+        args.append("rows" if whole else "samples")
         args.append(self.size(Kind.WIDTH, "inner", step, step.left.buffer.width))
         args.append(self.size(Kind.WIDTH, "columns", step, wide.buffer.width))
         return f"call({function}, ({', '.join(args)}))"
@@ -192,13 +217,8 @@ class _Renderer:
             if isinstance(target, Field):
                 total = signal(Kind.SIGNAL_GRADIENT, target)
             else:
-                total = f"{self.argument(Kind.SUM, target)}, n"
+                total = f"{self.argument(Kind.SUM)}, {_interleaved(target, self.program.sum_count)}"
             body.append(f"store({total}, load({total}, LANES) + {values[node]})")
-        if self.prefetched:
-            used = [*step.loads.values(), *(place for _, place in step.stores)]
-            kept = {place.buffer: place for place in used if place.buffer.kept}.values()
-            ahead = f"{self.prefetched} * samples * {row}"
-            body += [f"prefetch({address(place)} + {ahead})" for place in kept]
         lines = [f"{name} = {expression}" for expression, name in offsets.items()]
         lines += [f"for n in range(0, {row}, LANES):", *_indented(body)]
         return ["for b in range(samples):", *_indented(lines)]
@@ -212,7 +232,8 @@ class _Renderer:
             self.preamble[f"{name} = splat({constants}[{node.key}], LANES)"] = None
             return name
         if node.op == Op.VECTOR:
-            return f"load({self.argument(Kind.VECTOR, node.key)}, n, LANES)"
+            offset = _interleaved(node.key, self.program.vector_count)
+            return f"load({self.argument(Kind.VECTOR)}, {offset}, LANES)"
         if node.op == Op.TIME:
             return f"splat({self.argument(Kind.START)} + first_step + t, LANES)"
         if node.op in _INFIX:
@@ -220,6 +241,14 @@ class _Renderer:
         return f"{node.op}({', '.join(args)})"
 
 
-def _time(place: Place) -> str:
-    step = "(t + 1)" if place.ahead else "t"
+def _time(place: Place, step: str = "t") -> str:
+    """Return the row that holds a place at this step."""
+    if spans_one_strip(place.buffer):
+        return f"({step} - start)"
+    step = f"({step} + 1)" if place.ahead else step
     return step if place.buffer.kept else f"({step} & 1)"
+
+
+def _interleaved(number: int, count: int) -> str:
+    """Return where column n of a row is among `count` interleaved ones, which share a register."""
+    return f"n * {count} + {number} * LANES"

@@ -7,19 +7,13 @@ a sum over lags reads consecutive memory, and all samples of a tile reuse a bloc
 from typing import Any
 
 from numba import types
-from torch import Tensor
 
 from .compilation import helper, native
-from .products import ROW_ALIGNMENT, padded
-from .simd import FLOATS, at, load, multiply_add, nonzero_bits, splat, store
+from .products import padded
+from .simd import FLOATS, LANES, at, load, multiply_add, nonzero_bits, splat, store
 
-BLOCK = ROW_ALIGNMENT
+BLOCK = LANES
 _padded = helper(padded)
-
-
-def in_blocks(taps: Tensor) -> Tensor:
-    """Return taps [lags, padded width] in the layout that `delay` reads."""
-    return taps.unflatten(1, (-1, BLOCK)).transpose(0, 1).contiguous()
 
 
 @helper

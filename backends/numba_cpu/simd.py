@@ -17,10 +17,12 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 IS_X86 = platform.machine().lower() in {"x86_64", "amd64"}
 LANES = 16 if IS_X86 and binding.get_host_cpu_features().get("avx512f") else 8
+CACHE_LINE_FLOATS = 16
 
 FLOATS = types.CPointer(types.float32)
 INTEGERS = types.CPointer(types.int64)
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_MACHINE_VECTOR = ir.VectorType(_FLOAT, LANES)
 
 Typed = tuple[Any, Callable[..., Any]] | None
 """What an intrinsic returns: its signature and its code generator."""
@@ -38,7 +40,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
 
 
-def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
+def llvm_call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
@@ -47,7 +49,7 @@ def _filled(like: Any, value: float) -> Any:
     return ir.Constant(like.type, [value] * like.type.count)
 
 
-def _broadcast(builder: Any, value: Any, vector: Any) -> Any:
+def broadcast(builder: Any, value: Any, vector: Any) -> Any:
     empty = ir.Constant(vector, ir.Undefined)
     lane_zero = ir.Constant(ir.VectorType(_INT32, vector.count), None)
     return builder.shuffle_vector(builder.insert_element(empty, value, _INT32(0)), empty, lane_zero)
@@ -64,6 +66,7 @@ def _pointer_cast(pointer: Any) -> Any:
 
 floats = _pointer_cast(FLOATS)
 integers = _pointer_cast(INTEGERS)
+flags = _pointer_cast(types.CPointer(types.uint8))
 
 
 @intrinsic
@@ -126,12 +129,29 @@ def load_first(_: Any, pointer: Any, offset: Any, count: Any, lanes: Any) -> Typ
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
         numbers = ir.Constant(ir.VectorType(_INT32, vector.count), list(range(vector.count)))
-        end = _broadcast(builder, builder.trunc(args[2], _INT32), numbers.type)
+        end = broadcast(builder, builder.trunc(args[2], _INT32), numbers.type)
         address = builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
         operands = [address, _INT32(4), builder.icmp_signed("<", numbers, end), vector(None)]
-        return _call(builder, f"llvm.masked.load.v{vector.count}f32.p0", vector, operands)
+        return llvm_call(builder, f"llvm.masked.load.v{vector.count}f32.p0", vector, operands)
 
     return Vector(lanes.literal_value)(pointer, types.int64, types.int64, lanes), generate
+
+
+@intrinsic
+def load_flags(_: Any, pointer: Any, offset: Any) -> Typed:
+    """Load a vector's worth of booleans, as 0 and 1."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        stored = ir.VectorType(ir.IntType(8), LANES)
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), stored.as_pointer())
+        return builder.uitofp(builder.load(address, align=1, typ=stored), _MACHINE_VECTOR)
+
+    return Vector(LANES)(pointer, types.int64), generate
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Typed:
+    return Vector(LANES)(), lambda *_: _MACHINE_VECTOR([*map(float, range(LANES))])
 
 
 @intrinsic
@@ -144,14 +164,18 @@ def store(_: Any, pointer: Any, offset: Any, value: Any) -> Typed:
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any, offset: Any) -> Typed:
-    """Start bringing a line into the second-level cache. Any address is allowed."""
+def prefetch(_: Any, pointer: Any, offset: Any, count: Any) -> Typed:
+    """Start bringing `count` floats into the second-level cache. Any address is allowed."""
 
     def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(_INT32, (0, 2, 1))])
+        end, line = builder.add(args[1], args[2]), _INT64(CACHE_LINE_FLOATS)
+        with cgutils.for_range_slice(builder, args[1], end, line, _INT64) as (index, _):
+            address = builder.bitcast(builder.gep(args[0], [index]), cgutils.voidptr_t)
+            llvm_call(
+                builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(_INT32, (0, 2, 1))]
+            )
 
-    return types.void(pointer, types.int64), generate
+    return types.void(pointer, types.int64, types.int64), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -159,7 +183,7 @@ def splat(_: Any, value: Any, lanes: Any) -> Typed:
     """A vector with `value` in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _broadcast(builder, args[0], context.get_value_type(signature.return_type))
+        return broadcast(builder, args[0], context.get_value_type(signature.return_type))
 
     return Vector(lanes.literal_value)(types.float32, lanes), generate
 
@@ -183,11 +207,18 @@ def _comparison(symbol: str) -> Callable[[Any, Any, Any], Any]:
     )
 
 
+def _either_bit(builder: Any, left: Any, right: Any) -> Any:
+    words = ir.VectorType(_INT32, left.type.count)
+    joined = builder.or_(builder.bitcast(left, words), builder.bitcast(right, words))
+    return builder.bitcast(joined, left.type)
+
+
 # No fast-math flags: the backward pass recomputes forward values and must get the same bits.
 _define_operator(operator.add, ir.IRBuilder.fadd)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
+_define_operator(operator.or_, _either_bit)
 _define_operator(operator.lt, _comparison("<"))
 _define_operator(operator.le, _comparison("<="))
 _define_operator(operator.eq, _comparison("=="))
@@ -196,7 +227,7 @@ _define_operator(operator.ne, _comparison("!="))
 
 def _llvm_function(name: str) -> Callable[..., Any]:
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.{name}.v{args[0].type.count}f32", args[0].type, list(args))
+        return llvm_call(builder, f"llvm.{name}.v{args[0].type.count}f32", args[0].type, list(args))
 
     return generate
 
@@ -205,7 +236,9 @@ def _libm_function(name: str) -> Callable[..., Any]:
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
         result = args[0]
         for lane in map(_INT32, range(result.type.count)):
-            value = _call(builder, name, _FLOAT, [builder.extract_element(a, lane) for a in args])
+            value = llvm_call(
+                builder, name, _FLOAT, [builder.extract_element(a, lane) for a in args]
+            )
             result = builder.insert_element(result, value, lane)
         return result
 
@@ -247,6 +280,23 @@ copysign = _binary(_llvm_function("copysign"))
 atan2 = _binary(_libm_function("atan2f"))
 power = _binary(_libm_function("powf"))
 fmod = _binary(_libm_function("fmodf"))
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Return the function that folds a vector's lanes into one number, half on half."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        (vector,), lanes = args, range(args[0].type.count)
+        for power in reversed(range(len(lanes).bit_length() - 1)):
+            others = ir.VectorType(_INT32, len(lanes))([lane ^ (1 << power) for lane in lanes])
+            vector = combine(builder, vector, builder.shuffle_vector(vector, vector, others))
+        return builder.extract_element(vector, _INT32(0))
+
+    return intrinsic(lambda _, x: (types.float32(x), generate))
+
+
+total = _reduction(ir.IRBuilder.fadd)
+largest = _reduction(lambda builder, x, y: builder.select(_compare(builder, "<", x, y), y, x))
 
 
 @intrinsic
@@ -291,13 +341,6 @@ def count_bits(_: Any, bits: Any) -> Typed:
 
 
 @intrinsic
-def lowest_bit(_: Any, bits: Any) -> Typed:
-    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(
-        args[0], ir.IntType(1)(1)
-    )
-
-
-@intrinsic
 def swap_float_mode(_: Any, mode: Any) -> Typed:
     """Set this thread's x86 MXCSR register and return its old value; nothing on other CPUs."""
 
@@ -306,10 +349,10 @@ def swap_float_mode(_: Any, mode: Any) -> Typed:
             return args[0]
         word = cgutils.alloca_once(builder, _INT32)
         address = builder.bitcast(word, cgutils.voidptr_t)
-        _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [address])
+        llvm_call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [address])
         previous = builder.load(word)
         builder.store(args[0], word)
-        _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [address])
+        llvm_call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [address])
         return previous
 
     return types.int32(types.int32), generate

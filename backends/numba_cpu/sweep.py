@@ -1,54 +1,93 @@
 """Builds one plan for the forward and backward passes of all layers of a stack."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import neurobench_temporal as ntb
-from neurobench_temporal.compiler import Product
+from neurobench_temporal.compiler import Product, planned_program
 
-from . import commands
+from ..kernel_arguments import signal_stride
+from . import commands, readout
 from .frames import BoundLayer, Frame
 from .plan import Allocator, Command, Offset, Section, execute, share_count
 from .products import DENSE_ROWS, DEPTH, padded
+from .step_decoder import DecoderFrame
 
 _CACHED_WEIGHTS = 1 << 16
 _COPIED_AT_ONCE = 1 << 17
+
+
+def bind_stack(stack: ntb.Stack) -> list[BoundLayer]:
+    cpu, steps = stack.x.device, len(stack.x)
+    return [BoundLayer(planned_program(call.layer, cpu), call, steps) for call in stack.calls]
+
+
+def differentiable(
+    x: Tensor, layers: Sequence[BoundLayer], decoder: ntb.StepDecoder | None = None
+) -> list[Tensor]:
+    """Return the tensors that may need a gradient, in the order of `Sweep.run`."""
+    return [x, *(tensor for layer in layers for tensor in layer.inputs()), *(decoder or ())]
 
 
 class Sweep:
     """The workspace and the commands for one run over x [T, B, features]."""
 
     def __init__(
-        self, layers: Sequence[BoundLayer], x: Tensor, *, trains: bool, own_totals: int = 0
+        self,
+        layers: Sequence[BoundLayer],
+        x: Tensor,
+        *,
+        trains: bool,
+        own_totals: int = 0,
+        dropped: Mapping[int, ntb.Dropped] = MappingProxyType({}),
+        decoder: ntb.StepDecoder | None = None,
     ) -> None:
         """Lay out the workspace, whose first `own_totals` floats are the caller's accumulators."""
-        self.x = x
+        self.x, self.inputs = x, functools.partial(differentiable, x, layers, decoder)
         self.steps, self.batch = x.shape[:2]
-        # Unless a gradient runs back through time, a window of steps is all that needs keeping.
-        keeps_all = trains and any(layer.program.crosses_time for layer in layers)
-        self.window = self.steps if keeps_all else min(self.steps, DEPTH)
-        self.samples = self._tile_samples(layers)
         self.x_gradient = x.new_empty(x.shape) if trains and x.requires_grad else None
+        self.dropped = {
+            number: (keep.contiguous(), x.new_full((1,), scale))
+            for number, (keep, scale) in dropped.items()
+        }
 
         memory = Allocator()
         memory.take(own_totals)
+        totals = memory if trains else None
         self.frames = [
-            Frame(layer, memory if trains else None, n > 0 or self.x_gradient is not None)
+            Frame(layer, totals, n > 0 or self.x_gradient is not None)
             for n, layer in enumerate(layers)
         ]
+        self.decoder = None if decoder is None else DecoderFrame(decoder, totals)
         self.total_floats = memory.end
+        # Unless a gradient runs back through time, a window of steps is all that needs keeping.
+        parts: list[Any] = [*(layer.program for layer in layers), *filter(None, [self.decoder])]
+        keeps_all = trains and any(part.crosses_time for part in parts)
+        self.window = self.steps if keeps_all else min(self.steps, DEPTH)
+        self.samples = self._tile_samples(layers)
         for n, frame in enumerate(self.frames):
             if n:
                 frame.connect_to(self.frames[n - 1])
             frame.allocate(memory, self.window, self.samples, lasting=True)
+            size = (self.window + 1) * self.samples * padded(frame.size)
+            frame.passed = memory.take(size) if n in dropped else frame.output
+        if self.decoder is not None:
+            self.decoder.allocate(memory, self.window, self.samples)
         # One layer runs at a time, so all use the same memory for what no other kernel reads.
         self.floats = memory.end
         for frame in self.frames:
             scratch = Allocator(memory.end)
             frame.allocate(scratch, self.window, self.samples, lasting=False)
             self.floats = max(self.floats, scratch.end)
+
+    @classmethod
+    def of(cls, stack: ntb.Stack, layers: Sequence[BoundLayer], **options: Any) -> "Sweep":
+        return cls(layers, stack.x, dropped=stack.dropped, decoder=stack.decoder, **options)
 
     def _tile_samples(self, layers: Sequence[BoundLayer]) -> int:
         """Return the samples in a tile: the fewest that keep the matrix products efficient."""
@@ -66,32 +105,47 @@ class Sweep:
             wanted = max(wanted, _COPIED_AT_ONCE // (self.window * padded(widest)))
         if looped:
             # Larger tiles amortise short calls, and weights that do not stay in cache.
-            groups = (
-                4 if sum(looped) > 2 * _CACHED_WEIGHTS else 2 if len(looped) > len(layers) else 1
-            )
+            is_large = sum(looped) > _CACHED_WEIGHTS or len(looped) > len(layers)
+            groups = 4 if sum(looped) > 2 * _CACHED_WEIGHTS else 2 if is_large else 1
             wanted = max(wanted, DENSE_ROWS * groups)
         return min(wanted, -(-self.batch // share_count(self.batch)))
 
-    def output(self, layer: int) -> Offset:
-        frame = self.frames[layer]
-        return frame.buffers[frame.program.output.buffer]
-
-    def output_gradient(self, layer: int) -> Offset:
-        frame = self.frames[layer]
-        return frame.buffers[frame.program.output_gradient]
-
     def forward(self) -> list[Command]:
         first = self.frames[0]
-        reads = first.transfers(commands.read_sequence, first.program.inputs, {"x": self.x})
-        return reads + [command for frame in self.frames for command in frame.forward(self.window)]
+        found = first.transfers(commands.read_sequence, first.program.inputs, {"x": self.x})
+        for number, frame in enumerate(self.frames):
+            found += frame.forward(self.window)
+            found += self._drop(number, frame.passed, frame.output, ahead=1)
+        return found if self.decoder is None else [*found, self.decoder.forward(frame.passed)]
+
+    def _drop(self, layer: int, out: Offset, source: Offset, *, ahead: int) -> list[Command]:
+        if layer not in self.dropped:
+            return []
+        keep, scale = self.dropped[layer]
+        arguments = readout.Dropping(
+            out=out,
+            source=source,
+            ahead=ahead,
+            width=self.frames[layer].size,
+            keep=keep.data_ptr(),
+            flag_count=keep.numel(),
+            step_stride=signal_stride(keep, 0),
+            scale=scale.data_ptr(),
+        )
+        return [(readout.drop, arguments)]
 
     def backward(
         self, sources: Mapping[int, Sequence[Command]], final_gradients: Mapping[str, Tensor | None]
     ) -> list[Command]:
         """Return the backward pass. The commands `sources[n]` give layer n its output gradient."""
         found: list[Command] = []
+        if self.decoder is not None:
+            last = self.frames[-1]
+            found.append(self.decoder.backward(last.passed, last.output_gradient))
         for number, frame in reversed(list(enumerate(self.frames))):
-            found += [*sources.get(number, ()), *frame.backward(self.steps, final_gradients)]
+            found += sources.get(number, ())
+            found += self._drop(number, frame.output_gradient, frame.output_gradient, ahead=0)
+            found += frame.backward(self.steps, final_gradients)
         if self.x_gradient is not None:
             first = self.frames[0]
             buffers = first.program.input_gradients
@@ -102,12 +156,11 @@ class Sweep:
         return self.x.new_zeros(self.batch, padded(self.frames[pool.layer].size))
 
     def pool(self, pool: ntb.Pool, pooled: Tensor) -> Command:
-        return commands.pool, _pooling(self.output(pool.layer), pool, pooled, adds=True)
+        return commands.pool, _pooling(self.frames[pool.layer].passed, pool, pooled, adds=True)
 
     def pool_gradient(self, pool: ntb.Pool, gradient: Tensor, *, adds: bool) -> Command:
-        return commands.pool_gradient, _pooling(
-            self.output_gradient(pool.layer), pool, gradient, adds=adds
-        )
+        buffer = self.frames[pool.layer].output_gradient
+        return commands.pool_gradient, _pooling(buffer, pool, gradient, adds=adds)
 
     def count(self, lengths: Tensor | None) -> tuple[list[Command], Tensor]:
         """Return commands that tally the input and each layer's output, into [layers + 1, B, 3]."""
@@ -131,12 +184,30 @@ class Sweep:
         return Section(start, self.steps, self.window, steps)
 
     def run(self, *sections: Section) -> list[Tensor | None]:
-        """Run the sections. If training, return the gradients of x and of each layer's inputs."""
+        """Run the sections. If training, return the gradients of `self.inputs()`."""
         with execute(sections, self.batch, self.samples, self.floats, self.total_floats) as shares:
             self.totals = totals = shares.sum(0)
         if not self.frames[0].trains:
             return []
-        return [self.x_gradient, *(g for frame in self.frames for g in frame.gradients(totals))]
+        parts: list[Any] = [*self.frames, *filter(None, [self.decoder])]
+        return [self.x_gradient, *(g for part in parts for g in part.gradients(totals))]
+
+
+class Counter:
+    """Tallies spikes in the kernels, if any layer is recording."""
+
+    def __init__(self, stack: ntb.Stack, sweep: Sweep) -> None:
+        self.activities = [call.layer.activity for call in stack.calls]
+        self.commands: list[Command] = []
+        if any(self.activities):
+            self.lengths = None if stack.lengths is None else stack.lengths.long().contiguous()
+            self.commands, self.tallies = sweep.count(self.lengths)
+
+    def record(self) -> None:
+        for number, activity in enumerate(self.activities):
+            if activity is not None:
+                activity.input.add(*self.tallies[number].sum(0).tolist())
+                activity.output.add(*self.tallies[number + 1].sum(0).tolist())
 
 
 def _pooling(buffer: Offset, pool: ntb.Pool, pooled: Tensor, *, adds: bool) -> commands.Pooling:

@@ -63,6 +63,13 @@ def normed_direction(module: Any) -> nn.Parameter | None:
     return chain.original1 if is_normed and chain[0].dim == 0 else None
 
 
+def run_backward(tensors: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward`, without its checks, which cost as much as a small graph."""
+    torch.autograd.graph._engine_run_backward(
+        tensors, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def tensor_version(tensor: Tensor) -> int:
     """A counter that operations in place raise."""
     return 0 if tensor.is_inference() else tensor._version

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import Incompatible
+from ..base.errors import Incompatible, UserError
 from ..base.snapshot import undoing
 from ..contracts.shortcuts import lapse
 from ..energy import estimate_energy
@@ -69,7 +69,7 @@ def backends_agree_with_the_plain_loop(subject: Subject) -> str:
 
 
 def every_plan_agrees_with_the_plain_one(subject: Subject) -> str:
-    count = 0
+    count, refusals = 0, list[str]()
     for task, settings in _STEP_KINDS:
         try:
             trainer = subject.trainer(task, **settings)
@@ -80,10 +80,14 @@ def every_plan_agrees_with_the_plain_one(subject: Subject) -> str:
             batch = batch._replace(lengths=len(batch.inputs) - torch.arange(len(batch.targets)))
         if _is_random(network, batch.inputs):  # Each chunk would draw numbers of its own.
             network.switched_off |= {TIME_CHUNKS}
-        fault, plans = plan_fault(network, batch, trainer.rule)
+        try:
+            fault, plans = plan_fault(network, batch, trainer.rule)
+        except UserError as refusal:  # Such as that of a rule which is for one kind of task.
+            refusals.append(str(refusal))
+            continue
         require(not fault, f"{fault}.")
         count += plans
-    return f"{count} plans"
+    return "; refused: ".join([f"{count} plans", *dict.fromkeys(refusals)])
 
 
 def _form(layer: SpikingLayer) -> str:

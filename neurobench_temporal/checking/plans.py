@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..base.devices import isolated
-from ..base.errors import UserError
 from ..contracts.rule import LearningRule
 from ..data.batches import Batch
 from ..layers.agreement import coarse, coarsen_weights, difference, lasting_difference, on_copies
@@ -26,10 +25,7 @@ def plan_fault(network: Network, batch: Batch, rule: LearningRule) -> tuple[str 
     """How some plan differs from the plain one in loss, gradients or logits; and the plan count."""
     found = dict(_distinct_plans(network, batch, rule))
     plain = (plain_loop().name, network.switched_off.union(*(taken for _, taken in found.values())))
-    try:
-        _outcome(network, batch, rule, plain)
-    except UserError:  # A method may refuse a kind of task, which then has no plan to compare.
-        return None, 0
+    _outcome(network, batch, rule, plain)  # A method's refusal of this kind of task shows here.
     for label, (choices, _) in found.items():
 
         def compare(choices: Choices = choices) -> str | None:
@@ -87,4 +83,4 @@ def _outcome(
         for name, parameter in network.named_parameters():
             found[f"grad.{name}"] = 0 * parameter if parameter.grad is None else parameter.grad
         with torch.no_grad():
-            return found | {"the prediction": network.eval().predict(batch)[0]}
+            return found | {"the prediction": network.eval().predict(batch, carries=False)[0]}

@@ -5,9 +5,9 @@
 passes of a time loop.
 """
 
-from ..base.torch_private import is_transformed, layer_tensors
+from ..base.torch_private import is_transformed, layer_tensors, run_backward
 from ..layers.placement import placed
-from .cache import compile_layer, kernel_refusal
+from .cache import compile_layer, kernel_refusal, planned_program
 from .calls import kernel_call, with_history
 from .first_order import first_order_only
 from .ir import Field, Node, Op, Unsupported, join_branches
@@ -38,5 +38,7 @@ __all__ = [
     "kernel_refusal",
     "layer_tensors",
     "placed",
+    "planned_program",
+    "run_backward",
     "with_history",
 ]

@@ -89,6 +89,8 @@ def _pure_step(
     kept = layer.programs.setdefault((layer.input_place, device, dtype), [])
     step = next((step for step in kept if not step.snapshot.changed()), None)
     if step is not None and (batch is None or batch in step.batches or not step.reads.shapes):
+        if step is not kept[0]:
+            kept.insert(0, kept.pop(kept.index(step)))
         return step
     # An impure step changes values as it runs, so its verdict is kept by the layer's switches.
     modules = list(unplaced(layer).modules())
@@ -100,7 +102,7 @@ def _pure_step(
         if step is None:
             with torch.inference_mode(False):
                 step = _observed(layer, torch.empty(0, device=device, dtype=dtype), batch)
-            kept[:] = [step, *kept[: _KEPT_PER_LAYER - 1]]
+        kept[:] = [step, *(other for other in kept if other is not step)][:_KEPT_PER_LAYER]
         step.require_batch(batch or TRACE_BATCH)
     except Impure as error:
         layer.programs[impure] = str(error)
@@ -133,6 +135,11 @@ def compile_layer(layer: SpikingLayer, device: torch.device) -> Program:
     The step is traced again when any value that it reads has changed.
     """
     return _program(_pure_step(layer, device, torch.float32))
+
+
+def planned_program(layer: SpikingLayer, device: torch.device) -> Program:
+    """Return the program that `kernel_refusal` has just accepted, without checking it again."""
+    return _program(layer.programs[layer.input_place, device, torch.float32][0])
 
 
 def has_drawn(layer: SpikingLayer) -> bool:

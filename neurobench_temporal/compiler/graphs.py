@@ -1,7 +1,7 @@
 """Helpers for the operations of a traced `torch.fx` graph."""
 
 import operator
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,23 @@ def evaluate(operation: fx.Node, values: dict[fx.Node, Any]) -> Any:
         return operator.attrgetter(str(operation.target))(operation.graph.owning_module)
     args, kwargs = fx.node.map_arg((operation.args, operation.kwargs), values.__getitem__)
     return operation.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def as_function(
+    root: fx.GraphModule,
+    inputs: Iterable[fx.Node],
+    operations: Iterable[fx.Node],
+    outputs: Iterable[fx.Node],
+) -> Callable[..., Sequence[Any]]:
+    """Return a part of the graph as Python code, which runs faster than `evaluate` does."""
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(inputs)}
+    for operation in operations:
+        if operation not in copies:
+            copies[operation] = graph.node_copy(operation, copies.__getitem__)
+            copies[operation].meta = {}
+    graph.output([copies[node] for node in outputs])
+    return fx.GraphModule(root, graph).forward
 
 
 def ancestors(roots: Iterable[fx.Node], ends: Container[fx.Node] = ()) -> set[fx.Node]:

@@ -134,8 +134,11 @@ class Architecture(Component, nn.Module, ABC):
         """The last step [B, out_features] of `forward` on unpadded x, if that takes less work."""
         return self(x, None, None)[0][-1]
 
-    def chain(self) -> Sequence[SpikingLayer] | None:
-        """The layers, if `forward` only runs them in turn. A backend may then fuse them all."""
+    def chain(self) -> Sequence[nn.Module] | None:
+        """The layers, if `forward` only runs them in turn. A backend may then fuse them all.
+
+        An `ntb.Dropout` or `ntb.LockedDropout` may follow a layer.
+        """
         return None
 
     def kept_floats(self, steps: int) -> int:

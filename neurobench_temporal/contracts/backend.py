@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
@@ -38,14 +38,35 @@ class Pool:
     """[T, B]"""
 
 
+class Dropped(NamedTuple):
+    """One draw of dropout: the values under `keep` are multiplied by `scale`, and the rest by 0."""
+
+    keep: Tensor
+    """Booleans [T or 1, B, N]"""
+    scale: float
+
+
+class StepDecoder(NamedTuple):
+    """Logits at every step: y[t] = decay · y[t−1] + (1 − decay) · (s[t] @ weight.T + bias)."""
+
+    weight: Tensor
+    bias: Tensor
+    decay: Tensor
+    """[classes]"""
+
+
 @dataclass(frozen=True)
 class Stack:
-    """Layers in a row on the input x [T, B, features], of which only `pools` are wanted."""
+    """Layers in a row on x [T, B, features], of which only `pools` and `decoder` are wanted."""
 
     calls: Sequence[LayerCall]
     x: Tensor
     lengths: Tensor | None
     pools: Sequence[Pool]
+    dropped: Mapping[int, Dropped] = field(default_factory=dict)
+    """The dropout after the layers with these numbers. Pools and the decoder come after it."""
+    decoder: StepDecoder | None = None
+    """It reads the last layer."""
 
 
 @dataclass(frozen=True)
@@ -108,19 +129,20 @@ class Backend(Component, ABC):
 class StackBackend(Backend):
     """A backend that can also take each sample through all layers, storing nothing per batch.
 
-    `pool_stack` and `train_stack` add to the `activity` of each layer that has one.
+    Running a `Stack` adds to the `activity` of each layer that has one.
     """
 
     @abstractmethod
     def pool_stack(self, stack: Stack) -> Sequence[Tensor]:
-        """Return each pool [B, N], differentiable."""
+        """Return each pool [B, N], and then any decoder's logits [T, B, C], differentiable."""
 
     @abstractmethod
-    def train_stack(self, stack: Stack, head: CrossEntropyHead) -> Tensor:
-        """Back-propagate the loss of the only pool into `.grad`, and return that pool, detached.
+    def backward_pooled(self, stack: Stack, head: CrossEntropyHead) -> Tensor:
+        """Back-propagate the loss of the only pool into `.grad`, and return that loss."""
 
-        The gradient of the head's own weight and bias is left to the caller.
-        """
+    @abstractmethod
+    def backward_steps(self, stack: Stack, targets: Tensor, label_smoothing: float) -> Tensor:
+        """The same for the mean cross-entropy of the decoder's logits, with targets [T, B]."""
 
     def stack_covariance(self, calls: Sequence[LayerCall], x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and covariance of the last layer's output over steps and samples."""
@@ -129,5 +151,5 @@ class StackBackend(Backend):
         return mean_and_covariance(x)
 
     def stack_bytes(self, layers: Sequence[SpikingLayer], steps: int, batch: int) -> int:
-        """A lower bound on the memory that `train_stack` takes."""
+        """A lower bound on the memory that training a stack takes."""
         return sum(self.activation_bytes(layer, steps, 1) for layer in layers)

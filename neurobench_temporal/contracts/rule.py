@@ -46,9 +46,15 @@ class LearningRule(Component, nn.Module):
 
         `update()` applies the gradients that have accumulated, then clears them.
         """
-        loss, state = network.backward(batch, state)
+        carries = network.task.continuous or self.owns_step()
+        loss, state = network.backward(batch, state, carries=carries)
         update()
         return loss, state
+
+    @classmethod
+    def owns_step(cls) -> bool:
+        """Whether `train_step` is a plugin's own, of which the core can assume nothing."""
+        return cls.train_step not in (LearningRule.train_step, OnlineRule.train_step)
 
 
 class OnlineRule(LearningRule):
@@ -67,7 +73,8 @@ class OnlineRule(LearningRule):
     def train_step(
         self, network: Network, batch: Batch, state: Any, update: Callable[[], None]
     ) -> tuple[Tensor, Any]:
-        loss, state = network.backward(batch, state, self, update)
+        carries = network.task.continuous or self.owns_step()
+        loss, state = network.backward(batch, state, self, update, carries=carries)
         if not self.update_every_step:
             update()
         return loss, state

@@ -6,17 +6,30 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..base.draws import once_per_sequence
+from ..contracts.backend import Dropped
+
+_LEVELS = 1 << 16
 
 
 class Dropout(nn.Dropout):
     """An `nn.Dropout` whose mask NumPy draws on the CPU, which is faster, from PyTorch's seed."""
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it passes its input on unchanged."""
+        return not (self.training and self.p)
+
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and 0 < self.p < 1 and input.is_cpu):
+        if self.is_idle or not input.is_cpu:
             return super().forward(input)
-        generator = np.random.default_rng(int(torch.randint(2**62, ())))
-        draws = torch.from_numpy(generator.random(input.shape, np.float32))
-        return input * draws.ge_(self.p).div_(1 - self.p)
+        keep, scale = self.draw(input)
+        return input * keep.to(input.dtype).mul_(scale)
+
+    def draw(self, like: Tensor) -> Dropped:
+        """Draw the mask for an input of this shape on the CPU."""
+        bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-like.numel() // 4))
+        keep = bits.view(np.uint16)[: like.numel()] >= round(self.p * _LEVELS)
+        return Dropped(torch.from_numpy(keep).view(like.shape), 1 / (1 - self.p or 1))
 
 
 class LockedDropout(nn.Module):
@@ -26,9 +39,19 @@ class LockedDropout(nn.Module):
         super().__init__()
         self.share = share
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it passes its input on unchanged."""
+        return not (self.training and self.share)
+
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.share):
-            return x
-        return x * once_per_sequence(
+        return x if self.is_idle else x * self._factors(x)
+
+    def draw(self, like: Tensor) -> Dropped:
+        """Draw the mask for an input of this shape."""
+        return Dropped(self._factors(like)[None] != 0, 1 / (1 - self.share or 1))
+
+    def _factors(self, x: Tensor) -> Tensor:
+        return once_per_sequence(
             self, lambda: functional.dropout(x.new_ones(x.shape[1:]), self.share)
         )

@@ -100,7 +100,7 @@ class Model(nn.Module):
         if not len(x) and latest is not None:  # The encoder waits for more input.
             return latest.expand(len(inputs), -1, -1), state._replace(encoding=encoding)
         features, body = self.features(x, body, lengths)
-        if not (self.task.per_step or self.pooling_refusal()):
+        if not self.decodes_each_step:
             weights = self.time_weights(features, lengths)
             if is_dense(self.decoder):
                 logits = self.decode(pool(features, weights), weights)
@@ -108,12 +108,11 @@ class Model(nn.Module):
                 logits = pool(self.decoder(features), weights)
             return logits, NetworkState(body, None, encoding)
         logits = self.decode_steps(features).to(features.dtype)
-        if not self.task.per_step:
-            logits, _ = self.filter_steps(logits, None, lengths)
-            pooled = scores(self.readout, logits, lengths, self.readout_skip)
-            each_step = logits if self.readout == "step-loss" else None
-            return pooled, NetworkState(body, None, encoding, None, each_step)
+        filtered = filtered if self.task.per_step else None
         logits, filtered = self.filter_steps(logits, filtered, lengths)
+        if not self.task.per_step:
+            pooled, each_step = self.pool_steps(logits, lengths)
+            return pooled, NetworkState(body, None, encoding, None, each_step)
         if encoding is None:
             return logits, NetworkState(body, filter=filtered)
         # Each input step is answered by the body's latest step, which an earlier call may have run.
@@ -143,6 +142,11 @@ class Model(nn.Module):
         steps_a_sample = (weigh(wanted).sum() / weigh(targets).sum()).nan_to_num()
         return self.task.loss(rows, wanted) * steps_a_sample
 
+    @property
+    def decodes_each_step(self) -> bool:
+        """Whether the logits of every step are needed, and not only those of pooled features."""
+        return self.task.per_step or self.pooling_refusal() is not None
+
     def pooling_refusal(self) -> str | None:
         """Why a sequence's logits are no sum of its steps' under `time_weights`, or None."""
         if self.readout not in LINEAR_READOUTS:
@@ -151,6 +155,11 @@ class Model(nn.Module):
         if found is None or (isinstance(found, FixedFilter) and runs_as(found, Filter)):
             return None
         return f"the filter {found.name} needs the logits of every step"
+
+    def pool_steps(self, logits: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """A sequence's prediction from its filtered logits; and those, if the loss needs them."""
+        pooled = scores(self.readout, logits, lengths, self.readout_skip)
+        return pooled, logits if self.readout == "step-loss" else None
 
     def filter_steps(
         self, logits: Tensor, state: FilterState | None, lengths: Tensor | None
@@ -165,8 +174,10 @@ class Model(nn.Module):
         return {n: m for n, m in self.body.named_modules() if isinstance(m, SpikingLayer)}
 
     def chain(self) -> Sequence[SpikingLayer] | None:
-        """The body's `chain`, unless a subclass has changed what the body computes."""
-        return None if lapse(self.body, "chain") else self.body.chain()
+        """The body's layers, if it now only runs them in turn and no subclass has changed that."""
+        chain = None if lapse(self.body, "chain") else self.body.chain()
+        layers = [part for part in chain or () if isinstance(part, SpikingLayer)]
+        return layers if chain and len(layers) == len(chain) else None
 
     def parameter_count(self) -> int:
         """The number of parameters, without weights that a neuron's mask rules out."""

@@ -9,6 +9,7 @@ from ..data.batches import Batch
 from . import routes
 from .model import Model, NetworkState
 from .plan import StepPlan, chunk_refusal, plan_step
+from .readout import real_steps
 from .streaming import free_run
 
 
@@ -24,12 +25,19 @@ class Network(Model):
         """Whether a sequence is known to give the same result in chunks as whole."""
         return chunk_refusal(self) is None
 
-    def plan(self, batch: Batch, rule: LearningRule | None = None) -> StepPlan:
-        """How this batch would be trained under `rule`, or predicted if there is none."""
-        return plan_step(self, batch, rule)
+    def plan(
+        self, batch: Batch, rule: LearningRule | None = None, *, carries: bool | None = None
+    ) -> StepPlan:
+        """How this batch would be trained under `rule`, or predicted if there is none.
+
+        `carries` is as for `backward`. By default it is what a run passes.
+        """
+        if carries is None:
+            carries = self.task.continuous or (rule is not None and rule.owns_step())
+        return plan_step(self, batch, rule, carries)
 
     def predict(
-        self, batch: Batch, state: NetworkState | None = None
+        self, batch: Batch, state: NetworkState | None = None, *, carries: bool = True
     ) -> tuple[Tensor, Tensor, NetworkState | None]:
         """Return logits [n, classes], their n targets without padding, and the state to carry.
 
@@ -37,8 +45,9 @@ class Network(Model):
         """
         if given := self.task.given_steps():
             logits, state = free_run(self, batch.inputs, state, given)
-            return *routes.real_steps(logits, batch), state
-        return routes.predict(self, self.plan(batch), batch, state)
+            return *real_steps(logits, batch), state
+        plan = self.plan(batch, carries=carries or state is not None)
+        return routes.predict(self, plan, batch, state)
 
     def backward(
         self,
@@ -46,12 +55,17 @@ class Network(Model):
         state: NetworkState | None = None,
         rule: LearningRule | None = None,
         update: Callable[[], None] = lambda: None,
+        *,
+        carries: bool = True,
     ) -> tuple[Tensor, NetworkState | None]:
         """Add the gradient of the loss, with the rate penalty, to `.grad`; return it and the state.
 
         An online `rule` lets the sequence run in chunks, and may call `update` after every step.
+        `carries=False` says that no later call goes on from the final state, so that a per-step
+        task may run as one stack.
         """
-        plan = self.plan(batch, _BACK_PROPAGATION if rule is None else rule)
+        rule = _BACK_PROPAGATION if rule is None else rule
+        plan = self.plan(batch, rule, carries=carries or state is not None)
         return routes.backward(self, plan, batch, state, update)
 
 

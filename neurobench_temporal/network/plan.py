@@ -1,29 +1,33 @@
 """Decides how one step runs. A shortcut is taken only where it gives the plain route's result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from ..base.torch_private import has_hooks
 from ..compiler.cache import has_drawn, impurity
 from ..contracts.backend import StackBackend
 from ..contracts.encoder import Encoder
-from ..contracts.rule import LearningRule, OnlineRule
+from ..contracts.rule import LearningRule
 from ..contracts.shortcuts import lapse, runs_as
 from ..data.batches import Batch
-from ..data.schema import UNLABELLED
 from ..layers.backend_choice import LayerPlan, plan_layer
+from ..layers.dropout import Dropout, LockedDropout
 from ..layers.layer import SpikingLayer
 from ..layers.placement import placed
 from ..layers.synapses import is_dense
+from .filters import Filter
 from .folding import fold_refusal
 from .model import Model
 
 STACK, LAST_STEP, TIME_CHUNKS = "stack", "last step", "time chunks"
 FUSED_LOSS, LOSS_CHUNKS, REPLAY = "fused loss", "loss chunks", "graph replay"
+_MOST_STACKED_CLASSES = 1024
+_DROPOUTS = (Dropout, LockedDropout)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class StepPlan:
     taken: tuple[str, ...]
     declined: Mapping[str, str]
     """The reason for each shortcut that is not taken."""
+    chain: Sequence[nn.Module]
+    """The layers of a stack, and the dropout after them."""
 
     def describe(self) -> dict[str, Any]:
         """The plan as `result.json` has it."""
@@ -60,13 +66,15 @@ class StepPlan:
         }
 
 
-def plan_step(model: Model, batch: Batch, rule: LearningRule | None) -> StepPlan:
+def plan_step(model: Model, batch: Batch, rule: LearningRule | None, carries: bool) -> StepPlan:
     """The plan for training on this batch under `rule`, or without one for predicting it.
+
+    `carries` says that a state comes in, or that the final one is needed.
 
     It is made anew for every step, since hooks and attributes may change at any time. What is
     costly, tracing a layer and trying its kernel, is cached.
     """
-    facts = _Facts(model, model.outline(batch), rule)
+    facts = _Facts(model, model.outline(batch), rule, carries)
     taken: list[str] = []
     declined: dict[str, str] = {}
 
@@ -93,7 +101,8 @@ def plan_step(model: Model, batch: Batch, rule: LearningRule | None) -> StepPlan
         loss = "chunks"
     replayable = takes(REPLAY, facts.replay_refusal)
     layers = facts.stacked if body == STACK else facts.layers
-    return StepPlan(layers, body, time, loss, replayable, tuple(taken), declined)
+    chain = facts.chain if body == STACK else ()
+    return StepPlan(layers, body, time, loss, replayable, tuple(taken), declined, chain)
 
 
 def chunk_refusal(model: Model) -> str | None:
@@ -150,12 +159,16 @@ def _hook(model: Model) -> str | None:
 class _Facts:
     """Each method says why a shortcut does not hold for this step, or returns None."""
 
-    def __init__(self, model: Model, batch: Batch, rule: LearningRule | None) -> None:
+    def __init__(
+        self, model: Model, batch: Batch, rule: LearningRule | None, carries: bool
+    ) -> None:
+        self.carries = carries
         self.model, self.batch, self.rule, self.task = model, batch, rule, model.task
         self.like = model.decoder.weight.new_empty(()).expand(*batch.inputs.shape[:2], 1)
         self.modules = model.spiking_layers()
         self.layers = {name: plan_layer(layer, self.like) for name, layer in self.modules.items()}
         self.stacked: dict[str, LayerPlan] = {}
+        self.chain: Sequence[nn.Module] = ()
 
     @cached_property
     def skipped_code(self) -> str | None:
@@ -174,14 +187,17 @@ class _Facts:
 
     def stack_refusal(self) -> str | None:
         body, names = self.model.body, {layer: name for name, layer in self.modules.items()}
-        if self.task.per_step:
-            return "the task has a target at every step"
-        if reason := lapse(body, "chain") or self.skipped_code or self.model.pooling_refusal():
+        if reason := lapse(body, "chain") or self.step_decoder_refusal() or self.skipped_code:
             return reason
-        if not (chain := body.chain()):
-            return f"{body.name} is no plain chain of spiking layers, or has dropout between them"
+        self.chain = body.chain() or ()
+        chain: list[Any] = [part for part in self.chain if not runs_as(part, *_DROPOUTS)]
+        if not chain or self.chain[0] is not chain[0]:
+            return f"{body.name} is no plain chain of spiking layers"
         if len(set(chain)) < len(chain) or not all(runs_as(a, SpikingLayer) for a in chain):
-            return "a layer of the chain is repeated, or has a forward of its own"
+            return "a part of the chain is repeated, is no layer, or has a forward of its own"
+        drops = len(chain) < len(self.chain)
+        if drops and self.needs_rates:
+            return "firing rates are those before dropout"
         plans = {names[layer]: self.layers[names[layer]] for layer in chain}
         backend = plans[names[chain[0]]].backend
         for name, plan in plans.items():
@@ -191,11 +207,28 @@ class _Facts:
             if has_drawn(layer):
                 return f"{name} draws random numbers, which a stack would draw in another order"
             if not plan.layer.fuses_input:
+                if drops:
+                    return f"{name}: its input synapses are outside the loop, and there is dropout"
                 plan = plan._replace(layer=placed(layer, "folded"))
                 reason = fold_refusal(layer, chain, self.batch)
                 if reason := reason or backend.refusal(plan.layer, self.like):
                     return f"{name}: {reason}"
             self.stacked[name] = plan
+        return None
+
+    def step_decoder_refusal(self) -> str | None:
+        """Why a stack cannot give the logits of every step, if those are needed."""
+        model = self.model
+        if not model.decodes_each_step:
+            return None
+        if self.task.per_step and self.carries:
+            return "the state is carried from one batch to the next"
+        if self.task.per_step and isinstance(model.encoder, Encoder):
+            return "the targets follow the steps of the encoder's input"
+        if model.body.has_readout or not is_dense(model.decoder) or model.precision != "float32":
+            return "every step is decoded, and not by plain float32 weights"
+        if model.decoder.out_features > _MOST_STACKED_CLASSES:
+            return f"every step has over {_MOST_STACKED_CLASSES:,} logits"
         return None
 
     def last_step_refusal(self) -> str | None:
@@ -204,7 +237,7 @@ class _Facts:
             return "more than the last step counts"
         if self.batch.lengths is not None:
             return "the samples have lengths of their own"
-        if model.rate_penalty or any(a.activity is not None for a in self.modules.values()):
+        if self.needs_rates:
             return "firing rates need every step"
         return lapse(model.body, "last_output") or self.skipped_code
 
@@ -223,8 +256,12 @@ class _Facts:
     def fused_loss_refusal(self) -> str | None:
         if self.model.rate_penalty:
             return "the loss has a rate penalty"
-        reason = self.own_loss or self.unusual_logits
-        return reason or ("some targets are ignored" if UNLABELLED in self.batch.targets else None)
+        found = self.model.readout_filter
+        if not self.task.per_step:
+            return self.model.pooling_refusal() or self.own_loss or self.unusual_logits
+        if found is not None and not runs_as(found, Filter):
+            return f"the filter {found.name} runs outside the stack"
+        return self.own_loss or self.unusual_logits
 
     def loss_chunks_refusal(self) -> str | None:
         if isinstance(self.model.encoder, Encoder):
@@ -236,8 +273,7 @@ class _Facts:
             return "it needs an NVIDIA GPU"
         if self.batch.lengths is not None:
             return "the samples have lengths of their own"
-        known = (LearningRule.train_step, OnlineRule.train_step)
-        if self.rule is not None and type(self.rule).train_step not in known:
+        if self.rule is not None and self.rule.owns_step():
             return f"{self.rule.name} has a training step of its own"
         for name, plan in self.layers.items():
             if not plan.backend.replayable:
@@ -247,6 +283,11 @@ class _Facts:
         return _hook(self.model)
 
     @property
+    def needs_rates(self) -> bool:
+        is_counted = any(layer.activity is not None for layer in self.modules.values())
+        return is_counted or bool(self.model.rate_penalty)
+
+    @property
     def own_loss(self) -> str | None:
         return f"{self.task.name} has a loss of its own" if self.task.defines("loss") else None
 
@@ -254,7 +295,9 @@ class _Facts:
     def unusual_logits(self) -> str | None:
         if not self.task.target_objective.is_cross_entropy:
             return "the loss is not plain cross-entropy"
-        if self.batch.targets.dtype != torch.int64:
+        if (targets := self.batch.targets).dtype != torch.int64 or (
+            targets.dim() != 1 + self.task.per_step
+        ):
             return "the targets are not class indices"
         return "the body has a readout of its own" if self.model.body.has_readout else None
 

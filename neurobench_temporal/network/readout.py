@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..contracts.architecture import Readout
+from ..data.batches import Batch, padding_mask
 
 LINEAR_READOUTS = ("last", "mean", "sum")
 """The pools that are a weighted sum of the steps, and have the task's loss on that sum."""
@@ -50,6 +51,13 @@ def pool(sequence: Tensor, weights: Tensor) -> Tensor:
     if weights.stride(1) == 0:  # The same for all samples: one product, and no transposed copy.
         return (weights[:, 0] @ sequence.flatten(1)).view(sequence.shape[1:])
     return torch.einsum("tb,tbn->bn", weights, sequence)
+
+
+def real_steps(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Logits [T, B, classes] and their targets, with steps and samples joined and no padding."""
+    if (mask := padding_mask(batch.lengths, len(logits))) is not None:
+        return logits[mask], batch.targets[mask]
+    return logits.flatten(0, 1), batch.targets.flatten(0, 1)
 
 
 def counted_steps(y: Tensor, lengths: Tensor | None, skip: int) -> Tensor:

@@ -10,25 +10,17 @@ from ..base.devices import forked_random
 from ..base.draws import one_sequence
 from ..base.precision import dense_products
 from ..base.snapshot import undoing
-from ..contracts.backend import CrossEntropyHead, Pool, Stack
 from ..contracts.state import detached
 from ..data.batches import Batch, padding_mask
 from ..data.schema import UNLABELLED
-from .folding import with_scales
+from . import stacks
 from .model import Model, NetworkState
 from .plan import LAST_STEP, STACK, StepPlan
-from .readout import pool
+from .readout import pool, real_steps
 from .step_loss import loss_and_gradient
 
 Carried = NetworkState | None
 _LONGER_CHUNKS_ON_A_GPU = 5
-
-
-def real_steps(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Logits [T, B, classes] and their targets, with steps and samples joined and no padding."""
-    if (mask := padding_mask(batch.lengths, len(logits))) is not None:
-        return logits[mask], batch.targets[mask]
-    return logits.flatten(0, 1), batch.targets.flatten(0, 1)
 
 
 def inference_chunk(model: Model) -> int:
@@ -40,6 +32,9 @@ def predict(
     model: Model, plan: StepPlan, batch: Batch, state: Carried
 ) -> tuple[Tensor, Tensor, Carried]:
     """Logits [n, classes], their n targets without padding, and any state that is needed later."""
+    if plan.body == STACK:
+        logits, targets, state, _ = stacks.predict(model, plan, batch, None)
+        return logits, targets, state
     if model.task.per_step:
         logits, state = model(batch.inputs, state, batch.lengths)
         return *real_steps(logits, batch), state
@@ -48,10 +43,7 @@ def predict(
         return logits, batch.targets, state if model.readout == "step-loss" else None
     batch = model.encoded(batch)
     weights = model.time_weights(batch.inputs, batch.lengths)
-    if plan.body == STACK:
-        backend, stack = _stack(model, plan, batch, weights, None)
-        (pooled,) = backend.pool_stack(stack)
-    elif plan.body == LAST_STEP:
+    if plan.body == LAST_STEP:
         x = model.embed(batch.inputs)
         with dense_products(model.precision, x.device):
             pooled = model.body.last_output(x).to(model.decoder.weight.dtype)
@@ -70,44 +62,17 @@ def backward(
         return _pooled_in_chunks(model, batch), None
     if plan.loss == "chunks":
         return _loss_in_chunks(model, batch, state)
+    if plan.loss == "fused":
+        return stacks.backward(model, plan, batch), None
     if plan.body == STACK:
-        loss = _stack_loss(model, plan, batch)
+        weights = model.rate_weights(batch)
+        logits, targets, state, penalties = stacks.predict(model, plan, batch, weights)
     else:
         with model.penalties(model.rate_weights(batch)) as penalties:
             logits, targets, state = predict(model, plan, batch, state)
-        loss = sum(penalties, model.loss(logits, targets, state, batch.lengths))
-        state = state if model.task.per_step else None
+    loss = sum(penalties, model.loss(logits, targets, state, batch.lengths))
     loss.backward()
-    return loss.detach(), state
-
-
-def _stack(
-    model: Model, plan: StepPlan, batch: Batch, weights: Tensor, rate_weights: Tensor | None
-) -> tuple[Any, Stack]:
-    """The backend, and the stack with the last layer's pool first and then each layer's rate."""
-    x, layers = model.embed(batch.inputs), list(plan.layers.values())
-    layers[0].layer.check_input(x)
-    for layer in layers:
-        layer.announce()
-    backend: Any = layers[0].backend
-    calls = with_scales([a.layer.plan(len(x), x.shape[1], None, x) for a in layers], x, backend)
-    rates = [] if rate_weights is None else [Pool(n, rate_weights) for n in range(len(calls))]
-    return backend, Stack(calls, x, batch.lengths, [Pool(len(calls) - 1, weights), *rates])
-
-
-def _stack_loss(model: Model, plan: StepPlan, batch: Batch) -> Tensor:
-    rate_weights, batch = model.rate_weights(batch), model.encoded(batch)
-    weights = model.time_weights(batch.inputs, batch.lengths)
-    backend, stack = _stack(model, plan, batch, weights, rate_weights)
-    rates: list[Tensor] = []
-    if plan.loss == "fused":  # The backend back-propagates through all but the decoder.
-        bias, smoothing = model.pooled_bias(weights).detach(), model.task.label_smoothing
-        head = CrossEntropyHead(model.decoder.weight, bias, batch.targets, smoothing)
-        pooled = backend.train_stack(stack, head)
-    else:
-        pooled, *rates = backend.pool_stack(stack)
-    loss = model.task.loss(model.decode(pooled, weights), batch.targets)
-    return sum((rate.mean(-1).sum() for rate in rates), loss)
+    return loss.detach(), state if model.task.per_step else None
 
 
 def _loss_in_chunks(model: Model, batch: Batch, state: Carried) -> tuple[Tensor, NetworkState]:

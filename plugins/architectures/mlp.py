@@ -44,17 +44,14 @@ class MLP(ntb.Architecture):
             final.append(layer_state)
         return x, final
 
-    def chain(self) -> list[Any] | None:
-        if self.step_dropout and not _is_idle(self.output_dropout):
-            return None
-        idle = (
-            type(d) is ntb.LockedDropout and not (d.training and d.share) for d in self.dropouts
-        )
-        return list(self.layers) if all(idle) else None
+    def chain(self) -> list[nn.Module]:
+        after = [self.output_dropout] if self.step_dropout else []
+        pairs = zip(self.dropouts, self.layers, strict=True)
+        return [part for pair in pairs for part in (*pair, *after) if not _is_idle(part)]
 
 
-def _is_idle(dropout: nn.Module) -> bool:
-    return type(dropout) is ntb.Dropout and not dropout.training
+def _is_idle(module: Any) -> bool:
+    return type(module) in (ntb.Dropout, ntb.LockedDropout) and module.is_idle
 
 
 @ntb.hookimpl

@@ -121,12 +121,10 @@ def test_every_plan_gives_the_plain_result_or_declines(task, keys, reason):
     rule, targets = network.body.layers[0].rule, torch.randint(8, (24, 6))
     batch = ntb.Batch(coarse(torch.rand(24, 6, 2)), targets if task is EachStep else targets[0])
     plan = network.plan(batch, rule)
-    if reason:
-        assert not plan.taken
-        assert plan.declined["time chunks"].startswith(reason)
-    else:
-        assert plan.taken == ("stack", "fused loss")
+    assert (plan.body, plan.loss == "fused") == ("stack", reason is None or task is EachStep)
     assert plan_fault(network, batch, rule)[0] is None
+    network.switched_off = frozenset(["stack"])
+    assert reason is None or network.plan(batch, rule).declined["time chunks"].startswith(reason)
 
 
 @each_filter

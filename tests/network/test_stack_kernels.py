@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from bodies import EachStep, network_for
 from strangers import STRANGERS
 from twins import assert_network_twins, assert_same, coarse, network_outcome, tiny_trainer
 
 import neurobench_temporal as ntb
+from neurobench_temporal.checking.plans import plan_fault
 from neurobench_temporal.layers.activity import recording
 from ntb_tasks.binary_adding import BinaryAdding
 
@@ -60,7 +62,40 @@ def test_padding_changes_neither_gradients_nor_rates(backend):
     assert found[0][1][1].output.nonzero > 0
 
 
+STEPWISE = [
+    (EachStep, {}, "fused"),
+    (EachStep, {"readout_decay": 0.75, "step_dropout": 0.5, "recurrent": True}, "fused"),
+    (EachStep, {"readout_filter": "learned-tau", "readout_bias": "none"}, "fused"),
+    (EachStep, {"readout_filter": "double", "rate_penalty": 0.5}, "task"),
+    ("binary-adding", {"dropout": 0.5, "step_dropout": 0.5, "readout": "mean"}, "fused"),
+    ("binary-adding", {"readout": "step-loss", "readout_decay": 0.5, "dropout": 0.5}, "task"),
+    ("binary-adding", {"readout": "max", "readout_filter": "learned-tau"}, "task"),
+]
+
+
+@pytest.mark.parametrize("number", range(len(STEPWISE)))
+def test_logits_at_every_step_and_dropout_stay_in_the_stack(number):
+    task, settings, loss = STEPWISE[number]
+    classes, steps = (3, 19)[number % 2], (70, 9)[number > 1]
+    network = network_for([], task, (2, classes, steps), hidden=(37, 5), threshold=0.1, **settings)
+    network.task.label_smoothing = 0.25 * (number % 2)
+    batch = random_batch(steps, padded=number % 3 == 1)
+    targets = torch.randint(classes, (steps, 9) if network.task.per_step else (9,))
+    targets[0] = ntb.UNLABELLED
+    batch = batch._replace(targets=targets)
+    plan = network.plan(batch, ntb.LearningRule())
+    assert (plan.body, plan.loss) == ("stack", loss)
+    network.switched_off = frozenset(["loss chunks", "time chunks"])
+    assert plan_fault(network, batch, ntb.LearningRule())[0] is None
+
+
+def test_a_per_step_task_gives_its_state_to_whoever_may_go_on():
+    network = network_for([], EachStep, (2, 3, 9), hidden=(5,))
+    batch = random_batch(9)._replace(targets=torch.zeros(9, 9, dtype=torch.int64))
+    assert network.backward(batch)[1].body[0].t == network.predict(batch)[2].body[0].t == 9
+
+
 def test_a_label_outside_the_classes_is_an_error():
     network = tiny_trainer(["lif"]).network
-    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+    with pytest.raises(IndexError, match="Target 10 is out of bounds"):
         network.backward(ntb.Batch(torch.rand(5, 2, 2), torch.tensor([3, 10])))

@@ -50,17 +50,18 @@ def test_chunks_give_the_gradient_of_the_whole(task, plugins, settings, backend,
 @pytest.mark.parametrize(("task", "backend"), [("binary-adding", "torch"), (EveryStep, "numba")])
 def test_online_rules_hold_no_more_for_a_longer_sequence(task, backend, monkeypatch):
     trainer = tiny_trainer(["ottt"], task, hidden=(9, 7), readout="mean", backend=backend)
-    lengths = []
+    lengths, trainer.network.switched_off = [], frozenset(["stack"])
     monkeypatch.setattr(trainer.network, "embed", lambda x: lengths.append(len(x)) or x)
     trainer.rule.train_step(trainer.network, batch_for(task, 500), None, trainer.update)
     assert max(lengths) == ntb.Network.chunk_steps
 
 
-def test_online_kernels_hold_no_more_for_a_longer_sequence(monkeypatch):
+@pytest.mark.parametrize("task", ["binary-adding", EveryStep])
+def test_online_kernels_hold_no_more_for_a_longer_sequence(task, monkeypatch):
     def floats(rule, steps):
         monkeypatch.setattr(workspace, "memory", torch.empty(0))
-        trainer = tiny_trainer([rule], readout="mean")
-        trainer.rule.train_step(trainer.network, batch_for(None, steps), None, trainer.update)
+        trainer = tiny_trainer([rule], task, readout="mean")
+        trainer.rule.train_step(trainer.network, batch_for(task, steps), None, trainer.update)
         return workspace.memory.numel()
 
     assert floats("ottt", 100) == floats("ottt", 10_000) < floats("stbp", 10_000) / 50

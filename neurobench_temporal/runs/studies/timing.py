@@ -36,7 +36,8 @@ def inference_steps(trainer: Trainer) -> Iterator[None]:
     while True:
         for batch in trainer.data.train.batches(trainer.keys.batch_size):
             with torch.no_grad():
-                logits, _, state = network.predict(batch.to(trainer.device), state)
+                batch, carries = batch.to(trainer.device), network.task.continuous
+                logits, _, state = network.predict(batch, state, carries=carries)
             state = detached(state, next_window=True) if network.task.continuous else None
             logits[0].cpu()
             yield

@@ -63,7 +63,7 @@ def _means(
     objective = task.target_objective
 
     def score_batch(batch: Batch, state: Any) -> tuple[Tensor, Any]:
-        logits, targets, state = network.predict(batch, state)
+        logits, targets, state = network.predict(batch, state, carries=task.continuous)
         if kept is not None:
             kept.append((objective.decide(logits), targets))
         loss = network.loss(logits, targets, state, batch.lengths).reshape(())
