@@ -55,7 +55,7 @@ def _data(cell: Settings, data_dir: Path | None, read: dict[str, Any]) -> dict[s
     """Describe a user's files, unless they are among those `read`. A bad file is an error."""
     if not issubclass(cell.task.component, PathTask):
         return None
-    key = repr((cell.task, cell.keys.folds, cell.keys.fold))
+    key = repr((cell.task, cell.keys.folds, cell.keys.fold, cell.keys.init_from))
     if key not in read:
         read[key] = described_data(cell, data_dir)
     return read[key]
@@ -94,7 +94,8 @@ def command_of(cell: Settings, request: Any) -> str:
     task = cell.task.component
     choosing = ["recipe", "recurrent", *([f"{task.name}.path"] * issubclass(task, PathTask))]
     values = {key: cell.flat()[key] for key in choosing}
-    recipe = resolve(task, methods, [Source("", values)]).flat()
+    inherited = cell.start.values(methods) if cell.start else {}
+    recipe = resolve(task, methods, [Source("", inherited), Source("", values)]).flat()
     values |= {key: value for key, value in cell.flat().items() if value != recipe[key]}
     words = ["ntb", "run", "--task", reference_to(task)]
     words += [word for method in methods.values() for word in ("--plugin", reference_to(method))]

@@ -156,6 +156,8 @@ class Data:
     """How the samples were split: each part's classes, groups and copies, and what was dropped."""
     warnings: tuple[str, ...] = ()
     """What the user must know about these data. A run's result repeats them."""
+    seen: Mapping[str, Tensor] | None = None
+    """Hashes of the samples that a network learns from, for a run that fine-tunes it."""
 
     def to(self, device: torch.device, room: float) -> "Data":
         """Return these data with each split that fits in `room` bytes moved to the device."""

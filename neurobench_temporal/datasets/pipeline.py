@@ -14,6 +14,7 @@ from .classes import number_classes
 from .cutting import Cut, Windowing, cut
 from .drawing import Wanted, cut_to_size
 from .pool import PARTS, TEST, TRAIN, Indices, Members, Pool
+from .prior import Prior, scaling_after, without_seen
 from .scaling import fit_scaling, scaled
 from .sequences import LazySplit, SpanSplit
 from .splitting import Splitting, draw, with_test_groups
@@ -25,7 +26,7 @@ _ALL_ALIKE = "All samples have the same inputs, so a network cannot tell them ap
 
 
 def build_data(
-    found: Recordings, windowing: Windowing, splitting: Splitting, wanted: Wanted
+    found: Recordings, windowing: Windowing, splitting: Splitting, wanted: Wanted, prior: Prior
 ) -> Data:
     """Return the three splits of recordings that have targets."""
     samples = cut(found, windowing)
@@ -42,14 +43,16 @@ def build_data(
     ours = sorted({*drawn_parts, *[TEST] * bool(splitting.test_groups)}, key=PARTS.index)
     distinct = leaks.without_copies(pool, drawn.members, ours)
     _check_classes(pool, distinct, found, samples, owners)
-    members = cut_to_size(pool, distinct, wanted)
+    sized = cut_to_size(pool, distinct, wanted)
+    members, seen, reused = without_seen(prior, samples, found.schema.channels, sized)
     parts = leaks.describe_parts(pool, members, drawn_parts)
     leaks.refuse_copied_test(members, parts)
-    counts = [len(pool), *(_count(stage) for stage in (drawn.members, distinct, members))]
+    counts = [len(pool), *(_count(stage) for stage in (drawn.members, distinct, sized, members))]
     reasons = (
         "samples of the given test part" if wanted.fold else "windows between or after the parts",
         "held-out copies of another part's samples",
         "samples beyond the sizes asked for",
+        "held-out samples that the network of init_from has seen",
     )
     dropped = {r: int(n) for r, n in zip(reasons, -np.diff(counts), strict=True) if n}
     summary = {
@@ -65,12 +68,35 @@ def build_data(
     schema = found.schema
     if windowing.window:
         schema = replace(schema, layout={**schema.layout, WINDOWS: asdict(samples.windowing)})
+    data = _scaled_data(found, samples, members)
+    if prior.scaling and data.scaling:
+        summary["fitted_scaling"] = data.scaling
+        data = _in_units_of(prior, data, samples, schema.channels)
     return replace(
-        _scaled_data(found, samples, members),
+        data,
+        seen=seen.stored() if seen else None,
         schema=schema,
         summary=summary,
         caveat=leaks.FOLDS_CAVEAT if wanted.fold and len(pool.given(TEST)) else "",
-        warnings=(*found.warnings, *leaks.warnings_about(pool, members, parts)),
+        warnings=(
+            *found.warnings,
+            *leaks.warnings_about(pool, members, parts),
+            *reused,
+            *data.warnings,
+        ),
+    )
+
+
+def _in_units_of(prior: Prior, data: Data, samples: Cut, channels: tuple[str, ...]) -> Data:
+    """Scale the inputs as the prior network's were. The hash stays, so that scores compare."""
+    assert data.scaling
+    assert samples.steps is not None
+    scaling, warnings = scaling_after(prior, channels, data.scaling)
+    steps = torch.from_numpy(scaled(samples.steps, scaling))
+    splits: Any = data.train, data.valid, data.test
+    train, valid, test = (replace(s, steps=steps, known_digest=s.digest()) for s in splits)
+    return replace(
+        data, train=train, valid=valid, test=test, scaling=scaling, warnings=tuple(warnings)
     )
 
 

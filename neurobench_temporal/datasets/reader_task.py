@@ -20,6 +20,7 @@ from ..plugin.component import option
 from .cutting import Windowing, WindowLabel, cut_to_predict
 from .folds import SplittingTask
 from .pipeline import WINDOWS, build_data
+from .prior import Prior
 from .splitting import SplitBy, Splitting
 
 Names = str | int | tuple[str | int, ...]
@@ -112,6 +113,9 @@ class ReaderTask(PathTask, SplittingTask):
         windowing = Windowing(**schema.layout.get(WINDOWS, {}))
         return cut_to_predict(self.recordings(path, reading), windowing)
 
+    prior = Prior()
+    """The data behind the run's first weights. A run sets it from `init_from`."""
+
     def training_for_data(self) -> Mapping[str, Any]:
         data = self._data()
         count, is_sound = len(data.train), data.schema and data.schema.sample_rate
@@ -145,7 +149,7 @@ class ReaderTask(PathTask, SplittingTask):
         windowing = Windowing(self.window, self.stride, self.horizon, self.window_label)
         groups = _names(self.test_groups)
         splitting = Splitting(self.split_by, self.split, groups, bool(self.group_column))
-        plan = windowing, splitting, self._wanted(splitting.shares())
+        plan = windowing, splitting, self._wanted(splitting.shares()), self.prior
         with _lock:
             read = self._read(Path(self.path))
             if repr(plan) not in read.data:

@@ -46,6 +46,8 @@ class SpanSplit(Split):
     """A row for each sample, or for each step if `per_step` or with a `horizon`."""
     per_step: bool = False
     horizon: int = 0
+    known_digest: str = ""
+    """That of the same samples under their own scaling, if these have another run's."""
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -64,6 +66,8 @@ class SpanSplit(Split):
             yield Batch(_gather(self.steps, starts, longest, unequal), targets, unequal)
 
     def digest(self) -> str:
+        if self.known_digest:
+            return self.known_digest
         digest = hashlib.sha256()
         for batch in replace(self, steps=self.steps[:, :0]).batches(_HASHED_AT_ONCE):
             digest.update(batch.targets.numpy().tobytes())

@@ -68,6 +68,7 @@ def _own_weights(path: str, module: nn.Module) -> Iterator[tuple[nn.Parameter, b
         own = module.named_parameters(recurse=False)
         yield from ((values, False) for name, values in own if "weight" in name)
     elif isinstance(module, _DENSE):
+        values: Tensor | None
         if parametrize.is_parametrized(module, "weight"):
             values, is_normed = normed_direction(module), True
         elif module.weight.numel():

@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 import torch
 
+from ..base.checkpoints import FORMAT
 from ..base.errors import RunError, UserError
 from ..base.files import PathLike, replacing
 from ..network.network import Network
@@ -18,7 +19,7 @@ from ..runs.config.assembly import load_task
 from ..runs.config.folds import runs_of
 from ..runs.config.grid import as_list
 from ..runs.config.settings import Settings
-from ..runs.store.results import FORMAT, Result
+from ..runs.store.results import Result
 from ..runs.studies.campaign import Outcome, raise_failures, run_cells
 from ..runs.train.outcome import SILENT_BELOW
 from ..runs.train.progress import Screen

@@ -226,6 +226,8 @@ def settings_of(record: Record) -> dict[str, Any]:
     config = record.config
     keys = {k: v for k, v in (config.model_extra or {}).items() if k not in IGNORED_KEYS}
     keys |= {key: value for key, value in LATER_KEYS.items() if key not in keys}
+    if start := (record.model_extra or {}).get("init_from"):  # Other weights may lie at one path.
+        keys["init_digest"] = start["digest"][:_DIGEST_CHARACTERS]
     options = {
         f"{owner}.{key}": value
         for owner, own in config.options.items()

@@ -11,12 +11,12 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from ..base.checkpoints import CHECKPOINT_FILE
 from ..base.errors import UserError
 from ..base.files import PathLike
 from ..data.downloads import may_download
 from ..plugin.ownership import METHOD_KINDS
 from ..plugin.registry import PluginRef, installed
-from ..runs.store.results import CHECKPOINT_FILE
 from ..trained.loading import load_model
 from .comparison import Column, Comparison
 from .figures import Plot, add_legend, new_axes

@@ -9,8 +9,9 @@ from typing import Any, Self
 import pydantic
 from pydantic import FiniteFloat, NonNegativeInt
 
+from ..base.checkpoints import check_format
 from ..base.errors import UserError
-from ..runs.store.results import REFERENCES, RESULT_FILE, check_format, finished_runs
+from ..runs.store.results import REFERENCES, RESULT_FILE, finished_runs
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 """A folder with runs, a file with one `result.json` object a line, or one such object."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..base.checkpoints import load_checkpoint
 from ..base.errors import UserError
 from ..base.files import PathLike
 from ..data.schema import Schema, Target
@@ -18,7 +19,6 @@ from ..runs.config.assembly import build_network
 from ..runs.config.grid import as_list
 from ..runs.config.settings import Settings
 from ..runs.config.stored import stored_settings
-from ..runs.store.folder import load_checkpoint
 from ..runs.store.results import RESULT_FILE, read_result
 from .model import TrainedModel
 from .same_data import load_again
@@ -52,7 +52,7 @@ def load_model(
     if not result:
         logger.warning("%s has not finished. These are its best weights so far.", folder)
     config = checkpoint["config"] | {"device": str(device), "backend": backend}
-    settings = stored_settings(config, as_list(plugins))
+    settings = stored_settings(config, as_list(plugins), checkpoint.get("init_from"))
     _warn_of_edits(settings, result.get("plugin_sources", {}))
     described = result.get("data") or checkpoint.get("data", {})
     with torch.random.fork_rng(devices=[]):

@@ -18,6 +18,7 @@ from ...contracts.synapse_model import SynapseModel
 from ...contracts.task import Task
 from ...data.batches import Data, Split
 from ...data.downloads import data_directory
+from ...datasets.reader_task import ReaderTask
 from ...layers.backend_choice import candidates
 from ...layers.layer import Methods, SpikingLayer
 from ...layers.synapses import Synapses
@@ -34,6 +35,7 @@ from ...network.plan import (
 from ...plugin.component import Choice
 from .folds import choose_fold
 from .readouts import check_pool, make_filter, start_decoder
+from .reuse import check_reuse
 from .settings import Settings
 
 _SAMPLES_TO_SHOW_PADDING = 16
@@ -44,10 +46,13 @@ def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data
     """The run's task and its data."""
     task = settings.task.create()
     choose_fold(task, settings)
+    if settings.start and isinstance(task, ReaderTask):
+        task.prior = settings.start.prior()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # A task that draws from this generator still has one data set.
         data = task.load(data_directory(data_dir))
     task.adopt(data.target, data.classes)
+    data = check_reuse(settings, data)
     return task, data.declaring(task.per_step)
 
 

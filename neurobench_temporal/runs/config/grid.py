@@ -1,10 +1,11 @@
 """Turns a request into runs: plugins of different kinds combine, several of one kind cross."""
 
+import functools
 import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from .folds import check_folds, runs_of
 from .keys import NEEDS, RunKeys
 from .matching import matched_widths
 from .settings import Settings, Source, recipe_plugins, resolve
+from .start import Start, source_folder
 
 MOST_CELLS = 10_000
 
@@ -94,13 +96,20 @@ def cross(
         _at_point(listed, dict(zip(axes, p, strict=True)))
         for p in itertools.product(*axes.values())
     ]
-    for task, chosen, sources in itertools.product(
-        found_tasks, itertools.product(*by_kind), points
-    ):
+    read_start = functools.cache(Start.read)
+    for task, chosen, point in itertools.product(found_tasks, itertools.product(*by_kind), points):
         try:
             named = dict(zip(METHOD_KINDS, chosen, strict=True))
-            for method in recipe_plugins(task, _with_defaults(task, named), sources):
-                named[method.kind] = named[method.kind] or method
+            start, sources = None, point
+            if given := _init_from(point):
+                start = read_start(folder := source_folder(given))
+                named = start.methods(found) | {kind: m for kind, m in named.items() if m}
+                named = dict.fromkeys(METHOD_KINDS) | named
+                located = Source("argument", {"init_from": str(folder)})
+                sources = [Source("init_from", start.values(named)), *point, located]
+            else:
+                for method in recipe_plugins(task, _with_defaults(task, named), sources):
+                    named[method.kind] = named[method.kind] or method
             methods = _with_defaults(task, named)
             first = resolve(task, methods, sources)
             grid.used |= dict.fromkeys(choice.component for choice in first.methods.values())
@@ -116,9 +125,13 @@ def cross(
             later = [Source("argument", {"seed": seed})] if seed > first.keys.seed else []
             cell = resolve(task, methods, [*own_sources, *later])
             # Several values of one method's option give the other methods the same cell again.
-            cells.setdefault(run_key(cell), cell)
+            cells.setdefault(run_key(cell), replace(cell, start=start))
     grid.cells = list(cells.values())
     return grid
+
+
+def _init_from(sources: Sequence[Source]) -> Any:
+    return {k: v for source in sources for k, v in source.values.items()}.get("init_from")
 
 
 def run_key(settings: Settings) -> str:

@@ -105,6 +105,7 @@ NEEDS = {
 class RunKeys(Costs, TrainingKeys):
     recurrent: bool = option(False, "Whether hidden layers feed their spikes back")
     seed: int = option(0, "Seed of the weights and of the order of samples", ge=0, lt=2**63)
+    init_from: str = option("", "A run's folder, whose network and weights this run starts from")
     folds: int = option(
         1, "Cross-validate with this many folds, and report their mean", ge=1, le=1000
     )

@@ -15,6 +15,7 @@ from ...plugin.component import Choice
 from ...plugin.ownership import METHOD_KINDS, default_methods, owners, qualify
 from ...plugin.registry import Claim, existing_path, file_imports, installed
 from .keys import COMMON_RECIPE, DEFAULT_RECIPE, NO_ENCODER, RunKeys, TrainingKeys
+from .start import Start
 
 LEAVE_RECIPE_INTACT = ("seed", "backend", "device", "cuda_graph", "recipe", *Costs.model_fields)
 """Keys that a run may change and still count as the published cell."""
@@ -38,6 +39,8 @@ class Settings:
     origins: Mapping[str, str]
     published: Cell | None
     """The study's cell that this run repeats, if it repeats one."""
+    start: Start | None = None
+    """The run that `init_from` names."""
 
     @property
     def choices(self) -> list[Choice[Any]]:

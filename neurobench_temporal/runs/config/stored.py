@@ -9,13 +9,17 @@ from ...plugin.ownership import METHOD_KINDS
 from ...plugin.registry import PluginRef, installed
 from .keys import NO_ENCODER, RunKeys
 from .settings import Settings
+from .start import Start
 
 
-def stored_settings(config: Mapping[str, Any], plugins: Sequence[PluginRef]) -> Settings:
+def stored_settings(
+    config: Mapping[str, Any], plugins: Sequence[PluginRef], start: dict[str, Any] | None = None
+) -> Settings:
     """Return the settings that a stored run was trained with.
 
     No recipe applies, because recipes may have changed since. An option that is newer than the
     run takes its `legacy` value. `plugins` are the run's components that are not installed.
+    `start` is the checkpoint's entry `init_from`.
     """
     keys = dict(config)
     names, options = [keys.pop("task"), *keys.pop("plugins")], keys.pop("options")
@@ -33,4 +37,5 @@ def stored_settings(config: Mapping[str, Any], plugins: Sequence[PluginRef]) -> 
         component = known[name]
         values = component.legacy_options() | options.get(name, {})
         choices[component.kind] = Choice(component, dict(component.options.parse(values, name)))
-    return Settings(choices.pop("task"), choices, RunKeys.parse(keys), {}, None)
+    source = Start(**start) if start else None
+    return Settings(choices.pop("task"), choices, RunKeys.parse(keys), {}, None, source)

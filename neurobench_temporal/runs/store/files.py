@@ -11,9 +11,10 @@ from typing import Any
 
 import filelock
 
+from ...base.checkpoints import CHECKPOINT_FILE
 from ...base.errors import RunError, UserError
 from ...base.files import replacing
-from .results import CHECKPOINT_FILE, CONFIG_FILE, RESULT_FILE, Result, read_result
+from .results import CONFIG_FILE, RESULT_FILE, Result, read_result
 
 _LOCK_FILE = ".lock"
 

@@ -5,7 +5,6 @@ import io
 import json
 import re
 import tomllib
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -14,50 +13,19 @@ from typing import Any
 import tomli_w
 import torch
 
-from ...base.errors import RunError, UserError
+from ...base.checkpoints import (
+    CHECKPOINT_FILE,
+    FORMAT,
+    DamagedCheckpoint,
+    parse_checkpoint,
+)
+from ...base.errors import UserError
 from ...base.sources import digest
 from ..config.settings import Settings
 from ..config.stored import stored_settings
 from .files import FileAccess
 from .identity import code_of, folder_name, names_with_settings
-from .results import (
-    CHECKPOINT_FILE,
-    CONFIG_FILE,
-    FORMAT,
-    HISTORY_FILE,
-    RESULT_FILE,
-    Result,
-    check_format,
-)
-
-
-class DamagedCheckpoint(RunError):
-    """A checkpoint cannot be loaded, or fails its checksums."""
-
-
-def parse_checkpoint(stored: bytes, path: Path) -> dict[str, Any]:
-    try:
-        # PyTorch writes checksums, but loads a tensor without looking at them.
-        if entry := zipfile.ZipFile(io.BytesIO(stored)).testzip():
-            raise zipfile.BadZipFile(entry)
-        content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise DamagedCheckpoint(f"{path} is damaged.") from error
-    check_format(content, path)
-    return content
-
-
-def load_checkpoint(folder: Path) -> dict[str, Any]:
-    """Load the checkpoint of a folder that the user named."""
-    path = folder / CHECKPOINT_FILE
-    if not path.is_file():
-        inside = min(folder.glob(f"*/{CHECKPOINT_FILE}"), default=None)
-        example = f", such as {inside.parent}" if inside else ""
-        raise UserError(f"There is no {path}. Pass the folder of one run{example}.")
-    try:
-        return parse_checkpoint(path.read_bytes(), path)
-    except (DamagedCheckpoint, OSError) as error:
-        raise UserError(f"{path} is damaged, or is no checkpoint of a run.") from error
+from .results import CONFIG_FILE, HISTORY_FILE, RESULT_FILE, Result
 
 
 class RunFolder:
@@ -93,9 +61,14 @@ class RunFolder:
             with suppress(UserError, DamagedCheckpoint, KeyError):  # Pass over a damaged folder.
                 if stored_settings(stored, components).config() == self.config:
                     result = self.files.result(path)
-                    if not self.changes_in_data(result or self._checkpoint_of(path) or {}):
+                    content = result or self._checkpoint_of(path) or {}
+                    if not self.changes_in_data(content) and self._has_same_start(content):
                         return path, result is not None
         return None
+
+    def _has_same_start(self, stored: Mapping[str, Any]) -> bool:
+        start = self.settings.start
+        return start is None or stored["init_from"]["digest"] == start.digest
 
     def changes_in_data(self, stored: Mapping[str, Any]) -> list[str]:
         """Return the entries in which a result's or checkpoint's data differ from this run's."""
@@ -119,6 +92,8 @@ class RunFolder:
         if not (self.sources and self.code.items() <= self.sources[-1].items()):
             self.sources.append(self.code | {"first_epoch": epoch})
         self.sources[-1]["last_epoch"] = epoch
+        if start := self.settings.start:
+            content = {**content, "init_from": start.stored()}
         serialized = io.BytesIO()
         torch.save(self._with_provenance(content), serialized)
         self.files.write(self.path / CHECKPOINT_FILE, serialized.getvalue())

@@ -26,7 +26,8 @@ def folder_name(settings: Settings, data: Mapping[str, Any]) -> str:
 
     `data` is from `Data.describe`, whose scaling and class names complete the tensors' hash.
     """
-    identity = digest(settings.config(), data, code_of(settings))
+    start = settings.start and settings.start.digest
+    identity = digest(settings.config(), data, code_of(settings), start)
     return f"{_slug(settings)}-{_settings_digits(settings)}{identity[:10]}"
 
 

@@ -9,15 +9,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...base.checkpoints import CHECKPOINT_FILE, check_format
 from ...base.errors import UserError
 from ...base.files import replacing
 
 if TYPE_CHECKING:
     import pandas
 
-FORMAT = 1
 RESULT_FILE = "result.json"
-CHECKPOINT_FILE = "checkpoint.pt"
 HISTORY_FILE = "history.csv"
 CONFIG_FILE = "config.toml"
 RUN_FILES = frozenset({RESULT_FILE, CHECKPOINT_FILE, HISTORY_FILE, CONFIG_FILE})
@@ -42,15 +41,6 @@ class Result(dict[str, Any]):
             return self[name]
         except KeyError:
             raise AttributeError(name) from None
-
-
-def check_format(content: Any, path: Path | str) -> None:
-    found = content.get("format") if isinstance(content, dict) else None
-    if found != FORMAT:
-        raise UserError(
-            f"{path} has format {found!r}, and this release reads format {FORMAT}. "
-            "If a later release wrote it, upgrade."
-        )
 
 
 def read_result(folder: Path) -> Result:

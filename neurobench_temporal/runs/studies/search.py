@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from ...base.checkpoints import FORMAT, check_format
 from ...base.digits import score_text
 from ...base.errors import RunError, UserError
 from ...base.files import PathLike
@@ -22,7 +23,6 @@ from ..config.grid import check_steps
 from ..config.settings import Settings
 from ..store.files import FileAccess
 from ..store.identity import folder_name
-from ..store.results import FORMAT, check_format
 from ..train.chance import chance_scores
 from ..train.progress import ProgressLine, Screen
 from ..train.targets import balance_classes, chosen_metric, require_labels

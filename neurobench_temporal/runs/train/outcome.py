@@ -14,6 +14,7 @@ from ..config.settings import Settings
 from .chance import chance_scores, last_value_scores
 from .evaluation import predict_split
 from .training import Trainer
+from .transfer import describe_start
 
 SILENT_BELOW = 1e-4
 _SATURATED_ABOVE = 0.95
@@ -45,6 +46,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
             "caveat": cell.caveat,
             "remarks": list(cell.remarks),
         },
+        **({"init_from": describe_start(settings, trainer.data)} if settings.start else {}),
         "parameters": network.parameter_count(),
         "receptive_field": network.body.receptive_field,
         "backends": {name: layer.backend_used for name, layer in layers.items()},

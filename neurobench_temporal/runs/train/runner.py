@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...base.checkpoints import CHECKPOINT_FILE, DamagedCheckpoint, load_checkpoint
 from ...base.devices import forked_random
 from ...base.errors import RunError, UserError
 from ...base.files import PathLike
@@ -21,13 +22,14 @@ from ..config.grid import as_list, check_steps, expand
 from ..config.settings import Settings, Source, resolve
 from ..config.stored import stored_settings
 from ..store.files import FileAccess
-from ..store.folder import DamagedCheckpoint, RunFolder, load_checkpoint
+from ..store.folder import RunFolder
 from ..store.folds import mean_over
-from ..store.results import CHECKPOINT_FILE, Result
+from ..store.results import Result
 from .outcome import receptive_field_notice, summarize
 from .progress import Progress
 from .targets import require_labels
 from .training import Trainer, seed_everything
+from .transfer import start_notice, take_weights
 
 
 def run(
@@ -87,7 +89,8 @@ def resume(
     if finished := files.result(path):
         progress.line.introduce(str(path), "finished earlier")
         return _after_warnings(finished, progress)
-    settings = stored_settings(load_checkpoint(path)["config"], plugins)
+    checkpoint = load_checkpoint(path)
+    settings = stored_settings(checkpoint["config"], plugins, checkpoint.get("init_from"))
     # Resolving the same values again finds the published cell that they repeat.
     methods = {kind: choice.component for kind, choice in settings.methods.items()}
     resolved = resolve(settings.task.component, methods, [Source("", settings.flat())])
@@ -105,6 +108,8 @@ def prepare(settings: Settings, data_dir: PathLike | None) -> Trainer:
     seed_everything(settings.keys.seed, 0)
     network = build_network(settings, task, data)
     fit_encoder(network, data.train)
+    if settings.start and settings.start.weights:  # A stored run has weights of its own by now.
+        take_weights(network, settings, data)
     rule = settings.methods["rule"].create() if "rule" in settings.methods else LearningRule()
     return Trainer(network, rule, data, settings.keys)
 
@@ -197,6 +202,8 @@ def _publish(trainer: Trainer, folder: RunFolder, progress: Progress, *, is_new:
 def _train(trainer: Trainer, folder: RunFolder, progress: Progress) -> None:
     keys = trainer.keys
     folder.write_config()
+    if folder.settings.start and not trainer.history:
+        progress.line.log(start_notice(folder.settings, trainer.data))
     batches = trainer.data.train.batch_count(keys.batch_size)
     with progress.training(len(trainer.history), keys.epochs, batches):
         while not trainer.is_finished:

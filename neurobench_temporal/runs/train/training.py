@@ -261,6 +261,7 @@ class Trainer:
             "optimizer": self.optimizer.state_dict(),
             "rule": self.rule.state_dict(),
             "remainders": self.compressor.remainders,
+            "seen": dict(self.data.seen or {}),
             "history": self.history,
         }
         return tree_map_only(Tensor, Tensor.cpu, content)
