@@ -18,6 +18,7 @@ from .torch_loop import TorchLoop
 class LibraryBackend(ntb.Backend):
     """Runs the `ntb.LibraryNode` that a neuron declares under this backend's name."""
 
+    records = True
     neurons_module: ClassVar[str]
     spike_attribute: ClassVar[str]
 

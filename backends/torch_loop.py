@@ -14,6 +14,7 @@ class TorchLoop(ntb.Backend):
     name = "torch"
     priority = 0
     replayable = True
+    records = True
 
     def run_layer(
         self, call: ntb.LayerCall, x: Tensor, **step_options: Any
@@ -22,17 +23,19 @@ class TorchLoop(ntb.Backend):
         if layer.fuses_input:
             x, state = layer.feed(x, state, call.start)
         steps, batch = x.shape[:2]
-        t = torch.arange(call.start, call.start + steps, dtype=x.dtype, device=x.device)
+        t = torch.arange(steps, dtype=x.dtype, device=x.device) + call.start
         signals = {**call.signals, "t": t[:, None, None].expand(-1, -1, layer.spec.size)}
         # Unbound once: indexing at each step would make the backward pass quadratic in T.
         rows = {k: v.expand(steps, batch, *v.shape[2:]).unbind() for k, v in signals.items()}
-        spikes = []
+        outputs: dict[str, list[Tensor]] = {name: [] for name in ("s", *layer.recorded)}
         # Contiguous, since what `torch.randn_like` draws depends on the strides.
         for step, current in enumerate(x.contiguous().unbind()):
             now = {name: row[step] for name, row in rows.items()}
             state = layer.step(current, state, now, taps=call.taps, **step_options)
-            spikes.append(state.s)
-        return torch.stack(spikes), state
+            for name, values in outputs.items():
+                values.append(state[name])
+        recorded = {f"recorded.{name}": torch.stack(outputs[name]) for name in layer.recorded}
+        return torch.stack(outputs["s"]), ntb.State(state, **recorded)
 
     def activation_bytes(self, layer: ntb.SpikingLayer, steps: int, batch: int) -> int:
         lags = len(layer.taps()) if layer.delayed == "recurrent" else 0

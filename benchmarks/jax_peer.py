@@ -20,7 +20,7 @@ import neurobench_temporal as ntb
 from neurobench_temporal.base.torch_private import swapped
 from neurobench_temporal.contracts.state import HISTORY
 from neurobench_temporal.data.batches import padding_mask
-from neurobench_temporal.layers import layer as layer_module
+from neurobench_temporal.layers import currents
 from neurobench_temporal.runs.train.training import Trainer
 
 _MOST_SPLIT_VARIABLES = 4
@@ -188,7 +188,7 @@ class Jax:
         with (
             # An `Encoder` has no parameters, and runs in PyTorch for both sides.
             mock.patch.object(network, "encode", lambda x, _, ends: (x, ends, None)),
-            mock.patch.object(layer_module, "transmit", _transmit),
+            mock.patch.object(currents, "transmit", _transmit),
             mock.patch.object(ntb.Surrogate, "forward", _fire),
         ):
             # On the real weights, since the length of a spike history depends on them.

@@ -79,6 +79,7 @@ from .layers.layer import SpikingLayer as SpikingLayer
 from .layers.step_numbers import rows_at as rows_at
 from .layers.synapses import Synapses as Synapses
 from .layers.synapses import make_synapses as make_synapses
+from .layers.time_distributed import TimeDistributed as TimeDistributed
 from .network.network import Network as Network
 from .network.plan import StepPlan as StepPlan
 from .plugin.component import Between as Between

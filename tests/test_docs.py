@@ -78,6 +78,8 @@ def test_the_commands_and_code_of_a_page_run(page, cli, shrunken, tmp_path, monk
         elif block["kind"] == "python":
             if "import tonic" in block["text"]:
                 pytest.importorskip("tonic", reason="needs the extra events")
+            if "from spikingjelly" in block["text"]:
+                pytest.importorskip("spikingjelly", reason="needs the extra spikingjelly")
             exec(compile(block["text"], page.name, "exec"), vars(module))
         elif block["kind"] == "sh":
             for line in re.findall(r"(?:^|/)(ntb .*)", block["text"], re.MULTILINE):

@@ -21,6 +21,7 @@ class CupyCuda(ntb.Backend):
     priority = 20
     device_type = "cuda"
     replayable = True
+    records = True
     driver = Driver()
 
     def __init__(self) -> None:

@@ -32,7 +32,7 @@ def run_layer(
     bound = _Bound(program, compiled, own, x)
     inputs = [*bound.tensors.values(), *own.state.values(), *own.signals.values(), *bound.taps]
     spikes, *final = _Layer.apply(bound, x, *inputs)
-    state = ntb.State(zip(own.state, final, strict=True))
+    state = ntb.State(zip(compiler.output_names(own), final, strict=True))
     return spikes, compiler.with_history(call, spikes, state)
 
 
@@ -146,7 +146,9 @@ class _Layer(torch.autograd.Function):
         # The inputs too, for `first_order_only` and so that autograd notices in-place changes.
         ctx.save_for_backward(*lasting.values(), *(t for t in (x, *others) if t.requires_grad))
         final = map(memory.gather(program.states, bound.steps).get, state)
-        return memory.buffer(program.output.buffer)[1:], *final
+        rows = {f: memory.buffer(b)[1:] for f, b in program.recorded.items()}
+        recorded = map(compiler.join_branches(rows).get, bound.call.layer.recorded)
+        return memory.buffer(program.output.buffer)[1:], *final, *recorded
 
     @staticmethod
     @first_order_only
@@ -160,7 +162,11 @@ class _Layer(torch.autograd.Function):
             memory.buffer(program.output_gradient).zero_()
         else:
             memory.buffers[program.output_gradient] = gradient.contiguous()
-        incoming = dict(zip(call.state, final, strict=True))
+        incoming = dict(zip(call.state, final, strict=False))
+        recorded = dict(zip(call.layer.recorded, final[len(call.state) :], strict=True))
+        for field, buffer in program.recorded_gradients.items():
+            whole, given = memory.buffer(buffer), recorded[field.name]
+            whole.zero_() if given is None else whole.copy_(field.of(given))
         for field, buffer in program.state_gradients.items():
             row, given = memory.row(buffer, bound.steps), incoming[field.name]
             row.zero_() if given is None else row.copy_(field.of(given))
@@ -184,9 +190,9 @@ class _Layer(torch.autograd.Function):
             f: b for f, b in program.state_gradients.items() if call.state[f.name].requires_grad
         }
         states = map(memory.gather(learned, 0).get, call.state)
-        whole = compiler.join_branches(memory.signal_gradients)
+        joined = compiler.join_branches(memory.signal_gradients)
         signals = [
-            whole[name].sum_to_size(value.shape) if name in whole else None
+            joined[name].sum_to_size(value.shape) if name in joined else None
             for name, value in call.signals.items()
         ]
         taps = [gradient.sum(1) for gradient in memory.tap_gradients]

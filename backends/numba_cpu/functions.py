@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 import neurobench_temporal as ntb
-from neurobench_temporal.compiler import compile_layer, first_order_only, with_history
+from neurobench_temporal.compiler import compile_layer, first_order_only, output_names, with_history
 
 from . import commands
+from .commands import Transfer
 from .frames import BoundLayer, pad_rows, panels, transfer
 from .plan import Command, Offset
 from .products import add_outer, multiply, padded
@@ -32,7 +33,8 @@ def run_layer(call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
     """Run one layer over x [T, B, features]. Return its output and its final state."""
     layer = _bind(call, x)
     spikes, *final = _Layer.apply(layer, *differentiable(x, [layer]))
-    return spikes, with_history(call, spikes, ntb.State(zip(layer.call.state, final, strict=True)))
+    state = ntb.State(zip(output_names(layer.call), final, strict=True))
+    return spikes, with_history(call, spikes, state)
 
 
 class _Layer(torch.autograd.Function):
@@ -46,8 +48,11 @@ class _Layer(torch.autograd.Function):
         spikes = x.new_empty(*x.shape[:2], frame.size)
         final = {name: value.new_empty(value.shape) for name, value in layer.call.state.items()}
         write = (commands.write_sequence, transfer(frame.output, frame.size, spikes, ahead=1))
-        sweep.run(sweep.over_time([*sweep.forward(), write, *frame.write_state(final)]))
-        return spikes, *final.values()
+        recorded = {n: x.new_empty(len(x), *final[n].shape) for n in layer.call.layer.recorded}
+        copies = frame.transfers(commands.write_sequence, frame.program.recorded, recorded)
+        records = [(copy, Transfer(*words)._replace(ahead=1)) for copy, words in copies]
+        sweep.run(sweep.over_time([*sweep.forward(), write, *records, *frame.write_state(final)]))
+        return spikes, *final.values(), *recorded.values()
 
     @staticmethod
     @first_order_only
@@ -60,7 +65,15 @@ class _Layer(torch.autograd.Function):
         if gradient is None:
             gradient = x.new_zeros(frame.size).expand(*x.shape[:2], -1)
         read = (commands.read_sequence, transfer(frame.output_gradient, frame.size, gradient))
-        backward = sweep.backward({0: [read]}, dict(zip(ctx.layer.call.state, final, strict=True)))
+        state, names = ctx.layer.call.state, ctx.layer.call.layer.recorded
+        recorded = {
+            name: x.new_zeros(state[name].shape).expand(len(x), *state[name].shape)
+            if given is None
+            else given
+            for name, given in zip(names, final[len(state) :], strict=True)
+        }
+        reads = frame.transfers(commands.read_sequence, frame.program.recorded_gradients, recorded)
+        backward = sweep.backward({0: [read, *reads]}, dict(zip(state, final, strict=False)))
         return None, *sweep.run(sweep.over_time([*sweep.forward(), *backward]))
 
 

@@ -34,7 +34,9 @@ class SpikingJelly(LibraryBackend):
 
     def refusal(self, layer: ntb.SpikingLayer, x: Tensor) -> str | None:
         reason = super().refusal(layer, x)
-        if reason is None or x.dtype != torch.float32:
+        if layer.recorded and not layer.neuron.stepwise:
+            return "its node keeps the state of the last step only"
+        if reason is None or layer.recorded or x.dtype != torch.float32:
             return reason
         if not hasattr(self.library(), "FlexSN"):
             return f"{reason}, and FlexSN needs SpikingJelly 2"
@@ -44,7 +46,8 @@ class SpikingJelly(LibraryBackend):
     def run_layer(self, call: ntb.LayerCall, x: Tensor) -> tuple[Tensor, ntb.State]:
         layer, state = call.layer, call.state
         has_node = self.why_no_node(layer) is None
-        if self.is_native(layer.neuron) or (has_node and not ntb.is_plain_scan(layer)):
+        by_step = layer.recorded or not ntb.is_plain_scan(layer)
+        if self.is_native(layer.neuron) or (has_node and by_step):
             return super().run_layer(call, x)
         if layer.fuses_input:
             x, state = layer.feed(x, state, call.start)

@@ -36,3 +36,9 @@ def without_tf32(device: torch.device) -> Iterator[None]:
                 cudnn.allow_tf32 = False
                 restore.callback(setattr, cudnn, "allow_tf32", True)
         yield
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype of `torch.autocast` on this device, or None where it is off."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None

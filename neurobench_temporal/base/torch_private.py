@@ -1,12 +1,16 @@
 """Every use of a private PyTorch API, so that a new release can break this file only."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrizations, stateless
+from torch.nn.utils import parametrizations, prune, stateless
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -81,6 +85,90 @@ def is_transformed() -> bool:
         torch.compiler.is_compiling()
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
+    )
+
+
+def is_captured() -> bool:
+    """Whether `torch.export`, `torch.jit.trace` or `torch.func` is following the operators."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def has_no_values() -> bool:
+    """Whether Python must not read tensors: `is_captured`, or they are fake or in `make_fx`."""
+    if not is_in_torch_dispatch_mode():
+        return is_captured()
+    keys = torch._C._TorchDispatchModeKey
+    modes = map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY))
+    return any(mode is not None for mode in modes) or is_captured()
+
+
+@torch._disable_dynamo
+def _call_that_torch_compile_cannot_follow(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function so that `torch.compile` breaks its graph there, and does not look inside."""
+    if torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules:  # Slow to import.
+        return _call_that_torch_compile_cannot_follow(function, *arguments)
+    return function(*arguments)
+
+
+def while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def dynamo_purpose() -> str:
+    """For a function under `while_tracing`: "export", "fullgraph" or "compile"."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator  # Slow to import.
+
+    tracer = InstructionTranslator.current_tx()
+    return "export" if tracer.export else "fullgraph" if tracer.one_graph else "compile"
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Let the body of a custom operator use autograd, which the dispatcher has switched off."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        guard(keys.AutogradFunctionality, False),
+        guard(keys.AutogradOther, False),
+        guard(keys.ADInplaceOrView, False),
+    ):
+        yield
+
+
+def register_dictionary(kind: type) -> None:
+    """Let `torch.export` and `torch.func` take a subclass of dict apart, and put it together."""
+    _pytree.register_pytree_node(
+        kind,
+        lambda found: ([*found.values()], [*found]),
+        lambda values, keys: kind(zip(keys, values, strict=True)),
+        serialized_type_name=f"{kind.__module__}.{kind.__name__}",
+        flatten_with_keys_fn=lambda found: (
+            [(_pytree.MappingKey(key), value) for key, value in found.items()],
+            [*found],
+        ),
+    )
+
+
+def weight_hooks(module: nn.Module) -> list[Any]:
+    """The hooks by which PyTorch's pruning and older norms set a module's weights before a call."""
+    kinds = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
+    return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, kinds)]
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    """Whether the module has a hook of its own besides `weight_hooks`."""
+    others = len(module._forward_pre_hooks) - len(weight_hooks(module))
+    return bool(
+        others or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
 

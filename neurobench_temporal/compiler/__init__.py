@@ -8,7 +8,7 @@ passes of a time loop.
 from ..base.torch_private import is_transformed, layer_tensors, run_backward
 from ..layers.placement import placed
 from .cache import compile_layer, kernel_refusal, planned_program
-from .calls import kernel_call, with_history
+from .calls import kernel_call, output_names, with_history
 from .first_order import first_order_only
 from .ir import Field, Node, Op, Unsupported, join_branches
 from .program import Binding, Program
@@ -37,6 +37,7 @@ __all__ = [
     "kernel_call",
     "kernel_refusal",
     "layer_tensors",
+    "output_names",
     "placed",
     "planned_program",
     "run_backward",

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..contracts.backend import LayerCall
-from ..contracts.state import HISTORY, State
+from ..contracts.state import HISTORY, RECORDED, State
 from ..layers.history import ARRIVING, advanced, filtered
 from .program import Program
 
@@ -36,6 +36,11 @@ def kernel_call(program: Program, call: LayerCall, steps: int) -> LayerCall:
         early = filtered(silence, history, taps)
         arriving = functional.pad(early, (0, 0, 0, 0, 0, steps - len(early)))
     return replace(call, state=state, signals={**call.signals, ARRIVING: arriving})
+
+
+def output_names(call: LayerCall) -> list[str]:
+    """Return the names in a kernel call's final state: its variables, then those recorded."""
+    return [*call.state, *(RECORDED + name for name in call.layer.recorded)]
 
 
 def with_history(call: LayerCall, spikes: Tensor, final: State) -> State:

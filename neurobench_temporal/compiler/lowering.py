@@ -67,6 +67,8 @@ class Lowered:
     """The signals that stand for the step's random numbers, in order, and what draws each."""
     inputs: list[Field] = field(default_factory=list)
     input_gradients: dict[Field, Node] = field(default_factory=dict)
+    recorded: list[Field] = field(default_factory=list)
+    """The state variables that are outputs at every step, like the spikes."""
 
 
 def fields_of(name: str, example: Tensor) -> list[Field]:
@@ -127,6 +129,7 @@ class Lowering:
 
     def _bind_inputs(self) -> None:
         state, influential = self.trace.next_state, ["s"]
+        influential += [n for n in state if ("output_gradient", n) in self.trace.inputs]
         for name in influential:  # Grows to all variables that reach the output after any delay.
             read = ancestors([state[name]])
             influential += {n for n in state if self.trace.inputs["state", n] in read} - {
@@ -152,6 +155,8 @@ class Lowering:
                 self.result.signals += fields
             if role == "input":
                 self.result.inputs = fields
+            if role == "output_gradient" and name:
+                self.result.recorded += fields
 
     def _bind_outputs(self) -> None:
         result = self.result

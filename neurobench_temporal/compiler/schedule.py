@@ -142,6 +142,8 @@ class Schedule:
         self.inputs = {f: Buffer("input", f.width, f) for f in lowered.inputs}
         self.input_gradients = {f: Buffer("input_gradient", f.width, f) for f in self.inputs}
         self.output_gradient = Buffer("output_gradient", self.output.buffer.width)
+        self.recorded = {f: self.states[f] for f in lowered.recorded}
+        self.recorded_gradients = {f: Buffer("output_gradient", f.width, f) for f in self.recorded}
 
         homes = {leaf(Op.STATE, f.width, f): Place(b) for f, b in self.states.items()}
         homes |= {leaf(Op.INPUT, f.width, f): Place(b) for f, b in self.inputs.items()}
@@ -149,6 +151,8 @@ class Schedule:
         self.forward = _LoopBuilder(homes, Op.STATE, carried).build()
 
         homes[leaf(Op.OUTPUT_GRADIENT, self.output_gradient.width)] = Place(self.output_gradient)
+        for f, buffer in self.recorded_gradients.items():
+            homes[leaf(Op.OUTPUT_GRADIENT, f.width, f)] = Place(buffer)
         carried = []
         for f, buffer in self.state_gradients.items():
             incoming = leaf(Op.STATE_GRADIENT, f.width, f)
@@ -175,6 +179,7 @@ class Schedule:
 
         edges = [*self.inputs.values(), *self.input_gradients.values()]
         edges += [self.output_gradient, self.output.buffer]
+        edges += [*self.recorded.values(), *self.recorded_gradients.values()]
         forward, backward = used(self.forward.passes), used(self.backward.passes)
         outside = used(
             p for loop in (self.forward, self.backward) for p in loop.before + loop.after

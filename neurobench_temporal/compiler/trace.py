@@ -73,6 +73,8 @@ class ExampleStep:
             for name, value in call.state.items():
                 examples["state", name] = rows(*value.shape[1:])
                 examples["state_gradient", name] = rows(*value.shape[1:])
+                if name in layer.recorded:
+                    examples["output_gradient", name] = rows(*value.shape[1:])
             for name, value in call.signals.items():
                 examples["signal", name] = rows(*value.shape[2:])
         learned = {("tensor", k) for k, p in layer.named_parameters() if p.is_floating_point()}
@@ -136,7 +138,8 @@ class ExampleStep:
             with around_forward:
                 after = self.layer.step(x, state, signals, through_input=through_input)
             incoming = of("state_gradient")
-            incoming["s"] = incoming["s"] + given["output_gradient", ""]
+            for name, gradient in of("output_gradient").items():
+                incoming[name or "s"] = incoming[name or "s"] + gradient
             if names := [name for name, value in after.items() if value.requires_grad]:
                 gradients = torch.autograd.grad(
                     [after[name] for name in names],

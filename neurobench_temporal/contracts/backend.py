@@ -90,6 +90,8 @@ class Backend(Component, ABC):
     """The only kind of device that `auto` tries it on, such as "cuda". None for all."""
     replayable: ClassVar[bool] = False
     """True if its work may be recorded as a CUDA graph: all is on PyTorch's current stream."""
+    records: ClassVar[bool] = False
+    """True if its final state has `recorded.NAME` [T, B, ...] for each of `layer.recorded`."""
 
     def unavailable(self) -> str | None:
         """Return why this backend cannot run on this machine, or None."""

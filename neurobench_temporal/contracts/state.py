@@ -4,9 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ..base.torch_private import register_dictionary
+
 TRACES = ("input_trace", "recurrent_trace")
 HISTORY = "history"
 """The past values that synapses with delays have yet to deliver."""
+RECORDED = "recorded."
+"""A backend returns a variable's values at every step under its name with this prefix."""
 
 
 class State(dict[str, Tensor]):
@@ -28,6 +32,9 @@ class State(dict[str, Tensor]):
     def next_window(self) -> "State":
         """Detached, for a new window of a long stream: the step count and traces start afresh."""
         return State({k: v.detach() for k, v in self.items() if k not in ("t", *TRACES)})
+
+
+register_dictionary(State)
 
 
 def detached(state: Any, *, next_window: bool = False) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.torch_private import is_captured
 from ..plugin.component import Between, Component, option
 
 
@@ -31,7 +32,15 @@ class Surrogate(Component, nn.Module, ABC):
         return {}
 
     def forward(self, z: Tensor, signals: Mapping[str, Tensor] | None = None) -> Tensor:
-        return _Spike.apply(z, self, signals or {})
+        for_inference = torch.compiler.is_compiling() and not torch.is_grad_enabled()
+        if for_inference or not is_captured():
+            return _Spike.apply(z, self, signals or {})
+        # A recorded graph would lose the Function's backward. The term that stands in for it is 0,
+        # and by taking the slope halfway it has the same first and second derivatives.
+        fixed = z.detach()
+        change = (z - fixed).nan_to_num()
+        slope = self.derivative(fixed + change / 2)
+        return self.value(fixed, signals or {}).detach() + change * slope
 
 
 class _Spike(torch.autograd.Function):

@@ -75,7 +75,7 @@ def layer_outcome(
     with isolated(x.device, seed=1):
         final, chunks = state, []
         for chunk in x.tensor_split(list(cuts)):
-            spikes, final = (run or layer.forward)(chunk, final)
+            spikes, final = (run or layer.run)(chunk, final)
             chunks.append(spikes)
     outputs = {"spikes": torch.cat(chunks), **{k: v for k, v in final.items() if k != "t"}}
     weights = torch.Generator().manual_seed(2)
@@ -149,7 +149,7 @@ def disagreement(
 
     def run(chosen: Any, x: Tensor, state: Any) -> Any:
         layer.backend, layer.activity = chosen, None
-        return layer.forward(x, state)
+        return layer.run(x, state)
 
     try:
         sides = (backend, type(plain_loop()))

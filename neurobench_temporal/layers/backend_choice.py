@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..base.errors import UserError
-from ..base.torch_private import has_hooks
+from ..base.torch_private import has_hooks, has_no_values
 from ..contracts.backend import Backend
 from ..contracts.handles import SpikingLayer
 from ..plugin.registry import installed, logger
@@ -54,13 +54,24 @@ def plan_layer(layer: SpikingLayer, x: Tensor) -> LayerPlan:
         looped = placed(layer, "outside") if moves_out else layer
         if unavailable:
             declined[backend.name] = f"the {backend.name} backend cannot run here: {unavailable}"
-        elif reason := (backend.priority and _hook_in_step(layer)) or backend.refusal(looped, x):
+        elif reason := _ruled_out(backend, layer) or backend.refusal(looped, x):
             declined[backend.name] = (
                 f"the {backend.name} backend cannot run {layer.neuron.name}: {reason}"
             )
         else:
             return LayerPlan(looped, backend, declined)
     raise Refused(*declined.values())
+
+
+def _ruled_out(backend: Backend, layer: SpikingLayer) -> str | None:
+    """Why this call needs something that the backend does not declare, or the plain loop."""
+    if layer.recorded and not backend.records:
+        return "`record` and `lengths` need the state of every step, which it does not return"
+    if not backend.priority:
+        return None
+    if has_no_values():
+        return "torch.export, torch.jit.trace and torch.func see only PyTorch's own operators"
+    return _hook_in_step(layer)
 
 
 def _hook_in_step(layer: SpikingLayer) -> str | None:

@@ -1,5 +1,6 @@
 """Building a spiking layer from the names of its methods."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..base.errors import UserError
@@ -10,6 +11,7 @@ from ..plugin.options import Options
 from ..plugin.ownership import DEFAULT_METHODS, qualify
 from ..plugin.registry import PluginRef, installed
 from .backend_choice import AUTO, candidates
+from .forms import Form
 from .layer import Methods, SpikingLayer
 
 
@@ -20,9 +22,15 @@ class _Shape(Options):
     recurrent: bool = False
 
 
+class _Switches(Options):
+    batch_first: bool = False
+    per_channel: bool = False
+    return_state: bool = True
+
+
 def spiking_layer(
     neuron: PluginRef,
-    size: int,
+    size: int | Sequence[int],
     *,
     in_features: int | None = None,
     recurrent: bool = False,
@@ -31,6 +39,9 @@ def spiking_layer(
     rule: PluginRef = DEFAULT_METHODS["rule"],
     normalization: PluginRef | None = None,
     max_steps: int | None = None,
+    batch_first: bool = False,
+    per_channel: bool = False,
+    return_state: bool = True,
     backend: str = AUTO,
     **options: Any,
 ) -> SpikingLayer:
@@ -41,12 +52,25 @@ def spiking_layer(
     declare them. No recipe applies. A wrong name or value raises a `UserError`.
     `synapses` names a method that adds delays, such as "delrec".
 
+    A tuple as `size`, such as (C, H, W), takes and gives feature maps. With `per_channel`, all
+    positions of a channel share their parameters. `batch_first` swaps the first two axes, and
+    `return_state=False` gives the spikes alone, as `nn.Sequential` needs.
+
         layer = ntb.spiking_layer("lif", 128, in_features=2, threshold=0.3)
         spikes, state = layer(torch.rand(100, 32, 2))  # [steps, batch, features]
     """
-    shape = _Shape.parse(
-        {"size": size, "in_features": in_features, "max_steps": max_steps, "recurrent": recurrent}
+    sides = size if isinstance(size, tuple | list) and size else [size]
+    switches = _Switches.parse(
+        {"batch_first": batch_first, "per_channel": per_channel, "return_state": return_state}
     )
+    form = Form(tuple(_Shape.parse({"size": side}).size for side in sides), **dict(switches))
+    given = {"in_features": in_features, "max_steps": max_steps, "recurrent": recurrent}
+    shape = _Shape.parse({"size": form.neurons, **given})
+    if form.positions > 1 and (shape.in_features or shape.recurrent):
+        raise UserError(
+            "With per_channel, a layer has no synapses of its own. Leave out in_features and "
+            "recurrent, and put a convolution before it."
+        )
     candidates(backend)
     chosen = {"neuron": _only(neuron, "neuron")}
     if surrogate is None:
@@ -68,7 +92,7 @@ def spiking_layer(
         )
     choices: dict[str, Any] = {kind: Choice(c, values[c.name]) for kind, c in chosen.items()}
     spec = LayerSpec(**dict(shape), widest=shape.size)
-    return SpikingLayer(spec, Methods(**choices, backend=backend))
+    return SpikingLayer(spec, Methods(**choices, backend=backend), form)
 
 
 def _only(reference: PluginRef, kind: str) -> Any:

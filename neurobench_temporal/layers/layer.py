@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,8 @@ from torch.nn import functional
 from ..base.blame import blaming
 from ..base.devices import made_on
 from ..base.errors import UserError, unknown
-from ..base.torch_private import has_hooks
+from ..base.precision import autocast_dtype
+from ..base.torch_private import has_hooks, has_no_values, outside_dynamo
 from ..contracts.backend import Backend, LayerCall
 from ..contracts.combinations import (
     check_combination,
@@ -34,19 +35,16 @@ from ..data.batches import padding_mask
 from ..plugin.component import Choice
 from .activity import Activity
 from .backend_choice import AUTO, plan_layer
-from .history import ARRIVING, GAIN, advanced, checked_taps, filtered, resized
-from .placement import SCALE, SHIFT, InputPlace
+from .compiled import Handle
+from .currents import delayed_current, input_current, step_current
+from .endings import at_own_ends, recorded_names, without_padding
+from .forms import Form
+from .history import GAIN, checked_taps, resized
+from .placement import SCALE, SHIFT, InputPlace, recording
+from .standalone import call_alone
 from .step_numbers import step_numbers
 from .step_results import as_declared, as_stored, declared_value, next_state
-from .synapses import (
-    Linear,
-    RedirectedProduct,
-    advance_trace,
-    is_dense,
-    make_synapses,
-    require_synapses,
-    transmit,
-)
+from .synapses import Linear, is_dense, make_synapses, require_synapses
 
 
 @dataclass(frozen=True)
@@ -77,9 +75,14 @@ class SpikingLayer(nn.Module):
     """
 
     unwatched = ("activity", "backend", "backend_used", "programs", "variable_types", "forward")
+    unwatched += ("form", "handle")
     """Bookkeeping on which no compiled step depends."""
+    recorded: tuple[str, ...] = ()
+    """The variables that a backend must return at every step. It gets a proxy that names them."""
+    form: Form | None = None
+    """How the user's tensors are laid out. None in a run's network, which calls `run` directly."""
 
-    def __init__(self, spec: LayerSpec, methods: Methods) -> None:
+    def __init__(self, spec: LayerSpec, methods: Methods, form: Form | None = None) -> None:
         super().__init__()
         check_combination(methods.neuron.component, methods.rule.component, spec.recurrent)
         require_synapses(spec.in_features or 1, spec.size)
@@ -91,22 +94,21 @@ class SpikingLayer(nn.Module):
         self.norm = methods.normalization.create(neuron) if methods.normalization else None
         self.current_shape = (spec.size, *([neuron.branch_count] if neuron.branch_count else []))
         self.width = math.prod(self.current_shape)
+        # PyTorch's quantisation passes over subclasses of its linear module.
+        make = make_synapses if form is None else nn.Linear
+        require_synapses(max(spec.in_features or 1, spec.size * spec.recurrent), self.width)
         self.input = (
-            make_synapses(spec.in_features, self.width, bias=neuron.input_bias)
-            if spec.in_features
-            else None
+            make(spec.in_features, self.width, bias=neuron.input_bias) if spec.in_features else None
         )
         self.recurrent = (
-            make_synapses(spec.size, self.width, bias=neuron.recurrent_bias)
-            if spec.recurrent
-            else None
+            make(spec.size, self.width, bias=neuron.recurrent_bias) if spec.recurrent else None
         )
         with torch.no_grad():
             neuron.init_synapses(self.input, self.recurrent)
         self.delayed: str | None = None
         """Which synapses have delays: "input", "recurrent" or None."""
         self.synapses = self._add_delays(methods.synapses) if methods.synapses else None
-        self._beside_the_neuron = (*TRACES, HISTORY) if self.delayed else TRACES
+        self.beside_the_neuron = (*TRACES, HISTORY) if self.delayed else TRACES
         if "input" in self.rule.traced_synapses and self.input is None:
             raise UserError(f"{self.rule.name} trains the input synapses: pass in_features.")
         if self.rule.traced_synapses and self.rule.trace_decay is None:
@@ -117,6 +119,13 @@ class SpikingLayer(nn.Module):
         self.variable_types: dict[str, torch.dtype] = {}
         self.programs = _LocalCache()
         self.step_observer: Callable[[Tensor, State], None] | None = None
+        if form is not None:
+            self.form, self.handle = form, Handle(self, Handle.variables_of(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.form is not None:
+            self.handle = Handle(self, self.handle.variables)
 
     def _add_delays(self, choice: Choice[SynapseModel]) -> SynapseModel | None:
         part = choice.component.acts_on
@@ -136,29 +145,63 @@ class SpikingLayer(nn.Module):
         return checked_taps(self.synapses)
 
     def forward(
-        self, x: Tensor, state: Mapping[str, Tensor] | None = None, lengths: Tensor | None = None
+        self,
+        x: Any,
+        state: Mapping[str, Tensor] | None = None,
+        lengths: Tensor | Sequence[int] | None = None,
+        record: bool | str | Sequence[str] = False,
+    ) -> Any:
+        """Return the spikes and the final state, for a sequence, a packed one or a single step.
+
+        Steps past `lengths` [B] give no spikes, and each sample's state is that at its own end.
+        `record` names variables, or is True for all. A third result then has them at every step.
+        """
+        if self.form is not None:
+            return call_alone(self, x, state, lengths, record)
+        if record:
+            raise UserError("To record the layers of a run's network, use model.record(x).")
+        return outside_dynamo(SpikingLayer.run, self, x, state, lengths)
+
+    def run(
+        self,
+        x: Tensor,
+        state: Mapping[str, Tensor] | None = None,
+        lengths: Tensor | None = None,
+        record: bool | tuple[str, ...] = False,
     ) -> tuple[Tensor, State]:
-        """Return the spikes and the final state. Steps past `lengths` [B] are padding."""
-        device = x.device.type
-        mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        if mixed and x.dtype == torch.get_autocast_dtype(device):
+        """`forward` on x [T, B, features], with each record in the state as `recorded.NAME`.
+
+        In a run's network, where nothing reads past `lengths`, the neurons run on to the end.
+        """
+        if (mixed := autocast_dtype(x.device)) == x.dtype:
             x = x.float()
         call = self.begin(x, state)
-        looped, backend, _ = chosen = plan_layer(self, x)
+        first, mask = call.state, padding_mask(lengths, len(x))
+        stops = mask is not None and self.form is not None
+        if mask is not None and stops:
+            x = without_padding(x, mask)
+        names = recorded_names(self, first, record)
+        needed = recorded_names(self, first, True) if stops else names
+        looped, backend, _ = chosen = plan_layer(recording(self, needed), x)
         chosen.announce()
-        mask, loop_input = padding_mask(lengths, len(x)), x
-        outside = {}
+        loop_input, fed_state, outside = x, first, {}
         if not looped.fuses_input:
-            loop_input, fed_state = self.feed(x, call.state, call.start, mask, backend.linear)
+            loop_input, fed_state = self.feed(x, first, call.start, mask, backend.linear)
             if self.delayed == "input":
                 outside[HISTORY] = fed_state.pop(HISTORY)
+        if looped is not self or fed_state is not first:
             call = replace(call, layer=looped, state=fed_state)
-        with torch.autocast(device, enabled=False) if mixed else nullcontext():
+        with torch.autocast(x.device.type, enabled=False) if mixed else nullcontext():
             spikes, final = backend.run_layer(call, loop_input.to(x.dtype))
         if self.activity is not None:
             self.activity.input.count(x, mask)
             self.activity.output.count(spikes, mask)
-        return spikes, State(final, **outside, t=torch.tensor(call.start + len(x)))
+        final = State(final, **outside)
+        if lengths is not None and stops:
+            spikes, final = at_own_ends(self, first, x, spikes, final, lengths, names)
+        end: Any = call.start + len(x)
+        final.t = end if isinstance(end, Tensor) else torch.tensor(end)
+        return spikes, final
 
     @property
     def fuses_input(self) -> bool:
@@ -199,7 +242,8 @@ class SpikingLayer(nn.Module):
         """Fill in the state and signals of a call, with the device and dtype of `like`."""
         initial = self.initial_state(batch, like)
         given = dict(state or {}) if self.neuron.carries_state else {}
-        start = int(given.pop("t", 0))
+        start: Any = given.pop("t", 0)
+        start = start if has_no_values() else int(start)  # A recorded graph cannot read a tensor.
         if self.delayed and HISTORY in given:
             given[HISTORY] = resized(given[HISTORY], initial[HISTORY])
         for name, value in given.items():
@@ -280,21 +324,7 @@ class SpikingLayer(nn.Module):
         self, x: Tensor, state: State, linear: Linear = functional.linear
     ) -> tuple[Tensor, State]:
         """The output [T, B, width] of the input synapses, and the state with their trace."""
-        if self.input is None:
-            return x, state
-        if self.delayed == "input":
-            past = state[HISTORY]
-            x, state = filtered(x, past, self.taps().to(x)), State(state, history=advanced(past, x))
-        traces = None
-        if "input_trace" in state:
-            history, decay = [state.input_trace], self._trace_decay()
-            for row in x:
-                history.append(advance_trace(history[-1], row, decay))
-            traces, state = torch.stack(history[1:]), State(state, input_trace=history[-1])
-        if is_dense(self.input):
-            weight = self.neuron.input_weight(self.input.weight)
-            return transmit(x, weight, self.input.bias, traces, linear).to(x.dtype), state
-        return self._call_synapses("input", x, traces).to(x.dtype), state
+        return input_current(self, x, state, linear)
 
     def step(
         self,
@@ -314,17 +344,17 @@ class SpikingLayer(nn.Module):
         computing them at each step.
         """
         neuron, types = self.neuron, self.variable_types
-        traces = {name: state[name] for name in self._beside_the_neuron if name in state}
+        traces = {name: state[name] for name in self.beside_the_neuron if name in state}
         seen = {name: self._carry(name, state, signals) for name in state if name not in traces}
         current = x
         if through_input:
-            current = self._transmit("input", x, traces)
+            current = step_current(self, "input", x, traces)
         if SCALE in signals:
             current = current * signals[SCALE] + signals[SHIFT]
         if self.delayed == "recurrent":
-            current = current + self._delayed_current(seen["s"], traces, signals, taps)
+            current = current + delayed_current(self, seen["s"], traces, signals, taps)
         elif self.recurrent is not None:
-            current = current + self._transmit("recurrent", seen["s"], traces)
+            current = current + step_current(self, "recurrent", seen["s"], traces)
         seen = {name: as_declared(value, types.get(name)) for name, value in seen.items()}
         has_own_hooks = has_hooks(neuron) and type(neuron).forward is Neuron.forward
         equations = equations or (neuron if has_own_hooks else neuron.step)
@@ -344,58 +374,6 @@ class SpikingLayer(nn.Module):
             return signals[f"initial.{name}"]
         value, t = state[name], signals["t"]
         return self.rule.carry(value, t if value.dim() == 2 else t[..., None])
-
-    def _transmit(self, name: str, x: Tensor, traces: dict[str, Tensor]) -> Tensor:
-        synapses, trace = getattr(self, name), traces.get(f"{name}_trace")
-        if trace is not None:
-            trace = traces[f"{name}_trace"] = advance_trace(trace, x, self._trace_decay())
-        if not is_dense(synapses):
-            return self._call_synapses(name, x, trace).unflatten(-1, self.current_shape)
-        weight, bias = getattr(self.neuron, f"{name}_weight")(synapses.weight), synapses.bias
-        if not (count := self.neuron.branch_count):
-            return transmit(x, weight, bias, trace)
-        # One product per branch gives kernels rows of neurons, not interleaved branches.
-        branches = [
-            transmit(x, weight[k::count], None if bias is None else bias[k::count], trace)
-            for k in range(count)
-        ]
-        return torch.stack(branches, -1)
-
-    def _delayed_current(
-        self,
-        spikes: Tensor,
-        carried: dict[str, Tensor],
-        signals: Mapping[str, Tensor],
-        taps: Tensor | None,
-    ) -> Tensor:
-        """The current of recurrent synapses with delays. It advances the history in `carried`."""
-        gain = signals[GAIN][..., None] if self.neuron.branch_count else signals[GAIN]
-        if ARRIVING in signals:
-            return gain * self._transmit("recurrent", signals[ARRIVING], carried)
-        taps = self.taps().to(spikes) if taps is None else taps
-        past = torch.cat([spikes[:, None], carried[HISTORY]], 1)
-        carried[HISTORY] = past[:, :-1]
-        if taps.dim() == 2:
-            return gain * self._transmit("recurrent", (past * taps).sum(1), carried)
-        if self.recurrent is None or not is_dense(self.recurrent):
-            raise UserError(
-                "A delay for each synapse needs `layer.recurrent` without a hook or a forward "
-                "of its own. Use one delay for each source."
-            )
-        weight = (taps * self.neuron.recurrent_weight(self.recurrent.weight)).transpose(0, 1)
-        current = functional.linear(past.flatten(1), weight.flatten(1), self.recurrent.bias)
-        return gain * current.unflatten(-1, self.current_shape)
-
-    def _call_synapses(self, name: str, x: Tensor, trace: Tensor | None) -> Tensor:
-        """Call a synapse module that has hooks or a `forward` of its own."""
-        synapses, weight_of = getattr(self, name), getattr(self.neuron, f"{name}_weight")
-        if trace is None and weight_of.__func__ is getattr(Neuron, f"{name}_weight"):
-            return synapses(x)
-        with RedirectedProduct(name, (self.width, x.shape[-1]), weight_of, trace):
-            return synapses(x)
-
-    def _trace_decay(self) -> Any:
-        return self.neuron.trace_decay() if self.rule.trace_decay is None else self.rule.trace_decay
 
     def _signal(self, name: str, value: Tensor, steps: int, batch: int) -> Tensor:
         value = value[(None,) * (3 - value.dim())]

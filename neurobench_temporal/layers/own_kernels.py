@@ -16,6 +16,7 @@ def with_own_kernel(backend: Backend, layer: SpikingLayer, x: Tensor) -> Backend
         isinstance(kernel, Kernel)
         and (kernel.device, kernel.dtype) == (x.device.type, x.dtype)
         and is_plain_scan(layer)
+        and not layer.recorded
         and backend.priority != 0  # The plain loop defines the right answer: nothing replaces it.
     ):
         return _OwnKernel(backend.name, kernel)

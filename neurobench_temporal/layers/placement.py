@@ -1,4 +1,4 @@
-"""Where a layer's input synapses run."""
+"""Where a layer's input synapses run, and which variables its time loop records."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..contracts.backend import LayerCall
 from ..contracts.handles import SpikingLayer
-from ..contracts.state import State
+from ..contracts.state import RECORDED, State
 
 SCALE, SHIFT = "folded.scale", "folded.shift"
 
@@ -18,13 +18,19 @@ InputPlace = Literal["loop", "outside", "folded"]
 
 @dataclass(frozen=True)
 class PlacedLayer:
-    """A proxy that backends get for a layer whose input synapses are not in their usual place."""
+    """A proxy that backends get for a layer that records, or whose input synapses have moved."""
 
     layer: SpikingLayer
     input_place: InputPlace
+    recorded: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.layer, name)
+
+    @property
+    def programs(self) -> dict[Any, Any]:
+        kept = self.layer.programs
+        return kept.setdefault((RECORDED, self.recorded), {}) if self.recorded else kept
 
     @property
     def fuses_input(self) -> bool:
@@ -48,8 +54,14 @@ class PlacedLayer:
 
 def placed(layer: SpikingLayer, place: InputPlace) -> SpikingLayer:
     """The layer, or its proxy, with the input synapses in that place."""
-    layer = unplaced(layer)
-    return layer if layer.input_place == place else PlacedLayer(layer, place)
+    recorded, layer = layer.recorded, unplaced(layer)
+    is_usual = layer.input_place == place and not recorded
+    return layer if is_usual else PlacedLayer(layer, place, recorded)
+
+
+def recording(layer: SpikingLayer, names: tuple[str, ...]) -> SpikingLayer:
+    """The layer, or a proxy whose time loop also returns these variables at every step."""
+    return PlacedLayer(layer, layer.input_place, names) if names else layer
 
 
 def unplaced(layer: SpikingLayer) -> SpikingLayer:

@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from ..base.errors import UserError
+from ..base.torch_private import has_no_values
 
 
 def step_numbers(start: int | Tensor, steps: int, device: torch.device) -> Tensor:
     """Return the time indices `t`, tagged with their end so that `rows_at` need not read a GPU.
 
-    A tensor as `start` comes from `any_step`, and is that index already.
+    `start` is a tensor only while a graph is recorded. One from `any_step` is the index already.
     """
     if isinstance(start, Tensor):
-        return start
+        return start if "limits" in vars(start) else torch.arange(steps, device=device) + start
     t = torch.arange(start, start + steps, device=device)
     vars(t)["end"] = start + steps
     return t
@@ -35,6 +36,8 @@ def rows_at(table: Tensor, t: Tensor, method: str) -> Tensor:
     if (limits := vars(t).get("limits")) is not None:
         limits[method] = min(len(table), limits.get(method, len(table)))
         return table.index_select(0, t)
+    if "end" not in vars(t) and has_no_values():
+        return table[t]
     end = vars(t).get("end") or int(t.max()) + 1
     require_rows(method, len(table), end)
     return table[end - len(t) : end] if "end" in vars(t) else table[t]

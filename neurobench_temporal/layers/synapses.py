@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..base.errors import UserError
 from ..base.memory import FLOAT_BYTES, require_memory
-from ..base.torch_private import is_transformed
+from ..base.torch_private import is_captured, is_transformed
 from ..contracts.backend import Backend
 from ..contracts.shortcuts import runs_as
 from .backend_choice import AUTO, product_backend
@@ -91,7 +91,11 @@ def transmit(
     """x · weightᵀ + bias. With a `trace`, the weight's gradient sees that in place of x."""
     if trace is None:
         return linear(x, weight, bias)
-    current = _TracedProduct.apply(x, weight, trace)
+    if is_captured():
+        traced = functional.linear(trace, weight)
+        current = functional.linear(x, weight.detach()) + (traced - traced.detach())
+    else:
+        current = _TracedProduct.apply(x, weight, trace)
     return current if bias is None else current + bias
 
 

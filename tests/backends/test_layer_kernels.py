@@ -99,7 +99,7 @@ def test_kernels_leave_denormals_alone_for_the_caller():
 @pytest.mark.parametrize(
     ("x", "state", "message"),
     [
-        (torch.rand(4, 8), None, r"\[steps, batch, 8\]"),
+        (torch.rand(8), None, r"\[steps, batch, 8\]"),
         (torch.rand(4, 2, 7), None, r"found torch.float32 of shape \[4, 2, 7\]"),
         (torch.rand(0, 2, 8), None, "Expected"),
         (torch.ones(4, 2, 8, dtype=torch.int64), None, "Expected floats"),

@@ -42,8 +42,8 @@ class OnDevice(torch.nn.Module):
         super().__init__()
         self.layer, self.device = layer.to(device), device
 
-    def forward(self, x, state):
-        spikes, final = self.layer(
+    def run(self, x, state):
+        spikes, final = self.layer.run(
             x.to(self.device), {name: value.to(self.device) for name, value in state.items()}
         )
         return spikes.cpu(), {name: final[name].cpu() for name in sorted(final)}
@@ -59,13 +59,13 @@ def conform(backend, device, layer, x, state, cuts=()):
     layer.backend = backend.name
     if reason := backend.refusal(layer, x.to(device)):
         with pytest.raises(ntb.UserError, match=re.escape(reason)):
-            moved(x, state)
+            moved.run(x, state)
         return expected
     assert_same(layer_outcome(moved, x, state, cuts), expected)
     assert layer.backend_used == backend.name
     with torch.no_grad():
         torch.manual_seed(1)
-        first = moved(x.tensor_split(list(cuts))[0], state)[0]
+        first = moved.run(x.tensor_split(list(cuts))[0], state)[0]
     assert_same({"spikes": first}, {"spikes": expected["spikes"][: len(first)]})
     return expected
 

@@ -102,7 +102,7 @@ def test_pmsn_adds_its_carry_to_the_first_input_and_restarts_the_rest():
     x = torch.randn(20, 3, 7)
     _, state = layer(x)
     shifted = torch.cat([x[:1] + state.carry, x[1:]])
-    assert_same(layer(x, state.next_window())[1], layer(shifted)[1])
+    assert_same(layer.run(x, state.next_window())[1], layer(shifted)[1])
 
 
 @pytest.mark.parametrize("method", ["tdbn", "tebn", "adlif", "pmsn"])
@@ -129,4 +129,4 @@ def test_spsn_carries_nothing_between_calls(kernel_size):
     layer, x = ntb.spiking_layer("spsn", 7, kernel_size=kernel_size), torch.rand(9, 3, 7)
     spikes, state = layer(x)
     assert spikes.any()
-    assert torch.equal(layer(x, state)[0], spikes)
+    assert torch.equal(layer.run(x, state)[0], spikes)
