@@ -83,10 +83,12 @@ def show_result(label: str, result: Result) -> None:
         )
         for layer in energy["layers"]
     ]
+    bits = energy.get("weight_bits", 32)
+    on_weights = f", or {bits}/32 of that on a weight of {bits} bits" if bits < 32 else ""
     print_table(["layer", "backend", "firing rate", "ACs/step", "MACs/step", "nJ/step"], rows, 2)
     say(
         "",
-        f"An AC costs {energy['e_ac_pj']} pJ and a MAC {energy['e_mac_pj']} pJ. "
+        f"An AC costs {energy['e_ac_pj']} pJ and a MAC {energy['e_mac_pj']} pJ{on_weights}. "
         f"Left out: {', '.join(energy['excluded'])}.",
         *(f"Not counted: {part}" for part in energy["uncounted"]),
         f"Saved in {result.folder}",
@@ -145,6 +147,7 @@ def _comparison(result: Result, unit: str) -> Iterator[str]:
 def _other_energy_figures(energy: Mapping[str, Any]) -> list[str]:
     metrics = energy["neurobench"]
     basis = "by the published formula" if energy["paper_basis"] == "formula" else "synapses only"
+    basis += ", priced as floats" if energy.get("weight_bits", 32) < 32 else ""
     operations = (f"{name} {count:,.0f}" for name, count in metrics["SynapticOperations"].items())
     return [
         f"  hidden layers, {basis}: {energy['paper_nj_per_step']:,.2f} nJ per step",

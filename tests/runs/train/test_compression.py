@@ -128,8 +128,9 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path):
     torch.testing.assert_close(*remainders, rtol=0, atol=0)
 
 
-def test_footprint_and_energy_follow_bits_and_sparsity(tmp_path):
+def test_footprint_and_energy_follow_bits_and_sparsity(tmp_path, cli):
     result = run(tmp_path, weight_bits=4, sparsity=0.5, epochs=1, threshold=0.1)
+    assert "4/32 of that" in " ".join(cli(f"resume {result.folder}").stdout.split())
     model = ntb.load_model(result.folder, backend="torch")
     weights, test = matrices(model), model.load_data().test
     others = result.parameters - sum(weight.numel() for weight in weights)
