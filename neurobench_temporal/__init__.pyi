@@ -98,3 +98,4 @@ from .trained.energy import estimate_energy as estimate_energy
 from .trained.loading import load_model as load_model
 from .trained.model import TrainedModel as TrainedModel
 from .trained.nir_export import export_nir as export_nir
+from .trained.onnx.export import export_onnx as export_onnx

@@ -1,5 +1,6 @@
 """Every use of a private PyTorch API, so that a new release can break this file only."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.nn.utils import parametrizations, prune, stateless
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -77,6 +79,14 @@ def run_backward(tensors: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> 
 def tensor_version(tensor: Tensor) -> int:
     """A counter that operations in place raise."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    """The `tensor_version` of each, quickly."""
+    try:
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:  # One was made in inference mode.
+        return list(map(tensor_version, tensors))
 
 
 def is_transformed() -> bool:

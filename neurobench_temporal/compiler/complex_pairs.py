@@ -83,6 +83,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "sgn": _sign,
     "where": _where,
     "_to_copy": _convert,
+    "_fft_r2c": lambda *args: Pair.of(torch.ops.aten._fft_r2c(*args)),
 }
 
 

@@ -105,7 +105,7 @@ class ExampleStep:
         except Unsupported:
             raise
         except Exception as error:
-            raise Unsupported(f"its step cannot be traced: {_cause(error)}") from error
+            raise Unsupported(f"its step cannot be traced: {cause(error)}") from error
         state_names = [name for role, name in self.examples if role == "state"]
         outputs: Any = module.graph.output_node().args[0]
         gradients = zip(self.variables, outputs[len(state_names) :], strict=True)
@@ -154,9 +154,9 @@ class ExampleStep:
             return record_graph(target, list(self.examples.values()), decompositions())
 
         module = record(function)
-        if any(map(_mutates, module.graph.nodes)):
+        if any(map(mutates, module.graph.nodes)):
             module = record(torch.func.functionalize(lambda values: module(values)))
-        if any(map(_mutates, module.graph.nodes)):
+        if any(map(mutates, module.graph.nodes)):
             raise Unsupported("its step changes an argument or a buffer in place")
         if in_pairs := real_graph(module, len(layer_tensors(self.layer))):
             module = record(lambda values: in_pairs(values))
@@ -183,7 +183,8 @@ def _marking_lines(reads: Reads) -> Iterator[None]:
         sys.settrace(outer)
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
+    """Why tracing raised this error."""
     text = str(error).strip().partition("\n")[0]
     if "data-dependent" in text:
         where = f" ({error.where})" if isinstance(error, PluginError) else ""
@@ -191,5 +192,6 @@ def _cause(error: Exception) -> str:
     return text
 
 
-def _mutates(node: fx.Node) -> bool:
+def mutates(node: fx.Node) -> bool:
+    """Whether the operation works in place."""
     return bool(getattr(schema(node.target), "is_mutable", False))

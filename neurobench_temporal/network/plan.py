@@ -123,7 +123,8 @@ def parts_refusal(model: Model, streams: Callable[[SpikingLayer], bool]) -> str 
         return reason
     for name, layer in model.spiking_layers().items():
         if not streams(layer):
-            return f"{name} needs the whole sequence"
+            methods = " and ".join(method.name for method in (layer.neuron, layer.norm) if method)
+            return f"{name}, of {methods}, needs the whole sequence"
         if reason := impurity(layer, model.decoder.weight):
             return f"{name} may keep state of its own: {reason}"
     return None

@@ -75,18 +75,21 @@ def scores(readout: Readout, y: Tensor, lengths: Tensor | None, skip: int) -> Te
 
 
 def running_scores(
-    readout: Readout, y: Tensor, before: Tensor | float, done: int, skip: int
+    readout: Readout, y: Tensor, total: Tensor, done: Tensor, skip: int, memory: int | None
 ) -> tuple[Tensor, Tensor]:
-    """The `scores` of a sequence whose first `done` steps came earlier, and whose next are y.
+    """The `scores` of a sequence that goes on with y after `done` [B, 1] earlier steps.
 
-    Also returns a running total, which is `before` in the next call.
+    Also returns the `total` for the next call; it starts at 0. Once `memory` steps have counted,
+    it loses the share 1 / memory at each step. The pool `last` needs no total, and is not taken.
     """
-    if done <= skip:  # No earlier step counts.
-        before = 0.0
-    is_mean = readout in ("mean", "step-loss")
-    total = scores("sum" if is_mean else readout, y, None, max(0, skip - done))
-    if readout == "max":
-        total = total.maximum(torch.as_tensor(before).to(total))
-    elif readout != "last":
-        total = total + before
-    return total / max(1, done + len(y) - skip) if is_mean else total, total
+    for number, row in enumerate(y.unbind(), 1):
+        counted = done + (number - skip)
+        if skip:
+            total = total * (counted > 1)
+        if memory:
+            total = torch.where(counted > memory, total - total / memory, total)
+        row = row.softmax(-1) if readout == "softmax-sum" else row
+        total = total.maximum(row) if readout == "max" else total + row
+    if readout not in ("mean", "step-loss"):
+        return total, total
+    return total / (counted.clamp(1, memory) if skip or memory else counted), total

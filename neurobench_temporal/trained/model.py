@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,41 +12,26 @@ from torch.nn import functional
 
 from ..base.errors import UserError
 from ..base.files import PathLike
-from ..contracts.encoder import Encoder
 from ..contracts.path_task import PathTask
 from ..contracts.state import detached
 from ..data.batches import Batch, Data, padding_mask
 from ..data.schema import Target
 from ..layers.layer import SpikingLayer
-from ..network.model import NetworkState
 from ..network.network import Network
-from ..network.readout import running_scores
-from ..network.streaming import streams_in_evaluation
 from ..plugin.registry import existing_path, logger
 from ..runs.config.settings import Settings
 from .inputs import as_tensor, checked_lengths, without_padding
 from .recording import Recording, record
 from .same_data import load_again
+from .streaming.step import Trained
+from .streaming.stepper import Stepper, StepState
 from .units import Units, Unscaled
 
 if TYPE_CHECKING:
     import pandas as pd
 
-
-class StepState(NamedTuple):
-    """The state that `TrainedModel.step` passes from one step to the next."""
-
-    steps: int = 0
-    network: NetworkState | None = None
-    """The network's state after the latest step."""
-    summed: Tensor | float = 0.0
-    """The readout's running total over all steps."""
-    held: tuple[Tensor, ...] = ()
-    """For a network that cannot stream: the inputs to run again, from the state `before_held`."""
-    before_held: NetworkState | None = None
-    output: Tensor | None = None
-    """The network's latest output, which a sample keeps once it has `ended` [B, 1]."""
-    ended: Tensor | None = None
+_LARGE = 1e20
+"""Raw values of this size might overflow when they are scaled."""
 
 
 class TrainedModel(nn.Module):
@@ -78,6 +63,12 @@ class TrainedModel(nn.Module):
         is_classes = self.target and self.target.objective in ("classify", "multi-label")
         self.class_names = self.target.names if self.target and is_classes else shape.class_names
         self.input_units, self.output_units = Units(shape.scaling), Units.of_target(self.target)
+        self.trained = Trained(
+            network, self.features, self.steps, self.input_units, self.output_units
+        )
+        self._takes_rows = self.features == 1 and not self.trained.takes_tokens
+        """Whether inputs may leave out the axis of channels."""
+        self._steppers: dict[int | None, Stepper] = {}
 
     @property
     def layers(self) -> dict[str, SpikingLayer]:
@@ -112,58 +103,51 @@ class TrainedModel(nn.Module):
         a tail of NaN begins. Arrays and lists are accepted. Raises a `UserError` for a wrong
         shape, and for any other NaN or infinity.
         """
-        return self._in_units(self._outputs(*self._sequences(inputs, lengths)))
+        return self.trained.in_units(self._outputs(*self._sequences(inputs, lengths)))
 
-    def step(self, inputs: Any, state: StepState | None = None) -> tuple[Tensor, StepState]:
+    def step(
+        self, inputs: Any, state: StepState | None = None, *, forget: int | None = None
+    ) -> tuple[Tensor, StepState]:
         """Advance by one time step of features [B, F] or tokens [B].
 
         Returns what `forward` gives for the sequence so far, [B, classes], and the state to pass
         to the next call. `state` is None at the start. A sample that has ended in NaN keeps its
-        last output.
+        last output. With `forget`, the readout pools about that many of the latest steps.
         """
-        x, state, ended = as_tensor(inputs), state or StepState(), None
+        if (stepper := self._steppers.get(forget)) is None:
+            stepper = self._steppers[forget] = Stepper(self.trained, forget)
+        x, ended = as_tensor(inputs), None
         if x.dim() == 1 and self._takes_rows:
             x = x[:, None]
-        x = self._shaped(x, "batch")
-        if state.output is not None and len(x) != len(state.output):
-            raise UserError(
-                f"The state is of {len(state.output)} samples, and the step of {len(x)}."
-            )
-        if x.dim() > 1 and state.output is not None:
+        # Most steps need only this test, which a NaN fails too.
+        if not (
+            state
+            and x.shape == state.shape
+            and state.ended is None
+            and abs(x.sum().item()) < _LARGE
+        ):
+            x, ended = self._checked_step(x, state)
+            state = state or stepper.start(x, self.streams)
+            if ended is not None and ended.all():
+                return state.output, state._replace(ended=ended)
+        after = stepper.advance(x, state)
+        if ended is not None:
+            output = state.output.where(ended.to(after.output.device), after.output)
+            after = after._replace(output=output, ended=ended)
+        return after.output, after
+
+    def _checked_step(self, x: Tensor, state: StepState | None) -> tuple[Tensor, Tensor | None]:
+        """One step's inputs with zeros for the samples that have ended, and those [B, 1] if any."""
+        x, ended = self._shaped(x, "batch"), None
+        if state and len(x) != state.shape[0]:
+            raise UserError(f"The state is of {state.shape[0]} samples, and the step of {len(x)}.")
+        if x.dim() > 1 and state:
             ended = x.isnan().all(1, keepdim=True).cpu()
             if state.ended is not None and (state.ended & ~ended).any():
                 raise UserError("A sample goes on after a step of NaN. Fill that step in.")
-            if ended.all():
-                return self._in_units(state.output), state._replace(ended=ended)
             x = x.masked_fill(ended.to(x.device), 0)
-        output, after = self._advance(self._scaled(x[None], None), state)
-        if ended is not None and state.output is not None:
-            output = state.output.where(ended.to(output.device), output)
-        return self._in_units(output), after._replace(output=output, ended=ended)
-
-    def _advance(self, x: Tensor, state: StepState) -> tuple[Tensor, StepState]:
-        """The network's output after one more step of its input [1, B, …]."""
-        network = self.network
-        steps, carried, summed, held, before, *_ = state
-        if network.task.continuous and steps % self.steps == 0:
-            held, before = (), detached(carried, next_window=True)
-            carried = before
-        if not self.streams:
-            logits, carried = network(torch.cat([*held, x]), before)
-            logits = logits[-1] if network.task.per_step else logits
-            return logits, StepState(steps + 1, carried, summed, (*held, x), before)
-        body, latest, encoding, filtered, _ = carried or NetworkState(None)
-        x, _, encoding = network.encode(x, encoding)
-        if len(x):  # An encoder may wait for more input, or give several steps.
-            features, body = network.features(x, body, None)
-            logits, filtered = network.filter_steps(network.decoder(features), filtered, None)
-            if network.task.per_step:
-                latest = logits[-1]
-            else:
-                done, skip = network.body_steps(steps), network.readout_skip
-                latest, summed = running_scores(network.readout, logits, summed, done, skip)
-        assert latest is not None
-        return latest, StepState(steps + 1, NetworkState(body, latest, encoding, filtered), summed)
+        self._scaled(x[None], None)  # It refuses any other NaN.
+        return x, ended if ended is not None and ended.any() else None
 
     @torch.no_grad()
     def predict(self, path: PathLike) -> "pd.DataFrame":
@@ -238,20 +222,11 @@ class TrainedModel(nn.Module):
     @cached_property
     def streams(self) -> bool:
         """Whether `step` takes constant time. If not, each call reruns the sequence so far."""
-        return streams_in_evaluation(self.network, self.steps)
+        return self.trained.step_refusal() is None
 
     @property
     def _like(self) -> Tensor:
         return self.network.decoder.weight
-
-    @property
-    def _takes_tokens(self) -> bool:
-        return not isinstance(self.network.encoder, Encoder | None)
-
-    @property
-    def _takes_rows(self) -> bool:
-        """Whether inputs may leave out the axis of channels."""
-        return self.features == 1 and not self._takes_tokens
 
     def _outputs(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         """The network's outputs for scaled inputs."""
@@ -267,9 +242,6 @@ class TrainedModel(nn.Module):
         if self.network.task.per_step and steps < len(x):
             return functional.pad(logits, (0, 0, 0, 0, 0, len(x) - steps))
         return logits
-
-    def _in_units(self, outputs: Tensor) -> Tensor:
-        return self.output_units.unscaled(outputs).to(outputs.dtype).to(outputs.device)
 
     def _loss(self, outputs: Tensor, targets: Any, lengths: Tensor | None) -> Tensor:
         wanted, axes = as_tensor(targets), outputs.dim() - 1
@@ -294,9 +266,9 @@ class TrainedModel(nn.Module):
         return self._scaled(x, ends), None if ends is None else ends.to(self._like.device)
 
     def _shaped(self, x: Tensor, *axes: str) -> Tensor:
-        is_tokens = self._takes_tokens and x.dim() == len(axes) and not x.is_floating_point()
+        is_tokens = self.trained.takes_tokens and x.dim() == len(axes) and not x.is_floating_point()
         if not (x.numel() and (is_tokens or x.shape[len(axes) :] == (self.features,))):
-            tokens = f"tokens [{', '.join(axes)}] or " if self._takes_tokens else ""
+            tokens = f"tokens [{', '.join(axes)}] or " if self.trained.takes_tokens else ""
             raise UserError(
                 f"Expected {tokens}inputs of shape [{', '.join(axes)}, {self.features}], "
                 f"found {x.dtype} of shape {list(x.shape)}."
@@ -304,8 +276,5 @@ class TrainedModel(nn.Module):
         return x
 
     def _scaled(self, x: Tensor, lengths: Tensor | None) -> Tensor:
-        if x.dim() == 2:
-            return x.to(self._like.device, torch.int64)
-        # The dtype changes first: x may be float64, which some devices (MPS) lack.
-        x = self.input_units.scaled(x).to(self._like.dtype)
-        return without_padding(x, lengths).to(self._like.device)
+        x = self.trained.scaled(x, 2)
+        return x if x.dim() == 2 else without_padding(x, lengths)

@@ -1,29 +1,31 @@
 """Writes a trained network in the Neuromorphic Intermediate Representation."""
 
+import dataclasses
 import io
 import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base.errors import UserError
+from ..base.errors import UserError, unknown
 from ..base.extras import import_extra
 from ..base.files import PathLike
 from ..contracts.encoder import Encoder
 from ..layers.layer import SpikingLayer
 from ..network.filters import Filter, FixedFilter, LearnedTauFilter
-from ..plugin.registry import PluginRef
+from ..plugin.registry import PluginRef, logger
 from ..runs.store.results import write_beside_runs
 from .loading import load_model
 from .model import TrainedModel
 from .recording import plain_loop
 
+Form = Literal["folded", "trained"]
 _PROBE_SAMPLES, _PROBE_STEPS = 32, 300
 _FLIPPED_BY_ROUNDING = 0.01
 """The share of spike trains that may differ between a neuron and its NIR node."""
@@ -35,11 +37,14 @@ def export_nir(
     plugins: Sequence[PluginRef] | PluginRef = (),
     *,
     dt: float = 1e-4,
+    form: Form = "folded",
     data_dir: PathLike | None = None,
 ) -> None:
     """Write the trained network of the run in `folder` to `file`, as a NIR graph.
 
     Simulated by forward Euler in steps of `dt` seconds, the graph computes what the network does.
+    In the `form` "folded", a `LIF` has r = 1 and the weights before it make up for that, as some
+    importers need. In "trained", the weights and each recurrent layer stay as they are.
     `plugins` and `data_dir` are as for `load_model`. Raises a `UserError` if NIR cannot express
     the network, or if the extra `nir` is not installed.
 
@@ -48,19 +53,41 @@ def export_nir(
     nir = import_extra("nir", "nir")
     if not (math.isfinite(dt) and dt > 0):
         raise UserError(f"dt is the length of a step in seconds, so it must be positive, not {dt}.")
+    if form not in get_args(Form):
+        raise unknown("form", form, get_args(Form))
     model = load_model(folder, plugins, data_dir=data_dir).double()
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            graph = _graph(model, dt)
+            graph = _graph(model, dt, form)
     except UserError as error:
         raise UserError(f"NIR cannot express this network. {error}") from None
     content = io.BytesIO()
     nir.write(content, graph)
     write_beside_runs(Path(file), content.getvalue())
+    _warn_of_importers(graph, form)
 
 
-def _graph(model: TrainedModel, dt: float) -> Any:
+def _warn_of_importers(graph: Any, form: Form) -> None:
+    """Name the importers that would compute another network from this graph, with no error."""
+    import nir
+
+    nodes = list(graph.nodes.values())
+    inner = [n for node in nodes if isinstance(node, nir.NIRGraph) for n in node.nodes.values()]
+    leaky = [node for node in nodes + inner if isinstance(node, nir.LIF)]
+    skipped = nir.LI | nir.Delay | nir.Scale | nir.Threshold
+    if names := sorted({type(n).__name__ for n in nodes + inner if isinstance(n, skipped)}):
+        logger.warning("Warning: Norse 1.1 leaves out this file's %s.", ", ".join(names))
+    elif form == "trained" and (inner or leaky):
+        logger.warning("Warning: Norse 1.1 computes another network. It needs the form folded.")
+    if form == "folded" and any(np.unique(node.tau).size > 1 for node in leaky):
+        logger.warning(
+            "Warning: these neurons have time constants of their own, so snnTorch 1.0 computes "
+            "another network. It needs the form trained."
+        )
+
+
+def _graph(model: TrainedModel, dt: float, form: Form) -> Any:
     import nir
 
     network = model.network
@@ -74,6 +101,7 @@ def _graph(model: TrainedModel, dt: float) -> Any:
     if network.encoder is not None:
         raise UserError(f"The inputs of {network.task.name} first pass an encoder of its own.")
     path = {"input": nir.Input(np.array([model.features]))}
+    cycles = {}
     for number, layer in enumerate(layers):
         if layer.synapses is not None:
             raise UserError(f"The delays of {layer.synapses.name} have no NIR form.")
@@ -89,12 +117,28 @@ def _graph(model: TrainedModel, dt: float) -> Any:
         if number == 0 and model.input_units.scaling:
             offset, divisor = model.input_units.terms()
             weight, bias = weight / divisor, bias - weight @ (offset / divisor)
-        if layer.recurrent is not None and layer.recurrent.bias is not None:
-            bias = bias + layer.recurrent.bias  # Importers feed nothing back in the first step.
+        feedback = None
+        if layer.recurrent is not None:
+            feedback = layer.neuron.recurrent_weight(layer.recurrent.weight)
+            if layer.recurrent.bias is not None:  # Importers feed nothing back in the first step.
+                bias = bias + layer.recurrent.bias
+        if form == "folded" and isinstance(node, nir.LIF):
+            r = torch.as_tensor(node.r)
+            weight, bias = weight * r[:, None], bias * r
+            feedback = None if feedback is None else feedback * r[:, None]
+            node = dataclasses.replace(node, r=np.ones_like(node.r))
         # A file lists its nodes by name, and nirtorch 2.6 must meet a subgraph after its input.
         path[f"layer{number:02}_affine"] = _affine(weight, bias)
-        path[f"layer{number:02}_neurons"] = _with_feedback(layer, node)
+        path[f"layer{number:02}_neurons"] = node
+        if feedback is not None:
+            cycles[f"layer{number:02}_neurons"] = _affine(feedback, None)
     path["decoder"] = _affine(*_decoder_in_units(model))
+    for name, following in list(itertools.pairwise(path)):
+        if name in cycles:
+            inside = {"neurons": path[name]}
+            if form == "folded":  # Norse 1.1 takes the node that runs last for a graph's output.
+                inside[following] = path.pop(following)
+            path[name] = _with_feedback(inside, cycles[name])
     if network.readout_filter is not None:
         path["integrator"] = _integrator(network.readout_filter, model.classes, dt)
     path["output"] = nir.Output(np.array([model.classes]))
@@ -129,18 +173,15 @@ def _decoder_in_units(model: TrainedModel) -> tuple[Tensor, Tensor | None]:
     return decoder.weight * divisor[:, None], bias
 
 
-def _with_feedback(layer: SpikingLayer, node: Any) -> Any:
-    """Wrap a recurrent layer in a subgraph: snnTorch 1.0 misreads a cycle in the main graph."""
+def _with_feedback(inside: dict[str, Any], feedback: Any) -> Any:
+    """Wrap recurrent neurons in a subgraph: snnTorch 1.0 misreads a cycle in the main graph."""
     import nir
 
-    if layer.recurrent is None:
-        return node
-    shape = np.array([layer.spec.size])
-    weight = layer.neuron.recurrent_weight(layer.recurrent.weight)
-    path = {"input": nir.Input(shape), "neurons": node, "output": nir.Output(shape)}
+    first, last = inside["neurons"].input_type, [*inside.values()][-1].output_type
+    path = {"input": nir.Input(first["input"]), **inside, "output": nir.Output(last["output"])}
     return nir.NIRGraph(
-        path | {"recurrent": _affine(weight, None)},
-        [*itertools.pairwise(path), ("neurons", "recurrent"), ("recurrent", "neurons")],
+        path | {"recurrent": feedback},
+        [("neurons", "recurrent"), ("recurrent", "neurons"), *itertools.pairwise(path)],
     )
 
 

@@ -45,39 +45,72 @@ def train(tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    ("plugins", "settings"),
-    [
-        (["lif"], {}),
-        (["lif"], {"recurrent": True, "recurrent_last": True}),
-        (["plif", "tdbn"], {"recurrent": True, "threshold": 0.1}),
-        ([CurrentBased], {}),
-        (["cuba"], {}),
-    ],
-)
-def test_snntorch_reads_the_file_and_gives_the_same_spikes(train, tmp_path, plugins, settings):
-    pytest.importorskip("nirtorch", reason="snnTorch's importer needs it")
-    snntorch = pytest.importorskip("snntorch", reason="needs the extra snntorch")
-    from snntorch.import_nir import import_from_nir
+class OwnDecays(LIF):
+    name = "own-decays"
 
-    folder, own = train(*plugins, **settings), [p for p in plugins if isinstance(p, type)]
-    ntb.export_nir(folder, tmp_path / "net.nir", own)
-    theirs = import_from_nir(nir.read(tmp_path / "net.nir"))
-    spikes = {}
-    for name, module in theirs.named_modules():
-        if isinstance(module, snntorch.SpikingNeuron):
-            module.register_forward_hook(
-                lambda _, __, s, n=name: spikes.setdefault(n, []).append(s)
-            )
-    x, state = 2 * torch.randn(40, 5, 2), None
+    def step(self, current, state):
+        v = torch.linspace(0.25, 0.75, self.size) * state.v * (1 - state.s) + current
+        return self.spike(v - self.threshold), ntb.State(v=v)
+
+    def nir_node(self, dt):
+        r = 1 / (1 - torch.linspace(0.25, 0.75, self.size).numpy())
+        return nir.LIF(tau=r * dt, r=r, v_leak=0 * r, v_threshold=0 * r + self.threshold)
+
+
+IMPORTERS = {
+    "snntorch": ("snntorch.import_nir", "import_from_nir", {}),
+    "spikingjelly": ("spikingjelly.activation_based.nir_exchange", "import_from_nir", {}),
+    "norse": ("norse.torch", "from_nir", {"dt": 1e-4}),
+}
+RECURRENT = {"recurrent": True, "recurrent_last": True}
+ALL = "snntorch spikingjelly norse"
+
+
+def logits_in(library, file, x):
+    pytest.importorskip("nirtorch", reason="the importers need it")
+    module, function, options = IMPORTERS[library]
+    theirs = getattr(pytest.importorskip(module), function)(nir.read(file), **options)
+    state, outputs = None, []
     for row in x:
         logits, state = theirs(row, state)
+        outputs.append(logits)
+    return torch.stack(outputs)
 
-    model = ntb.load_model(folder, own, backend="torch")
-    for ours, name in zip(model.record(x).values(), sorted(spikes), strict=True):
-        assert 0 < ours.spikes.mean() < 1
-        assert torch.equal(torch.stack(spikes[name]), ours.spikes)
-    torch.testing.assert_close(logits, model(x))
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("plugins", "settings", "form", "right", "wrong"),
+    [
+        (["lif"], {}, "folded", ALL, ""),
+        (
+            ["lif"],
+            {"recurrent": True, "threshold": 0.1},
+            "trained",
+            "snntorch spikingjelly",
+            "norse",
+        ),
+        (["plif", "tdbn"], RECURRENT | {"threshold": 0.1}, "folded", ALL, ""),
+        (["cuba"], RECURRENT, "folded", ALL, ""),
+        ([CurrentBased], {}, "trained", ALL, ""),
+        (["lif"], {"decay": 1}, "folded", "spikingjelly norse", ""),
+        ([OwnDecays], {}, "folded", "norse", "snntorch"),
+        ([OwnDecays], {}, "trained", "snntorch", "norse"),
+    ],
+)
+def test_other_libraries_give_the_same_logits_or_export_warns_of_them(
+    train, tmp_path, caplog, plugins, settings, form, right, wrong
+):
+    folder, own = train(*plugins, **settings), [p for p in plugins if isinstance(p, type)]
+    ntb.export_nir(folder, file := tmp_path / "net.nir", own, form=form)
+    assert [name for name in IMPORTERS if name in caplog.text.lower()] == wrong.split()
+    model, x = ntb.load_model(folder, own, backend="torch"), 2 * torch.randn(40, 5, 2)
+    layers = list(model.record(x).values())
+    assert all(0 < layer.spikes.mean() < 1 for layer in layers)
+    ours = model.network.decoder(layers[-1].spikes)
+    for library in right.split():
+        torch.testing.assert_close(logits_in(library, file, x), ours)
+    for library in wrong.split():
+        assert not torch.allclose(logits_in(library, file, x), ours, atol=0.01)
 
 
 @pytest.mark.parametrize(

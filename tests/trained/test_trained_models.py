@@ -158,7 +158,7 @@ def test_inputs_are_scaled_as_the_users_files_were(train, tmp_path):
     assert batch.inputs[..., 0].mean().item() == pytest.approx(230, abs=2)
 
     nir = pytest.importorskip("nir", reason="needs the extra nir")
-    ntb.export_nir(result.folder, tmp_path / "net.nir", Volts)
+    ntb.export_nir(result.folder, tmp_path / "net.nir", Volts, form="trained")
     first = nir.read(tmp_path / "net.nir").nodes["layer00_affine"]
     current = raw @ torch.tensor(first.weight).T + torch.tensor(first.bias)
     torch.testing.assert_close(current, model.layers["layers.0"].input(x))

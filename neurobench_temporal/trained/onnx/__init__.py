@@ -1,0 +1,1 @@
+"""Export of the streaming step to ONNX."""

@@ -1,0 +1,1 @@
+"""A trained network as a function of one time step, behind `model.step` and ONNX export."""
