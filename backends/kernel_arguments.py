@@ -45,6 +45,7 @@ class Kind(StrEnum):
     ADD_OUTER = auto()  # The same.
     DELAY = auto()  # The same.
     RANK = auto()  # The same.
+    TIMES_ONES = auto()  # The same.
 
     # CUDA only.
     STEPS = auto()

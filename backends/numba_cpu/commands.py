@@ -20,10 +20,14 @@ from .simd import (
     load_first,
     multiply_add,
     nonzero_bits,
+    prefetch,
     splat,
     store,
 )
 
+_FOLLOWED_STRIDE = 256
+"""The most floats between rows that the processor fetches ahead by itself."""
+STEPS_PREFETCHED = 6
 _padded = helper(padded)
 
 
@@ -60,6 +64,8 @@ def _copy_step(args: Transfer, tile: Tile, buffer_step: int, tensor_step: int, r
     tensor, sample_stride = at(floats(args.tensor), start), args.sample_stride
     for b in range(samples):
         row, outside = at(rows, b * _padded(width)), at(tensor, b * sample_stride)
+        if stride == 1 and args.step_stride > _FOLLOWED_STRIDE:
+            prefetch(outside, STEPS_PREFETCHED * args.step_stride, width)
         if reads and stride == 1 and width < LANES:
             store(row, 0, load_first(outside, 0, width, LANES))
         elif reads:

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ import neurobench_temporal as ntb
 from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Product, Program
 
-from ..kernel_arguments import Argument, Kind, signal_stride
-from . import commands, products, ranks, ring
+from ..kernel_arguments import Kind, signal_stride
+from . import across_neurons, commands, products, ring
 from .commands import Transfer
 from .compilation import Native, load_generated
 from .plan import Allocator, Command, Offset
@@ -24,9 +23,24 @@ from .render import render, spans_one_strip
 from .simd import LANES
 
 _STRIP_ROWS = 512
+_KEPT_LAYOUTS = 16
 
-_kernels: weakref.WeakKeyDictionary[Program, tuple[ModuleType, list[Argument], Tensor]]
-_kernels = weakref.WeakKeyDictionary()
+
+class _Kernels:
+    """A program's compiled functions, and what stays the same in all their calls."""
+
+    def __init__(self, program: Program) -> None:
+        source, self.arguments = render(program)
+        self.functions = load_generated(source)
+        self.constants = torch.tensor(program.constants, dtype=torch.float32)
+        self.varying = [
+            (n, *found) for n, found in enumerate(self.arguments) if found.kind in _OF_A_CALL
+        ]
+        self.words: dict[Any, list[int]] = {}
+        """For each of the latest layouts of the workspace, the arguments that follow from it."""
+
+
+_kernels = weakref.WeakKeyDictionary[Program, _Kernels]()
 
 
 def _row(tensors: Mapping[str, Tensor | None], field: Field) -> Tensor | None:
@@ -78,11 +92,7 @@ class BoundLayer:
         self.call = call = compiler.kernel_call(program, call, steps)
         self.taps = [] if call.taps is None else [call.taps]
         self.blocked_taps = [_in_blocks(pad_rows(taps.detach()), LANES) for taps in self.taps]
-        if program not in _kernels:
-            source, arguments = render(program)
-            constants = torch.tensor(program.constants, dtype=torch.float32)
-            _kernels[program] = (load_generated(source), arguments, constants)
-        self.kernels, self.arguments, self.constants = _kernels[program]
+        self.kernels = _kernels.get(program) or _kernels.setdefault(program, _Kernels(program))
         self.tensors = compiler.layer_tensors(call.layer)
         self.binding = program.bind(self.tensors)
         vectors = pad_rows(self.binding.vectors)
@@ -174,7 +184,10 @@ class Frame:
         loads = self.transfers(
             commands.read_state, self.program.states, self.bound.call.state, window
         )
-        return [*loads, (self.bound.kernels.forward, self._arguments(self.program.forward))]
+        return [
+            *loads,
+            (self.bound.kernels.functions.forward, self._arguments(self.program.forward)),
+        ]
 
     def write_state(self, final: Mapping[str, Tensor]) -> list[Command]:
         return self.transfers(commands.write_state, self.program.states, final)
@@ -188,7 +201,7 @@ class Frame:
         wanted = {f: buffer for f, buffer in buffers.items() if f.name in self.state_gradients}
         return [
             *self.transfers(commands.read_state_gradient, buffers, final_gradients, steps),
-            (self.bound.kernels.backward, self._arguments(self.program.backward)),
+            (self.bound.kernels.functions.backward, self._arguments(self.program.backward)),
             *self.transfers(commands.write_state_gradient, wanted, self.state_gradients),
         ]
 
@@ -223,36 +236,58 @@ class Frame:
         ]
 
     def _arguments(self, loop: compiler.Loop) -> list[int]:
+        kernels = self.bound.kernels
+        totals = (
+            self.sums,
+            self.tap_gradient,
+            *self.outers.values(),
+            *self.signal_gradients.values(),
+        )
+        switches = self.trains, self.wants_input_gradient, self.strip, self.input_lead, self.ring
+        layout = (*switches, *totals, *self.buffers.values())
+        if (words := kernels.words.get(layout)) is None:
+            if len(kernels.words) > _KEPT_LAYOUTS:
+                kernels.words.clear()
+            words = kernels.words[layout] = [
+                0 if kind in _OF_A_CALL else _OF_A_LAYOUT[kind](self, key)
+                for kind, key in kernels.arguments
+            ]
         used = {
             step.matrix
             for step in loop.passes
             if isinstance(step, Product) and (self.wants_input_gradient or not step.optional)
         }
-        # A matrix is packed when its address is asked for, so unused ones get a null pointer.
-        return [
-            _ARGUMENTS[kind](self, key) if kind is not Kind.MATRIX or key in used else 0
-            for kind, key in self.bound.arguments
-        ]
+        words = words.copy()
+        for number, kind, key in kernels.varying:
+            # A matrix is packed when its address is asked for, so unused ones keep a null pointer.
+            if kind is not Kind.MATRIX or key in used:
+                words[number] = _OF_A_CALL[kind](self.bound, key)
+        return words
 
 
-_ARGUMENTS: dict[Kind, Callable[[Frame, Any], int]] = {
+_OF_A_CALL: dict[Kind, Callable[[BoundLayer, Any], int]] = {
+    Kind.VECTOR: lambda bound, _: bound.vectors.data_ptr(),
+    Kind.MATRIX: lambda bound, number: bound.matrix(number).data_ptr(),
+    Kind.SIGNAL: lambda bound, field: bound.signals[field].data_ptr(),
+    Kind.STEP_STRIDE: lambda bound, field: signal_stride(bound.signals[field], 0),
+    Kind.SAMPLE_STRIDE: lambda bound, field: signal_stride(bound.signals[field], 1),
+    Kind.TAPS: lambda bound, _: bound.blocked_taps[0].data_ptr(),
+    Kind.LAGS: lambda bound, _: len(bound.taps[0]),
+    Kind.START: lambda bound, _: bound.call.start,
+}
+"""How to get the value of each kind of argument that changes from call to call, given its key."""
+
+_OF_A_LAYOUT: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.BUFFER: lambda frame, buffer: frame.buffers[buffer],
-    Kind.CONSTANTS: lambda frame, _: frame.bound.constants.data_ptr(),
-    Kind.VECTOR: lambda frame, _: frame.bound.vectors.data_ptr(),
-    Kind.MATRIX: lambda frame, number: frame.bound.matrix(number).data_ptr(),
-    Kind.SIGNAL: lambda frame, field: frame.bound.signals[field].data_ptr(),
+    Kind.CONSTANTS: lambda frame, _: frame.bound.kernels.constants.data_ptr(),
     Kind.SIGNAL_GRADIENT: lambda frame, field: frame.signal_gradients.get(field, 0),
     Kind.SUM: lambda frame, _: frame.sums,
     Kind.OUTER: lambda frame, number: frame.outers.get(number, 0),
-    Kind.TAPS: lambda frame, _: frame.bound.blocked_taps[0].data_ptr(),
     Kind.TAP_GRADIENT: lambda frame, _: frame.tap_gradient,
     Kind.RING: lambda frame, _: frame.ring,
-    Kind.LAGS: lambda frame, _: len(frame.bound.taps[0]),
     Kind.DELAY: lambda *_: ring.delay.address,
-    Kind.RANK: lambda *_: ranks.rank.address,
-    Kind.START: lambda frame, _: frame.bound.call.start,
-    Kind.STEP_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 0),
-    Kind.SAMPLE_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 1),
+    Kind.RANK: lambda *_: across_neurons.rank.address,
+    Kind.TIMES_ONES: lambda *_: across_neurons.times_ones.address,
     Kind.WIDTH: lambda _, key: key[-1],
     Kind.PADDED_WIDTH: lambda _, key: padded(key[-1]),
     Kind.INPUT_LEAD: lambda frame, _: frame.input_lead,
@@ -261,4 +296,4 @@ _ARGUMENTS: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.MULTIPLY: lambda *_: products.multiply.address,
     Kind.ADD_OUTER: lambda *_: products.add_outer.address,
 }
-"""How to get the value of each kind of argument, given its key."""
+"""The same for all other kinds."""

@@ -158,27 +158,22 @@ def execute(
     shares = share_count(batch)
     words = [0] * _SHARE_WORDS
     for start, stop, window, commands in sections:
-        words += _SectionHeader(commands=len(commands), start=start, stop=stop, window=window)
+        words += _SectionHeader(len(commands), start, stop, window)
         for function, arguments in commands:
             words += _CommandHeader(function=function.address, arguments=len(arguments))
             words += arguments
     relative = np.array([type(word) is Offset for word in words])
-    tables = np.tile(np.array(words, dtype=np.int64), (shares, 1))
-    tables[:, :_SHARE_WORDS] = [
-        _ShareHeader(
-            first_sample=share * batch // shares,
-            stop_sample=(share + 1) * batch // shares,
-            tile_samples=tile,
-            sections=len(sections),
-        )
-        for share in range(shares)
-    ]
+    table = np.array(words, dtype=np.int64)
     with workspace.lock:
         # Kernels load whole panels, also from the last row.
         memory = workspace.reserve(shares, floats + PANEL)
-        memory[:, :zeroed] = 0
-        starts = memory.data_ptr() + np.arange(shares) * memory.stride(0) * _FLOAT_BYTES
-        tables[:, relative] = tables[:, relative] * _FLOAT_BYTES + starts[:, None]
+        memory.numpy()[:, :zeroed] = 0
+        tables = np.empty((shares, len(table)), np.int64)
+        for share, own in enumerate(tables):
+            start = memory.data_ptr() + share * memory.stride(0) * _FLOAT_BYTES
+            own[:] = np.where(relative, table * _FLOAT_BYTES + start, table)
+            first, stop = share * batch // shares, (share + 1) * batch // shares
+            own[:_SHARE_WORDS] = _ShareHeader(first, stop, tile, len(sections))
         if shares == 1:
             run = _run_share.compiled.ctypes
             run(tables.ctypes.data_as(run.argtypes[0]))

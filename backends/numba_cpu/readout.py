@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from numba import types
 
+from .commands import STEPS_PREFETCHED
 from .compilation import Tile, command, helper
 from .products import padded
 from .simd import (
@@ -29,7 +30,6 @@ from .simd import (
 )
 from .vector_math import exp
 
-_STEPS_PREFETCHED = 8
 _padded = helper(padded)
 
 
@@ -50,7 +50,7 @@ def drop(args: Dropping, tile: Tile) -> None:
     samples, width, scale = tile.samples, args.width, floats(args.scale)[0]
     # The last vector of flags may reach into the next row, but not past the end of all.
     factor, last = splat(scale, LANES), local(types.uint8, LANES)
-    ahead = _STEPS_PREFETCHED * args.step_stride
+    ahead = STEPS_PREFETCHED * args.step_stride
     for t in range(tile.steps):
         for b in range(samples):
             row = ((t + args.ahead) * samples + b) * _padded(width)

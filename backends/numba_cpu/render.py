@@ -163,7 +163,10 @@ class _Renderer:
 
     def product(self, step: Product | Outer, *, whole: bool) -> str:
         rows = functools.partial(self.rows, step, whole=whole)
-        if isinstance(step, Product):
+        if isinstance(step, Product) and step.matrix in self.program.ones:
+            function, wide = self.argument(Kind.TIMES_ONES), step.out
+            args = [rows(wide, "out"), rows(step.left, "left")]
+        elif isinstance(step, Product):
             function, wide = self.argument(Kind.MULTIPLY), step.out
             args = [
                 rows(wide, "out"),

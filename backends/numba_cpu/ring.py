@@ -17,10 +17,23 @@ _padded = helper(padded)
 
 
 @helper
+def _add_term(total: Any, taps: Any, past: Any, offset: int) -> Any:
+    return multiply_add(load(taps, offset, BLOCK), load(past, offset, BLOCK), total)
+
+
+@helper
 def _weighted(total: Any, taps: Any, past: Any, count: int) -> Any:
-    for k in range(0, count * BLOCK, BLOCK):
-        total = multiply_add(load(taps, k, BLOCK), load(past, k, BLOCK), total)
-    return total
+    """Four sums take turns, so that none waits for its last addition."""
+    second = third = fourth = splat(0.0, BLOCK)
+    whole = (count - count % 4) * BLOCK
+    for k in range(0, whole, 4 * BLOCK):
+        total = _add_term(total, taps, past, k)
+        second = _add_term(second, taps, past, k + BLOCK)
+        third = _add_term(third, taps, past, k + 2 * BLOCK)
+        fourth = _add_term(fourth, taps, past, k + 3 * BLOCK)
+    for k in range(whole, count * BLOCK, BLOCK):
+        total = _add_term(total, taps, past, k)
+    return (total + second) + (third + fourth)
 
 
 @helper

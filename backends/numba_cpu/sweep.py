@@ -95,7 +95,7 @@ class Sweep:
             step.left.buffer.width * step.out.buffer.width
             for layer in layers
             for step in layer.program.forward.inside
-            if isinstance(step, Product)
+            if isinstance(step, Product) and step.matrix not in layer.program.ones
         ]
         wanted = max(1, DEPTH // self.window)
         passes = (step for layer in layers for step in layer.program.forward.passes)

@@ -44,6 +44,20 @@ def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
     return dict(found.values())
 
 
+def module_tree(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
+    """Each module's path, as `named_modules` gives it but in a fraction of the time."""
+    found: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module | None, path: str) -> None:
+        if module is not None and module not in found:
+            found[module] = path
+            for name, child in module._modules.items():
+                visit(child, f"{path}.{name}" if path else name)
+
+    visit(root, prefix)
+    return found
+
+
 def has_hooks(module: nn.Module, *, or_global: bool = True) -> bool:
     """Whether calling the module runs a forward or backward hook."""
     every = nn.modules.module

@@ -25,6 +25,8 @@ class Program(Schedule):
         self.constants = lowered.constants
         self.signals = lowered.signals
         self.draws = lowered.draws
+        self.ones = {n for n, b in enumerate(lowered.matrices) if not isinstance(b, Block)}
+        """The numbers of the matrices that hold only ones."""
         self.differentiable_signals = list(lowered.signal_gradients)
         self.sum_count, self.vector_count = len(lowered.sums), len(lowered.vectors)
         self.outer_shapes = [(left.width, right.width) for left, right, _ in lowered.outers]
@@ -44,11 +46,8 @@ class Program(Schedule):
         self._sum_terms = [_summing(*terms, device) for terms in lowered.sum_totals.values()]
         self._sum_shapes = [total.meta["val"].shape for total in lowered.sum_totals]
         blocks = [b for b in lowered.matrices if isinstance(b, Block)]
-        self._whole = {
-            block.source
-            for block in (*blocks, *(block for *_, block in lowered.outers))
-            if _covers(block, lowered.hoisted.get(block.source, block.source.meta.get("val")))
-        }
+        self._whole = {b.source for b in blocks if _covers(b, lowered.hoisted[b.source])}
+        self._whole |= {b.source for *_, b in lowered.outers if _covers(b, b.source.meta["val"])}
         """The matrices and totals that are a single block."""
 
         sources = [*self._vector_sources, *(block.source for block in blocks)]

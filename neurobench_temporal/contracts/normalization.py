@@ -26,3 +26,7 @@ class Normalization(Component, nn.Module, ABC):
     @abstractmethod
     def forward(self, current: Tensor, t: Tensor, mask: Tensor | None) -> Tensor:
         """Normalize [T, B, width]. `t` [T] numbers the steps; `mask` [T, B] is False on padding."""
+
+    def each_step(self, current: Tensor) -> Tensor:
+        """`forward` on one step [B, width], if that needs no more. CPU kernels then include it."""
+        raise NotImplementedError

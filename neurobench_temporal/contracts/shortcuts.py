@@ -9,7 +9,7 @@ from torch import nn
 from ..base.torch_private import has_hooks
 
 _CONTRACTS = __name__.rpartition(".")[0]
-_SHORTCUTS = ("chain", "last_output", "scale_and_shift", "implementations")
+_SHORTCUTS = ("chain", "last_output", "scale_and_shift", "each_step", "implementations")
 _BESIDE_THE_EQUATIONS = {
     *_SHORTCUTS,
     *("check", "energy_formula", "extra_repr", "kept_floats", "kept_for_last", "nir_node"),

@@ -333,12 +333,14 @@ class SpikingLayer(nn.Module):
         signals: Mapping[str, Tensor],
         *,
         through_input: bool = False,
+        through_norm: bool = False,
         equations: Callable[[Tensor, State], Any] | None = None,
         taps: Tensor | None = None,
     ) -> State:
         """Take one time step, and return the new state; its `s` is the output.
 
-        `x` is the current, or with `through_input` what enters the input synapses.
+        `x` is the current, or with `through_input` what enters the input synapses, which
+        `through_norm` follows with the normalization.
         `signals` has this step's row [B, N] of each signal, and of the time index `t`.
         `equations` is a backend's equivalent of `neuron.step`. `taps`, from the call, saves
         computing them at each step.
@@ -349,6 +351,8 @@ class SpikingLayer(nn.Module):
         current = x
         if through_input:
             current = step_current(self, "input", x, traces)
+            if through_norm and self.norm is not None:
+                current = self.norm.each_step(current.flatten(1)).view(current.shape)
         if SCALE in signals:
             current = current * signals[SCALE] + signals[SHIFT]
         if self.delayed == "recurrent":

@@ -12,8 +12,9 @@ from ..contracts.state import RECORDED, State
 
 SCALE, SHIFT = "folded.scale", "folded.shift"
 
-InputPlace = Literal["loop", "outside", "folded"]
-"""Inside the time loop; before it; or inside it, with a batch norm as the signals above."""
+InputPlace = Literal["loop", "outside", "folded", "normed"]
+"""Inside the time loop; before it; or inside it and followed by a norm, which is either the signals
+above or its own `each_step`."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class PlacedLayer:
         if self.input_place == "folded":  # Placeholders, until the batch statistics are known.
             signals |= dict.fromkeys((SCALE, SHIFT), like.new_ones(1, 1, *self.current_shape))
         return replace(call, layer=self, signals=signals)
+
+    def step(self, *arguments: Any, **options: Any) -> State:
+        return self.layer.step(*arguments, through_norm=self.input_place == "normed", **options)
 
     def feed(self, x: Tensor, state: State, *more: Any) -> tuple[Tensor, State]:
         if self.input_place == "folded":

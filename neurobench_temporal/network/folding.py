@@ -17,7 +17,7 @@ from ..contracts.moments import Moments, mean_and_covariance
 from ..contracts.shortcuts import lapse
 from ..data.batches import Batch
 from ..layers.layer import SpikingLayer
-from ..layers.placement import SCALE, SHIFT
+from ..layers.placement import SCALE, SHIFT, InputPlace
 from ..layers.step_numbers import step_numbers
 from ..layers.synapses import is_dense
 
@@ -25,18 +25,29 @@ from ..layers.synapses import is_dense
 _MOST_LAYERS, _FEWEST_ROWS_PER_NEURON = 4, 8
 
 
-def fold_refusal(layer: SpikingLayer, chain: Sequence[SpikingLayer], batch: Batch) -> str | None:
-    """Why what lies between this layer's synapses and its neurons cannot be folded, or None."""
+def stacked_place(layer: SpikingLayer) -> InputPlace:
+    """Where a stack would run input synapses that are usually outside the time loop."""
+    return "folded" if layer.norm is None or lapse(layer.norm, "each_step") else "normed"
+
+
+def fold_refusal(
+    layer: SpikingLayer, chain: Sequence[SpikingLayer], batch: Batch, *, drops: bool
+) -> str | None:
+    """Why what lies between this layer's synapses and its neurons cannot join a stack, or None."""
     if layer.fuses_input:
         return "its input synapses are faster outside the time loop on so few samples"
     if layer.delayed == "input":
         return "its input synapses have delays"
     if not is_dense(layer.input):
         return "it has no input synapses, or they have a forward of their own"
-    if "input" in layer.rule.traced_synapses:
-        return "a trace would have to stand in for the spikes in the batch statistics too"
     if layer.norm is not None and has_stage(type(layer.neuron)):
         return "it has both a normalization and a stage of the neuron"
+    if stacked_place(layer) == "normed":
+        return None
+    if "input" in layer.rule.traced_synapses:
+        return "a trace would have to stand in for the spikes in the batch statistics too"
+    if drops:
+        return "batch statistics would have to include dropout"
     if batch.lengths is not None:
         return "batch statistics would have to leave out padding"
     rows, widest = batch.inputs.shape[:2].numel(), max(other.width for other in chain)

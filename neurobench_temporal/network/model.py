@@ -11,6 +11,7 @@ from torch.nn import functional
 from ..base.errors import UserError
 from ..base.memory import FLOAT_BITS
 from ..base.precision import Precision, dense_products
+from ..base.torch_private import module_tree
 from ..contracts.architecture import Architecture, Readout
 from ..contracts.encoder import Encoder
 from ..contracts.shortcuts import lapse, runs_as
@@ -171,7 +172,7 @@ class Model(nn.Module):
 
     def spiking_layers(self) -> dict[str, SpikingLayer]:
         """Every spiking layer of the body, by its path there."""
-        return {n: m for n, m in self.body.named_modules() if isinstance(m, SpikingLayer)}
+        return {n: m for m, n in module_tree(self.body).items() if isinstance(m, SpikingLayer)}
 
     def chain(self) -> Sequence[SpikingLayer] | None:
         """The body's layers, if it now only runs them in turn and no subclass has changed that."""

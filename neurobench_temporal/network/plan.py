@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ..base.torch_private import has_hooks
+from ..base.torch_private import has_hooks, module_tree
 from ..compiler.cache import has_drawn, impurity
 from ..contracts.backend import StackBackend
 from ..contracts.encoder import Encoder
@@ -21,7 +21,7 @@ from ..layers.layer import SpikingLayer
 from ..layers.placement import placed
 from ..layers.synapses import is_dense
 from .filters import Filter
-from .folding import fold_refusal
+from .folding import fold_refusal, stacked_place
 from .model import Model
 
 STACK, LAST_STEP, TIME_CHUNKS = "stack", "last step", "time chunks"
@@ -151,7 +151,7 @@ def encoder_gradient_refusal(model: Model) -> str | None:
 
 
 def _hook(model: Model) -> str | None:
-    for path, module in model.named_modules():
+    for module, path in module_tree(model).items():
         if has_hooks(module):
             return f"{path or 'the network'} has a hook"
     return None
@@ -192,7 +192,7 @@ class _Facts:
             return reason
         self.chain = body.chain() or ()
         chain: list[Any] = [part for part in self.chain if not runs_as(part, *_DROPOUTS)]
-        if not chain or self.chain[0] is not chain[0]:
+        if not chain or runs_as(self.chain[0], *_DROPOUTS):
             return f"{body.name} is no plain chain of spiking layers"
         if len(set(chain)) < len(chain) or not all(runs_as(a, SpikingLayer) for a in chain):
             return "a part of the chain is repeated, is no layer, or has a forward of its own"
@@ -208,10 +208,8 @@ class _Facts:
             if has_drawn(layer):
                 return f"{name} draws random numbers, which a stack would draw in another order"
             if not plan.layer.fuses_input:
-                if drops:
-                    return f"{name}: its input synapses are outside the loop, and there is dropout"
-                plan = plan._replace(layer=placed(layer, "folded"))
-                reason = fold_refusal(layer, chain, self.batch)
+                plan = plan._replace(layer=placed(layer, stacked_place(layer)))
+                reason = fold_refusal(layer, chain, self.batch, drops=drops)
                 if reason := reason or backend.refusal(plan.layer, self.like):
                     return f"{name}: {reason}"
             self.stacked[name] = plan

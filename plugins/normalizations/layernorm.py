@@ -16,6 +16,9 @@ class LayerNorm(ntb.Normalization):
     def forward(self, current: Tensor, t: Tensor, mask: Tensor | None) -> Tensor:
         return self.norm(current)
 
+    def each_step(self, current: Tensor) -> Tensor:
+        return self.norm(current)
+
 
 @ntb.hookimpl
 def register_normalizations(register: ntb.Register) -> None:

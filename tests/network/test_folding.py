@@ -13,7 +13,9 @@ import torch
 from twins import assert_same, coarsen_weights, network_outcome, tiny_trainer
 
 import neurobench_temporal as ntb
+from neurobench_temporal.checking.plans import plan_fault
 from neurobench_temporal.runs.config.assembly import check_fit
+from ntb_plugins.normalizations.layernorm import LayerNorm
 from ntb_plugins.normalizations.tdbn import TDBN
 
 
@@ -72,8 +74,24 @@ class Squashed(TDBN):
         return super().forward(current, t, mask).tanh()
 
 
+@pytest.mark.parametrize("plugins", [[], pytest.param(["ottt"], marks=pytest.mark.slow)])
+def test_a_layer_norm_runs_inside_the_stack(plugins):
+    network, batch = network_and_batch(["layernorm", *plugins])
+    batch, rule = batch._replace(lengths=torch.arange(11) + 2), network.body.layers[0].rule
+    plan = network.plan(batch, rule)
+    assert (plan.body, plan.layers["layers.0"].layer.input_place) == ("stack", "normed")
+    assert plan_fault(network, batch, rule)[0] is None
+
+
+class SquashedRows(LayerNorm):
+    name = "squashed-rows"
+
+    def forward(self, current, t, mask):
+        return super().forward(current, t, mask).tanh()
+
+
 @pytest.mark.parametrize(
-    "plugins", [[Squashed], ["layernorm"], ["tdbn", "adlif"], ["tdbn", "ottt"]]
+    "plugins", [[Squashed], [SquashedRows], ["tdbn", "adlif"], ["tdbn", "ottt"]]
 )
 def test_a_stage_that_is_not_affine_is_not_folded(plugins):
     network, batch = network_and_batch(plugins)
@@ -100,7 +118,7 @@ def test_scale_and_shift_follow_the_options_of_the_norm(options):
 
 def test_a_folded_network_is_not_refused_for_spikes_that_it_never_stores(monkeypatch):
     settings = {"hidden": (40, 40), "steps": 100, "train_size": 100}
-    fused, unfused = (tiny_trainer([norm], **settings) for norm in ("tdbn", "layernorm"))
+    fused, unfused = (tiny_trainer([norm], **settings) for norm in ("tdbn", SquashedRows))
     padded = replace(fused.data.train, lengths=torch.full((len(fused.data.train),), 70))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2_000_000))
     check_fit(fused.network, fused.data, 100)

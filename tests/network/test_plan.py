@@ -168,7 +168,7 @@ def test_ntb_check_finds_a_chain_that_is_renewed_wrongly():
 
 
 def test_a_dry_run_shows_the_plan_that_the_result_records(cli):
-    flags = f"run {TINY_FLAGS} --plugin layernorm --epochs 1"
+    flags = f"run {TINY_FLAGS} --plugin tdbn --set dropout=0.5 --epochs 1"
     plan = json.loads(cli(f"{flags} --dry-run --json").stdout)["plan"]
     assert plan == json.loads(cli(f"{flags} --json").stdout)["plan"]
     assert plan["layers"]["layers.0"] == {"backend": "numba", "input": "outside"}

@@ -1,4 +1,4 @@
-"""The rank of each value in its row."""
+"""What combines the neurons of a row: their sum, and the rank of each."""
 
 from typing import Any
 
@@ -6,9 +6,23 @@ from numba import types
 
 from .compilation import helper, native
 from .products import padded
-from .simd import FLOATS, LANES, at, load, splat, store, where
+from .simd import FLOATS, LANES, at, load, load_first, splat, store, total, where
 
 _padded = helper(padded)
+
+
+@native(FLOATS, FLOATS, types.int64, types.int64, types.int64)
+def times_ones(out: Any, left: Any, rows: int, inner: int, columns: int) -> None:
+    """Fill each row of `out` with the sum of that row of `left`."""
+    last = _padded(inner) - LANES
+    for r in range(rows):
+        values, target = at(left, r * _padded(inner)), at(out, r * _padded(columns))
+        sums = load_first(values, last, inner - last, LANES)
+        for n in range(0, last, LANES):
+            sums = sums + load(values, n, LANES)
+        sums = splat(total(sums), LANES)
+        for n in range(0, columns, LANES):
+            store(target, n, sums)
 
 
 @native(FLOATS, FLOATS, types.int64, types.int64)
