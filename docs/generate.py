@@ -1,4 +1,4 @@
-"""Writes the pages that follow from the code: the catalogue of methods, and the reference."""
+"""Writes the pages that follow from the code: the catalogue, the reference and the Python API."""
 
 import inspect
 import textwrap
@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+import neurobench_temporal as ntb
 from neurobench_temporal.cli import main
 from neurobench_temporal.plugin.component import Component
 from neurobench_temporal.plugin.hookspecs import HOOK_OF_KIND
@@ -89,20 +90,58 @@ def reference() -> Iterator[str]:
         contract = contract_of(kind)
         yield f"### `{hook}`: `ntb.{contract.__name__}`"
         yield inspect.cleandoc(contract.__doc__)
-        yield "| Method | Meaning |\n|---|---|" + "".join(
-            f"\n| `{name}({', '.join(list(inspect.signature(method).parameters)[1:])})`"
-            f"{' (required)' * hasattr(method, '__isabstractmethod__')} "
-            f"| {' '.join(method.__doc__.split())} |"
-            for name, method in vars(contract).items()
-            if inspect.isfunction(method) and method.__doc__ and not name.startswith("_")
-        )
+        yield from methods_table(contract)
+
+
+def parameters_of(function: Any) -> str:
+    """The parameters' names and defaults. Annotations would print differently by Python version."""
+    signature = inspect.signature(function)
+    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    listed = signature.replace(parameters=plain, return_annotation=signature.empty)
+    return str(listed)[1:-1]
+
+
+def methods_table(owner: Any) -> Iterator[str]:
+    rows = [
+        f"\n| `{name}({', '.join(list(inspect.signature(method).parameters)[1:])})`"
+        f"{' (required)' * hasattr(method, '__isabstractmethod__')} "
+        f"| {' '.join(method.__doc__.split())} |"
+        for name, method in vars(owner).items()
+        if inspect.isfunction(method) and method.__doc__ and not name.startswith("_")
+    ]
+    if rows:
+        yield "| Method | Meaning |\n|---|---|" + "".join(rows)
+
+
+def api() -> Iterator[str]:
+    yield "# Python API"
+    yield "The functions and classes of `import neurobench_temporal as ntb`, from their docstrings."
+    public = {name: getattr(ntb, name) for name in sorted(ntb.__all__, key=str.lower)}
+    yield "## Functions"
+    for name, value in public.items():
+        if inspect.isfunction(value):
+            yield f"### `ntb.{name}`"
+            yield f"`{name}({parameters_of(value)})`"
+            yield inspect.cleandoc(value.__doc__).replace("Example:\n", "Example:\n\n")
+    yield "## Classes"
+    hooks = {contract_of(kind): hook for kind, hook in HOOK_OF_KIND.items()}
+    for name, value in public.items():
+        if not inspect.isclass(value):
+            continue
+        yield f"### `ntb.{name}`"
+        if value in hooks:
+            hook = hooks[value]
+            yield f"The contract of [`{hook}`](reference.md#{hook}-ntb{name.lower()})."
+        else:
+            yield inspect.cleandoc(value.__doc__).replace("Example:\n", "Example:\n\n")
+            yield from methods_table(value)
 
 
 def pages() -> dict[Path, str]:
     folder = Path(__file__).parent
     return {
         folder / f"{page.__name__}.md": "\n\n".join([NOTICE, *page()]) + "\n"
-        for page in (catalogue, reference)
+        for page in (catalogue, reference, api)
     }
 
 
