@@ -1,10 +1,13 @@
-"""A probe's tables and verdict on stdout."""
+"""A probe's tables and answers on stdout."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..base.digits import score_text
-from ..probing.verdict import CRITERIA, FULL, STANDARD_ERRORS, TIMELESS
+from ..base.intervals import CONFIDENCE
+from ..probing.needs import ANSWERS, PERFECT
+from ..probing.verdict import CRITERIA, FULL, TIMELESS
 from ..runs.store.results import Result
 from .display import print_table, say
 
@@ -13,15 +16,47 @@ def show_probe(report: Result) -> None:
     unit = report.unit and f" in {report.unit}"
     like = statistics.fmean(report.scores[FULL])
     direction = "higher" if report.higher_is_better else "lower"
-    say("", f"{report.task}: test {report.metric}{unit}, {direction} is better", "")
+    network = " + ".join(name for kind, name in report.network.items() if kind != "rule")
+    say(
+        "",
+        f"{report.task}: test {report.metric}{unit}, {direction} is better. "
+        f"Chance is {score_text(report.chance) or 'unknown'}.",
+        "",
+        f"The paper's three rules, on {network}",
+    )
+    _show_tables("rule", report, report.seeds, like)
+    say(
+        f"A gain of up to {score_text(report.margin, like)} counts as comparable.",
+        *([f"{TIMELESS} ran without recurrence."] if report.config["recurrent"] else []),
+        *([f"Not comparable with the paper: {report.caveat}"] if report.caveat else []),
+        *(f"Criterion {number} holds: {CRITERIA[number]}." for number in report.criteria),
+        f"Verdict: {report.verdict}, for this network. {report.reason}",
+        "",
+    )
+    if reference := report.reference:
+        say("The reference network, which has a long memory")
+        _show_tables("trained", reference, report.seeds, like)
+        if (readout := reference["config"]["readout"]) != "last" and not report.per_step:
+            say(f"Without state, the readout still pools the steps' outputs ({readout}).")
+        say(*reference["remarks"], "")
+    say(
+        f"Needs memory: {ANSWERS[report.needs_memory]}. {report.memory_reason}",
+        f"Needs order: {ANSWERS[report.needs_order]}. {report.order_reason}",
+        "",
+        f"Saved in {report.folder}: probe.json, {', '.join(report.figures)}",
+    )
+
+
+def _show_tables(title: str, part: Mapping[str, Any], seeds: Sequence[int], like: float) -> None:
+    say("")
     print_table(
-        ["rule", *(f"seed {seed}" for seed in report.seeds), "mean", "sd"],
-        [[rule, *_with_summary(scores, like)] for rule, scores in report.scores.items()],
+        [title, *(f"seed {seed}" for seed in seeds), "mean", "sd"],
+        [[name, *_with_summary(scores, like)] for name, scores in part["scores"].items()],
         numbers_from=1,
     )
     say("")
     print_table(
-        ["comparison", "gain", f"± {STANDARD_ERRORS} SE", "outcome"],
+        ["comparison", "gain", f"± ({CONFIDENCE} %)", "outcome"],
         [
             (
                 f"{found['rule']} against {found['against']}",
@@ -29,21 +64,12 @@ def show_probe(report: Result) -> None:
                 _figure(found["uncertainty"], like),
                 found["outcome"],
             )
-            for found in report.comparisons
+            for found in part["comparisons"]
+            if found["rule"] != PERFECT
         ],
         numbers_from=1,
     )
-    say(
-        "",
-        f"Chance is {score_text(report.chance) or 'unknown'}. "
-        f"A gain of up to {score_text(report.margin, like)} counts as comparable.",
-        *([f"{TIMELESS} ran without recurrence."] if report.config["recurrent"] else []),
-        *([f"Not comparable with the paper: {report.caveat}"] if report.caveat else []),
-        *(f"Criterion {number} holds: {CRITERIA[number]}." for number in report.criteria),
-        f"Verdict: {report.verdict}. {report.reason}",
-        "",
-        f"Saved in {report.folder}: probe.json, {', '.join(report.figures)}",
-    )
+    say("")
 
 
 def _with_summary(scores: Sequence[float], like: float) -> list[str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..base.digits import score_text
 from .frames import Sample
+from .needs import ANSWERS
 from .verdict import RULES
 
 COLOURS = dict(zip(RULES, ("#cc79a7", "#009e73", "#56b4e9"), strict=True))
@@ -20,21 +21,26 @@ _BOX_WIDTH = 0.045
 
 
 def score_bars(report: Mapping[str, Any]) -> Figure:
-    figure = Figure((4.8, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for place, (rule, scores) in enumerate(report["scores"].items()):
-        axes.bar(place, statistics.fmean(scores), 0.6, color=COLOURS[rule])
-        offsets = np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1]
-        (seeds,) = axes.plot(place + offsets, scores, "k.", label="one seed")
-    lines = [seeds]
-    if report["chance"] is not None:
-        lines.append(axes.axhline(report["chance"], color="grey", linestyle="--", label="chance"))
-    names = [f"{rule}\n{score_text(statistics.fmean(s))}" for rule, s in report["scores"].items()]
-    axes.set_xticks(range(len(names)), names)
+    """Draw the three rules' scores and, beside them, those of the reference network."""
+    panels = {f"{report['task']}: {report['verdict']}": report["scores"]}
+    if report["reference"]:
+        memory, order = (ANSWERS[report[key]] for key in ("needs_memory", "needs_order"))
+        panels[f"reference: memory {memory}, order {order}"] = report["reference"]["scores"]
+    figure = Figure((4.8 * len(panels), 3.8), layout="constrained")
+    (row,) = figure.subplots(1, len(panels), sharey=True, squeeze=False)
+    for axes, (title, bars) in zip(row, panels.items(), strict=True):
+        for place, (name, scores) in enumerate(bars.items()):
+            axes.bar(place, statistics.fmean(scores), 0.6, color=COLOURS.get(name, "silver"))
+            offsets = np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1]
+            lines = axes.plot(place + offsets, scores, "k.", label="one seed")
+        if (chance := report["chance"]) is not None:
+            lines.append(axes.axhline(chance, color="grey", linestyle="--", label="chance"))
+        names = [f"{name}\n{score_text(statistics.fmean(s))}" for name, s in bars.items()]
+        axes.set_xticks(range(len(names)), names)
+        axes.set_title(title, parse_math=False)
+        axes.spines[["top", "right"]].set_visible(False)
     direction = "higher" if report["higher_is_better"] else "lower"
-    axes.set_ylabel(f"test {report['metric']} ({direction} is better)", parse_math=False)
-    axes.set_title(f"{report['task']}: {report['verdict']}", parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
+    row[0].set_ylabel(f"test {report['metric']} ({direction} is better)", parse_math=False)
     figure.legend(handles=lines, loc="outside lower center", ncols=2, frameon=False)
     return figure
 

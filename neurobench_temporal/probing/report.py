@@ -1,9 +1,10 @@
-"""`ntb.probe`: trains the three rules, judges them, and saves the report and its figures."""
+"""`ntb.probe`: trains the rules and the reference, judges them, and saves the report."""
 
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from ..base.checkpoints import FORMAT
 from ..base.errors import RunError, UserError
 from ..base.files import PathLike, replacing
+from ..contracts.objective import Metric
 from ..network.network import Network
 from ..plugin.registry import PluginRef
 from ..runs.config.assembly import load_task
@@ -26,9 +28,11 @@ from ..runs.train.progress import Screen
 from ..runs.train.targets import all_targets, chosen_metric
 from ..runs.workers.pool import open_slots
 from ..trained.loading import load_model
-from . import figures
+from . import figures, needs
 from .frames import examples
 from .plan import plan
+from .reference import NO_REFERENCE, Reference, plan_reference
+from .sampling import scores_without_each_part
 from .verdict import FULL, RULES, default_margin, judge
 
 
@@ -38,6 +42,7 @@ def probe(
     *,
     seeds: int | None = None,
     margin: float | None = None,
+    reference: bool = True,
     jobs: int | None = None,
     ray: str | None = None,
     config: PathLike | None = None,
@@ -48,13 +53,16 @@ def probe(
     settings: Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> Result:
-    """Find out whether a task needs temporal processing, as `ntb probe` does.
+    """Find out whether a task needs memory, and whether it needs order, as `ntb probe` does.
 
-    Trains one network under `stbp`, `sdbp` and `notd`, by default over three seeds. `margin` is the
-    largest gain that still counts as comparable; the other arguments are those of `run_grid`.
-    Returns the content of `probe.json`, and raises `RunError` if any of the runs fails.
+    Trains one network under `stbp`, `sdbp` and `notd` for the paper's verdict, by default over
+    three seeds. Unless `reference` is false, it also trains a network with a long memory on the
+    data, on shuffled steps and without state. `margin` is the largest gain that counts as none; the
+    other arguments are those of `run_grid`. Returns the content of `probe.json`, in which
+    `needs_memory` and `needs_order` are True, False or None for undecided. Raises `RunError` if a
+    run of the three rules fails.
 
-    >>> ntb.probe("walks.csv", plugins=["plif"]).verdict
+    >>> ntb.probe("walks.csv").needs_order
     """
     check_margin(margin)
     cells = plan(
@@ -66,9 +74,13 @@ def probe(
         match_params=match_params,
         data_dir=data_dir,
     )
-    with open_slots([cell.keys.device for cell in cells], jobs, ray) as slots:
-        outcomes = run_cells(cells, Path(out), data_dir, slots, Screen(quiet=not progress))
-    return conclude(cells, outcomes, margin, data_dir)
+
+    def train(runs: Sequence[Settings]) -> list[Outcome]:
+        with open_slots([run.keys.device for run in runs], jobs, ray) as slots:
+            return run_cells(runs, Path(out), data_dir, slots, Screen(quiet=not progress))
+
+    planned = plan_reference(cells, data_dir) if reference else NO_REFERENCE
+    return conclude(cells, planned, train, margin, data_dir)
 
 
 def check_margin(margin: float | None) -> None:
@@ -78,22 +90,27 @@ def check_margin(margin: float | None) -> None:
 
 def conclude(
     cells: Sequence[Settings],
-    outcomes: Sequence[Outcome],
+    reference: Reference,
+    train: Callable[[Sequence[Settings]], Sequence[Outcome]],
     margin: float | None,
     data_dir: PathLike | None,
 ) -> Result:
-    """Judge the results of `plan`'s cells, and save the report and its figures beside the runs."""
-    first, means = runs_of(cells[0])[0], _results(cells, outcomes)
-    results = [run for mean in means for run in mean.get("folds", [mean])]
+    """Train and judge `plan`'s cells and the reference, and save the report beside the runs."""
+    outcomes = train([*cells, *reference.cells])
+    first, means = runs_of(cells[0])[0], _results(cells, outcomes[: len(cells)])
+    results = [run for mean in means for run in _folds(mean)]
     runs = {rule: [r for r in results if r.methods["rule"] == rule] for rule in RULES}
     scores = {rule: [r.test for r in means if r.methods["rule"] == rule] for rule in RULES}
     with torch.random.fork_rng(devices=[]):
         task, data = load_task(first, data_dir)
         metric, chance = chosen_metric(task, first.keys), means[0].chance
+        targets = all_targets(task, data.test, first.keys.batch_size)
+        count = int(task.target_objective.labelled(targets).count_nonzero()) * first.keys.folds
+        answers = _answers(
+            reference, outcomes[len(cells) :], metric, margin, chance, count, scores[FULL], data_dir
+        )
         if margin is None:
-            targets = all_targets(task, data.test, first.keys.batch_size)
-            count = int(task.target_objective.labelled(targets).count_nonzero())
-            margin = default_margin(metric, scores[FULL], chance, count * first.keys.folds)
+            margin = default_margin(metric, scores[FULL], chance, count)
         verdict = judge(
             scores,
             margin=margin,
@@ -108,7 +125,10 @@ def conclude(
             "metric": metric.name,
             "higher_is_better": metric.higher_is_better,
             "unit": metric.unit,
+            "per_step": task.per_step,
             "seeds": [r.config["seed"] for r in means if r.methods["rule"] == FULL],
+            **answers,
+            "network": means[0].methods,
             "scores": scores,
             "chance": chance,
             "margin": margin,
@@ -130,7 +150,79 @@ def conclude(
                 data.frame,
                 data.class_names or [str(number) for number in range(data.classes)],
             )
-    return _save(Result(report | {"figures": list(drawn)}, _folder(results, margin)), drawn)
+    folder = _folder(results, [margin, answers["reference"]])
+    return _save(Result(report | {"figures": list(drawn)}, folder), drawn)
+
+
+def _answers(
+    reference: Reference,
+    outcomes: Sequence[Outcome],
+    metric: Metric,
+    margin: float | None,
+    chance: float | None,
+    targets: int,
+    rival: Sequence[float],
+    data_dir: PathLike | None,
+) -> dict[str, Any]:
+    """Return the entries of `probe.json` that rest on the reference network's `outcomes`."""
+    described, remarks = None, list(reference.remarks)
+    try:
+        means = iter(_results(reference.cells, outcomes))
+        trained = {form: [next(means) for _ in cells] for form, cells in reference.forms.items()}
+    except (RunError, UserError) as error:
+        trained, remarks = {}, [f"The reference network failed. {' '.join(str(error).split())}"]
+    found = needs.undecided(" ".join(remarks))
+    if trained:
+        forms = {
+            form: _scores(reference.forms[form][0], own, metric, data_dir)
+            for form, own in trained.items()
+        }
+        if margin is None:
+            margin = needs.default_margin(metric, forms[needs.ORDERED].seeds, chance, targets)
+        found = needs.judge_needs(
+            forms,
+            metric,
+            margin=margin,
+            chance=chance,
+            targets=targets,
+            rival=rival,
+            is_cut_short=reference.is_cut_short,
+        )
+        described = {
+            "config": reference.cells[0].config(),
+            "scores": {form: scores.seeds for form, scores in forms.items()},
+            "margin": margin,
+            "comparisons": [comparison._asdict() for comparison in found.comparisons],
+            "remarks": remarks,
+            "runs": {
+                form: [run.folder.name for mean in own for run in _folds(mean)]
+                for form, own in trained.items()
+            },
+        }
+    return {
+        "needs_memory": found.memory.needed,
+        "needs_order": found.order.needed,
+        "memory_reason": found.memory.reason,
+        "order_reason": found.order.reason,
+        "reference": described,
+    }
+
+
+def _scores(
+    cell: Settings, means: Sequence[Result], metric: Metric, data_dir: PathLike | None
+) -> needs.Scores:
+    """Return the test scores of one form. `means` are its results, seed by seed."""
+    without_parts = []
+    for fold, *runs in zip(runs_of(cell), *map(_folds, means), strict=True):
+        test, size = load_task(fold, data_dir)[1].test, cell.keys.batch_size
+        networks = (_load_network(run, fold, data_dir) for run in runs)
+        without_parts += [scores_without_each_part(n, test, size, metric.name) for n in networks]
+    by_part = zip(*without_parts, strict=True)
+    return needs.Scores([mean.test for mean in means], list(map(statistics.fmean, by_part)))
+
+
+def _folds(mean: Result) -> list[Result]:
+    return mean.get("folds", [mean])
 
 
 def _results(cells: Sequence[Settings], outcomes: Sequence[Outcome]) -> list[Result]:
@@ -154,9 +246,9 @@ def _load_network(run: Result, cell: Settings, data_dir: PathLike | None) -> Net
     return model.network
 
 
-def _folder(results: Sequence[Result], margin: float) -> Path:
+def _folder(results: Sequence[Result], judged_by: Any) -> Path:
     names = [result.folder.name for result in results]
-    digest = hashlib.sha256(json.dumps([names, margin]).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([names, judged_by]).encode()).hexdigest()
     readable = names[0].rpartition("-")[0].rpartition("-seed-")[0]
     return results[0].folder.with_name(f"probe-{readable}-{digest[:12]}".replace("--", "-"))
 

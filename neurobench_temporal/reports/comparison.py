@@ -309,6 +309,7 @@ def _task_facts(record: Record) -> Facts:
         **options,
         **({"folds": config.folds} if config.folds > 1 else {}),
         **({"fold": config.fold} if config.fold else {}),
+        **({"shuffle_steps": True} if config.shuffle_steps else {}),
         "steps": record.data.steps,
         "metric": record.metric,
         "data": record.data.hash[:_DIGEST_CHARACTERS],

@@ -27,6 +27,7 @@ class Config(pydantic.BaseModel, extra="allow"):
     recurrent: bool = False
     folds: int = 1
     fold: int = 0
+    shuffle_steps: bool = False
     options: dict[str, dict[str, Any]] = {}
 
 

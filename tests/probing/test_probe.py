@@ -63,7 +63,7 @@ class FlashErrors(Flash):
 
 
 def probe(out, task, *plugins, **keys):
-    keys |= {"seeds": 2, "jobs": 0, "backend": "torch", "progress": False}
+    keys = {"seeds": 2, "jobs": 0, "backend": "torch", "progress": False, "reference": False} | keys
     return ntb.probe(task, plugins, out=out, **keys)
 
 
@@ -147,9 +147,35 @@ def test_the_command_prints_tables_or_one_line_of_json(cli):
     report = json.loads(line)
     assert report["verdict"] == "nothing learned"
     rows = [row.split() for row in shown.stdout.splitlines()]
-    for rule, scores in report["scores"].items():
-        assert [rule, *(f"{score:.2f}" for score in scores)] in [row[:3] for row in rows]
-    assert "Verdict: nothing learned" in shown.stdout
+    assert list(report["reference"]["scores"]) == ["in order", "shuffled", "without state"]
+    for rule, scores in (report["scores"] | report["reference"]["scores"]).items():
+        words = [*rule.split(), *(f"{score:.2f}" for score in scores)]
+        assert words in [row[: len(words)] for row in rows]
+    assert "Verdict: nothing learned, for this network" in shown.stdout
+    assert (report["needs_memory"], report["needs_order"]) == (None, None)
+    assert "Needs order: undecided. The reference network did not beat chance" in shown.stdout
+
+
+def test_an_older_probe_folder_stays_as_it_is_and_troubles_no_report(tmp_path):
+    report = probe(tmp_path, FlashErrors, epochs=1, seeds=1)
+    assert (report.needs_memory, report.reference) == (None, None)
+    older = {key: report[key] for key in ("format", "scores", "comparisons", "verdict", "runs")}
+    (report.folder / "probe.json").write_text(json.dumps(older))
+    assert probe(tmp_path, FlashErrors, epochs=1, seeds=1, reference=True).folder != report.folder
+    assert json.loads((report.folder / "probe.json").read_text()) == older
+    compared = ntb.report(tmp_path)
+    assert not compared.problems
+    assert "shuffle_steps=true" in str(compared)
+
+
+def test_a_failure_of_the_reference_leaves_the_verdict(tmp_path, monkeypatch):
+    def refuse(self):
+        raise ntb.UserError("It does not fit.")
+
+    monkeypatch.setattr("ntb_plugins.neurons.chrono.Chrono.build", refuse)
+    report = probe(tmp_path, FlashErrors, epochs=1, seeds=1, reference=True)
+    assert (report.needs_order, list(report.scores)) == (None, ["stbp", "sdbp", "notd"])
+    assert "It does not fit." in report.order_reason
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from neurobench_temporal import Metric
 from neurobench_temporal.probing.verdict import RULES, default_margin, judge
 
 
-def seeds(*means, spread=0.2):
+def seeds(*means, spread=0.1):
     """Each rule has its best score at another seed."""
     offsets = [-spread, 0, spread] * 2
     return {
@@ -55,10 +55,10 @@ def test_one_seed_is_undecided_and_has_no_uncertainty():
     ]
 
 
-def test_the_uncertainty_is_two_standard_errors_of_the_gains_seed_by_seed():
+def test_the_uncertainty_is_a_t_interval_of_the_gains_seed_by_seed():
     scores = {"stbp": [27, 30, 33], "sdbp": [16, 20, 24], "notd": [10, 10, 10]}
     first = judge(scores, margin=2, chance=10).comparisons[0]
-    assert (first.gain, first.uncertainty) == pytest.approx((10, 2 / 3**0.5))
+    assert (first.gain, first.uncertainty) == pytest.approx((10, 4.302653 / 3**0.5))
 
 
 def test_a_gain_of_exactly_the_margin_is_comparable():
@@ -66,10 +66,16 @@ def test_a_gain_of_exactly_the_margin_is_comparable():
     assert judge(scores, margin=1, chance=10).criteria == [1, 2]
 
 
-def test_a_silent_rule_voids_the_criteria_and_is_named():
-    verdict = judge(seeds(30, 16, 10), margin=2, chance=10, silent=["notd"])
+def test_a_silent_rule_with_state_voids_the_criteria_and_is_named():
+    verdict = judge(seeds(30, 16, 10), margin=2, chance=10, silent=["sdbp", "notd"])
     assert (verdict.finding, verdict.criteria) == ("silent", [])
-    assert "notd" in verdict.reason
+    assert "under sdbp," in verdict.reason
+
+
+def test_a_silent_notd_keeps_the_verdict_and_is_named():
+    verdict = judge(seeds(30, 16, 10), margin=2, chance=10, silent=["notd"])
+    assert (verdict.finding, verdict.criteria) == ("temporal", [3])
+    assert "Under notd a layer was silent" in verdict.reason
 
 
 def test_verdict_follows_a_lower_is_better_metric():
@@ -83,7 +89,7 @@ def test_the_verdict_ignores_the_metrics_direction_and_offset_and_the_order_of_s
     draw, findings = random.Random(0), set()
     for _ in range(300):
         means = {rule: draw.uniform(5, 22) for rule in RULES}
-        scores = {rule: [draw.gauss(mean, 1) for _ in range(3)] for rule, mean in means.items()}
+        scores = {rule: [draw.gauss(mean, 0.4) for _ in range(3)] for rule, mean in means.items()}
         errors = {rule: [100 - score for score in reversed(own)] for rule, own in scores.items()}
         verdict = judge(scores, margin=2, chance=10)
         assert verdict[:3] == judge(errors, margin=2, chance=90, higher_is_better=False)[:3]

@@ -1,5 +1,6 @@
 """Builds a run's network, and checks that it can run here."""
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -18,6 +19,7 @@ from ...contracts.synapse_model import SynapseModel
 from ...contracts.task import Task
 from ...data.batches import Data, Split
 from ...data.downloads import data_directory
+from ...data.shuffled import ShuffledSteps
 from ...datasets.reader_task import ReaderTask
 from ...layers.backend_choice import candidates
 from ...layers.layer import Methods, SpikingLayer
@@ -52,8 +54,17 @@ def load_task(settings: Settings, data_dir: PathLike | None) -> tuple[Task, Data
         torch.manual_seed(0)  # A task that draws from this generator still has one data set.
         data = task.load(data_directory(data_dir))
     task.adopt(data.target, data.classes)
-    data = check_reuse(settings, data)
-    return task, data.declaring(task.per_step)
+    data = check_reuse(settings, data).declaring(task.per_step)
+    return task, _shuffled(task, data) if settings.keys.shuffle_steps else data
+
+
+def _shuffled(task: Task, data: Data) -> Data:
+    if task.given_steps() is not None:
+        raise Incompatible(f"{task.name} feeds its outputs back, so shuffle_steps does not apply.")
+    train, valid, test = (
+        ShuffledSteps(split, task.per_step) for split in (data.train, data.valid, data.test)
+    )
+    return dataclasses.replace(data, train=train, valid=valid, test=test)
 
 
 def build_network(settings: Settings, task: Task, data: Data) -> Network:

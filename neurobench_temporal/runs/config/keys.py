@@ -110,6 +110,9 @@ class RunKeys(Costs, TrainingKeys):
         1, "Cross-validate with this many folds, and report their mean", ge=1, le=1000
     )
     fold: int = option(0, "The one fold to train, from 1; 0 is all", ge=0)
+    shuffle_steps: bool = option(
+        False, "Put each sample's steps in a random order, in every split, as a control"
+    )
     backend: str = option(AUTO, "What runs the spiking layers")
     device: str = option(AUTO_DEVICE, "A PyTorch device; auto is an NVIDIA GPU if there is one")
     precision: Precision = option("float32", "Of dense products outside the neurons' kernels")
