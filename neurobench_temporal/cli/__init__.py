@@ -9,6 +9,7 @@ import click
 from ..base.errors import RunError, UserError
 from .bench_command import bench_command
 from .check_command import check_command
+from .compare_command import compare_command
 from .data_command import data_command
 from .export_command import export_command
 from .list_command import list_command
@@ -48,6 +49,7 @@ main.add_command(run_command)
 main.add_command(resume_command)
 main.add_command(predict_command)
 main.add_command(probe_command)
+main.add_command(compare_command)
 main.add_command(tune_command)
 main.add_command(reproduce_command)
 main.add_command(list_command)

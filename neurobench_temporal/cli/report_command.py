@@ -1,14 +1,20 @@
 """`ntb report`."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ..base.errors import UserError
 from .data_command import data_dir_option
+
+if TYPE_CHECKING:
+    from ..reports.report import Report
 
 
 @click.command("report")
@@ -37,8 +43,8 @@ from .data_command import data_dir_option
     "tables",
     multiple=True,
     metavar="NAME",
-    help="scores, published, tradeoff, metrics, energy or parameters  "
-    "[default: the first two; in HTML, all]",
+    help="scores, published, tests, tradeoff, intervals, metrics, energy or parameters  "
+    "[default: the first three; in HTML, all]",
 )
 @click.option("--task", "tasks", multiple=True, metavar="NAME", help="Only this task or data set.")
 @click.option(
@@ -50,6 +56,15 @@ from .data_command import data_dir_option
     "--baselines",
     is_flag=True,
     help="Add the measured results that come with ntb, for the same data.",
+)
+@click.option("--against", metavar="ROW", help="Test every row against this one, such as lstm.")
+@click.option(
+    "--name",
+    "names",
+    multiple=True,
+    nargs=2,
+    metavar="OLD NEW",
+    help="Show a row, method or task under another name. May be repeated.",
 )
 @click.option(
     "--plugin",
@@ -68,14 +83,13 @@ def report_command(
     tasks: Sequence[str],
     kind: str | None,
     baselines: bool,
+    against: str | None,
+    names: Sequence[tuple[str, str]],
     plugins: Sequence[str],
     data_dir: Path | None,
 ) -> None:
     """Compare the finished runs under some folders, by default `runs`, in tables and figures."""
-    from rich.console import Console
-
     from ..reports.report import format_of, report
-    from ..reports.tables import printable
 
     for file in files:
         format_of(file)
@@ -83,7 +97,14 @@ def report_command(
         if not plugin.endswith(".py"):
             raise UserError(f"Here --plugin takes a .py file, not {plugin!r}. Narrow with --kind.")
     found = report(
-        *sources, tasks=tasks, kind=kind, baselines=baselines, plugins=plugins, data_dir=data_dir
+        *sources,
+        tasks=tasks,
+        kind=kind,
+        baselines=baselines,
+        against=against,
+        names=dict(names),
+        plugins=plugins,
+        data_dir=data_dir,
     )
     with contextlib.redirect_stdout(sys.stderr):  # Keep plugins' prints out of the results.
         for file in files:
@@ -91,7 +112,15 @@ def report_command(
             click.echo(f"Wrote {file}", err=True)
         if figures:
             click.echo(f"Wrote {len(found.save_figures(figures))} files in {figures}", err=True)
-    format = stdout_format or (None if files or figures else "text")
+    print_report(found, stdout_format or (None if files or figures else "text"), tables)
+
+
+def print_report(found: Report, format: str | None, tables: Sequence[str]) -> None:
+    """Print the tables on stdout, unless `format` is None, and what was left out on stderr."""
+    from rich.console import Console
+
+    from ..reports.tables import printable
+
     if format == "text" and sys.stdout.isatty():
         found.show(Console(), tables)
     elif format:

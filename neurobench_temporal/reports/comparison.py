@@ -4,10 +4,10 @@ import bisect
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ..base.digits import unit_of
 from ..plugin.options import as_typed
@@ -86,6 +86,12 @@ class Group:
     def mean(self, path: str) -> float:
         return statistics.fmean(getattr(record, path) for record in self.records)
 
+    @cached_property
+    def budget(self) -> dict[str, float | None]:
+        """The epochs that training was allowed, and the parameters."""
+        first = self.first
+        return {"epochs": first.number("config.epochs"), "parameters": first.parameters}
+
     @property
     def rounded_test(self) -> float:
         """The mean test score, rounded so that floating-point error breaks no tie."""
@@ -109,15 +115,20 @@ class Contender(NamedTuple):
         return f"{self.row}, recurrent" if self.column.recurrent else str(self.row)
 
 
+@dataclass(eq=False)
 class Comparison:
-    """Runs grouped as `cells[column][row]`. Runs that repeat a seed are listed in `problems`."""
+    """Runs grouped as `cells[column][row]`, with the rows in order."""
 
-    def __init__(self, records: Sequence[Record], problems: list[str]) -> None:
+    cells: dict[Column, dict[Row, Group]]
+    rows: list[Row]
+    baselines: Collection[Group] = ()
+    """The cells that the others of their task are tested against."""
+
+    @classmethod
+    def of(cls, records: Sequence[Record], problems: list[str]) -> Self:
+        """Arrange these runs. Those that repeat a seed are listed in `problems`."""
         columns = _columns(records)
-        self.cells: dict[Column, dict[Row, Group]] = {
-            column: {} for column in sorted(set(columns), key=_column_order)
-        }
-        self.rows: list[Row] = []
+        arranged = cls({column: {} for column in sorted(set(columns), key=_column_order)}, [])
         placed = sorted(zip(columns, records, strict=True), key=lambda p: _method_order(p[1]))
         for method, runs in _grouped(placed, lambda pair: method_name(pair[1])).items():
             by_column = _grouped(runs, lambda pair: pair[0])
@@ -128,8 +139,26 @@ class Comparison:
                 for facts, members in own:
                     row = Row(method, _label(facts, differing))
                     rows[row] = _row_order(facts, differing)
-                    self.cells[column][row] = Group(_each_seed_once(members, problems))
-            self.rows += sorted(rows, key=rows.__getitem__)
+                    arranged.cells[column][row] = Group(_each_seed_once(members, problems))
+            arranged.rows += sorted(rows, key=rows.__getitem__)
+        return arranged
+
+    @cached_property
+    def highlighted(self) -> set[Row]:
+        """The rows of the user's own runs, if they stand among shipped ones."""
+        cells = [cell for own in self.cells.values() for cell in own.items()]
+        own = {row for row, group in cells if not group.first.is_shipped}
+        return own if len(own) < len(self.rows) else set()
+
+    def baseline(self, cell: Contender) -> Contender | None:
+        """Return what a cell is tested against: with the same kind of network, if there is one."""
+        found = self._baselines[cell.column.either_network]
+        return min(found, key=lambda other: other.column != cell.column, default=None)
+
+    @cached_property
+    def _baselines(self) -> dict[Column, list[Contender]]:
+        tasks = self.tasks.items()
+        return {task: [c for c in cells if c.group in self.baselines] for task, cells in tasks}
 
     @cached_property
     def tasks(self) -> dict[Column, list[Contender]]:
@@ -173,10 +202,14 @@ class Comparison:
             near = min(near, (100 - chance) / 2)
         return self.sign(cell.column) * (chance - cell.group.mean("test")) <= near
 
+    def precedence(self, cell: Contender) -> tuple[bool, float]:
+        """Return a sort key: highlighted rows first, then the best on validation."""
+        return cell.row not in self.highlighted, self.sign(cell.column) * cell.group.mean("valid")
+
     def best(self, column: Column, count: int) -> dict[Row, Group]:
-        """Return the `count` rows with the best mean validation score, best first."""
-        sign, cells = self.sign(column), self.cells[column].items()
-        return dict(sorted(cells, key=lambda cell: sign * cell[1].mean("valid"))[:count])
+        """Return the first `count` rows by `precedence`."""
+        cells = (Contender(row, column, group) for row, group in self.cells[column].items())
+        return {cell.row: cell.group for cell in sorted(cells, key=self.precedence)[:count]}
 
     @cached_property
     def ranks(self) -> dict[Column, dict[Row, float]]:
@@ -357,7 +390,7 @@ def _column_order(column: Column) -> tuple[Any, ...]:
     return column.task, column.steps or 0, column.variant, column.metric, column.recurrent
 
 
-def _method_order(record: Record) -> tuple[int, str]:
-    """Return a sort key that puts the default methods first, and the rest kind by kind."""
+def _method_order(record: Record) -> tuple[bool, int, str]:
+    """Return a sort key: the user's runs first, and the default methods before each kind's."""
     kind = leading_kind(record)
-    return METHOD_KINDS.index(kind) if kind else -1, method_name(record)
+    return record.is_shipped, METHOD_KINDS.index(kind) if kind else -1, method_name(record)

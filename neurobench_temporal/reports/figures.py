@@ -99,7 +99,9 @@ def result_plots(comparison: Comparison, problems: list[str]) -> Iterator[Plot]:
 def _row_style(comparison: Comparison, row: Row) -> dict[str, Any]:
     """Return a row's colour and marker, which are the same in all figures."""
     markers, colour = divmod(comparison.rows.index(row), 10)
-    return {"color": f"C{colour}", "marker": "os^DvPX<>*h"[markers % 11], "markersize": 5}
+    look = {"color": f"C{colour}", "marker": "os^DvPX<>*h"[markers % 11], "markersize": 5}
+    own = {"markersize": 8, "markeredgecolor": "black", "zorder": 3}
+    return look | own if row in comparison.highlighted else look
 
 
 def _score_label(split: str, comparison: Comparison, column: Column) -> str:
@@ -151,9 +153,7 @@ def _score_against_energy(comparison: Comparison, task: Column, figure: Figure) 
         for cell in comparison.tasks[task]
         if (cost := cell.group.summary(ENERGY)) and (score := cell.group.summary("test"))
     }
-    others = sorted(
-        (cell for cell in points if cell not in front), key=lambda c: sign * c.group.mean("valid")
-    )
+    others = sorted((cell for cell in points if cell not in front), key=comparison.precedence)
     named = [*front, *others[: max(0, MOST_SERIES - len(front))]]
     has_steps = len(set(front.values())) > 1
     has_both = _has_both_networks(comparison.tasks[task])
@@ -203,9 +203,9 @@ def _score_against_length(
             lines[row, column.recurrent].append((column.steps, group))
     sign = comparison.sign(columns[0])
 
-    def best_lines_first(line: tuple[Row, bool]) -> tuple[bool, float]:
+    def best_lines_first(line: tuple[Row, bool]) -> tuple[bool, bool, float]:
         valid = [group.mean("valid") for _, group in lines[line]]
-        return len(valid) == 1, sign * float(np.mean(valid))
+        return line[0] not in comparison.highlighted, len(valid) == 1, sign * float(np.mean(valid))
 
     for row, recurrent in sorted(lines, key=best_lines_first)[:MOST_SERIES]:
         points = [(steps, group.summary("test")) for steps, group in lines[row, recurrent]]

@@ -113,6 +113,8 @@ class Record(pydantic.BaseModel, extra="allow"):
     plugin_sources: dict[str, str] = {}
     label: str = ""
     """If set, the record gets a row of its own, named `methods [label]`."""
+    is_shipped: bool = False
+    """True for a result that comes with an installed study."""
     origin: str
     """The folder, or the file and line, that the record came from."""
     folder: Path | None

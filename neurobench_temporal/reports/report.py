@@ -20,7 +20,9 @@ from ..plugin.ownership import METHOD_KINDS
 from ..runs.store.results import write_beside_runs
 from .comparison import Comparison, leading_kind, task_name
 from .folds import join_folds
+from .naming import renamed, with_baseline
 from .records import Record, Source, read_records
+from .significance import intervals, tests
 from .tables import Table, energy, metrics, parameters, printable, published, scores
 from .text_formats import as_csv, as_latex, as_markdown, print_table
 from .tradeoff import tradeoff
@@ -36,7 +38,15 @@ FORMAT_OF_SUFFIX = {
     ".tex": "latex",
     ".html": "html",
 }
-TABLES = {t.__name__: t for t in (scores, published, tradeoff, metrics, energy, parameters)}
+TABLES = {
+    table.__name__: table
+    for table in (scores, published, tests, tradeoff, intervals, metrics, energy, parameters)
+}
+_WHY_EMPTY = {
+    "published": "No run here has published settings",
+    "metrics": "No run here has several metrics",
+    "tests": "No row here shares a task with a baseline, which --against names",
+}
 _TEXT_WIDTH = 200
 _DEFAULT_TABLES = {"csv": ["scores"], "html": list(TABLES)}
 
@@ -46,6 +56,8 @@ def report(
     tasks: Sequence[str] | str = (),
     kind: str | None = None,
     baselines: bool = False,
+    against: str | None = None,
+    names: Mapping[str, str] | None = None,
     plugins: Sequence[PluginRef] = (),
     data_dir: PathLike | None = None,
 ) -> Report:
@@ -54,6 +66,8 @@ def report(
     A source is a folder of runs (by default `runs`), a file of `ntb run --json` lines, or results.
     `tasks` keeps only those tasks, and `kind` only the default methods and the runs that vary that
     kind, such as "neuron". `baselines` adds the results that come with the installed studies.
+    `against` names the row, such as "lstm", that the others are tested against. `names` maps
+    rows, methods and tasks to the names to display, as in `{"tclif": "TC-LIF"}`.
     `plugins` and `data_dir` are needed only by the figures that run a plugin's code.
     Raises `UserError` if no finished run is found.
 
@@ -70,15 +84,20 @@ def report(
         found = "".join(f"\n{printable(problem)}" for problem in problems[:5])
         raise UserError(f"There is no finished run in {paths or 'these records'}.{found}")
     records = _filtered(records, _as_list(tasks), kind)
-    return Report(Comparison(records, problems), problems, _as_list(plugins), data_dir)
+    comparison, names = Comparison.of(records, problems), names or {}
+    if against is not None:
+        original = {shown: name for name, shown in names.items()}
+        comparison = with_baseline(comparison, original.get(against, against))
+    return Report(renamed(comparison, names), problems, _as_list(plugins), data_dir)
 
 
 @dataclass(eq=False, repr=False)
 class Report:
     """Tables and figures that compare runs. Made by `ntb.report`; `print` shows the scores.
 
-    The `tables` argument of a method names some of "scores", "published", "tradeoff", "metrics",
-    "energy" and "parameters". The default is the first two, but all in HTML and the first in CSV.
+    The `tables` argument of a method names some of "scores", "published", "tests", "tradeoff",
+    "intervals", "metrics", "energy" and "parameters". The default is the first three, but all in
+    HTML and the first in CSV.
     """
 
     comparison: Comparison
@@ -139,13 +158,12 @@ class Report:
         return paths
 
     def _tables(self, format: str, names: Sequence[str]) -> list[Table]:
-        wanted = _as_list(names) or _DEFAULT_TABLES.get(format, ["scores", "published"])
+        wanted = _as_list(names) or _DEFAULT_TABLES.get(format, ["scores", "published", "tests"])
         for name in set(wanted) - TABLES.keys():
             raise unknown("table", name, TABLES)
         tables = [table for name in wanted if (table := TABLES[name](self.comparison)).rows]
         if not tables:
-            lacking = "published settings" if "published" in wanted else "several metrics"
-            raise UserError(f"No run here has {lacking}, so that table would be empty.")
+            raise UserError(f"{_WHY_EMPTY[wanted[0]]}, so that table would be empty.")
         return tables
 
     @cached_property
@@ -179,7 +197,8 @@ def _baselines(own: Sequence[Record], problems: list[str]) -> list[Record]:
 
     files = [study().baselines() for study in installed().of_kind("study").values()]
     data = {record.data.hash for record in own}
-    shipped = read_records(filter(None, files), problems)
+    read = read_records(filter(None, files), problems)
+    shipped = [record.model_copy(update={"is_shipped": True}) for record in read]
     means = join_folds(shipped, problems)
     # A run of one fold, or without folds, may have the data of a single shipped fold.
     candidates = means + [fold for mean in means for fold in mean.fold_records]

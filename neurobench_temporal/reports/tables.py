@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ..base.digits import metric_heading, score_text
 from ..runs.store.results import REFERENCES
+from .budgets import budget_notes
 from .comparison import Column, Comparison, Contender, Group, Row, Summary
 
 ENERGY = "energy.nj_per_step"
@@ -25,10 +26,14 @@ class Entry:
     """The numbers in `text`, unrounded. The HTML page sorts by the first."""
     rank: float | None = None
     notes: Sequence[str] = ()
+    is_own: bool = False
+    """True for the name of a user's run that stands among shipped ones."""
 
     @property
     def emphasis(self) -> str:
-        """The style "best" or "second", if at most two entries share that rank, or else ""."""
+        """The style: "own"; "best" or "second" if at most two entries share that rank; or ""."""
+        if self.is_own:
+            return "own"
         return {1: "best", 1.5: "best", 2: "second", 2.5: "second"}.get(self.rank or 0, "")
 
 
@@ -90,11 +95,17 @@ def wrapped(text: str, width: int) -> list[str]:
     return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
 
 
+def name_entry(comparison: Comparison, named: Row | Contender) -> Entry:
+    row = named.row if isinstance(named, Contender) else named
+    return Entry(str(named), is_own=row in comparison.highlighted)
+
+
 def score_entry(comparison: Comparison, cell: Contender) -> Entry:
     """Return a cell's test score, with the notes that qualify it."""
     notes = [_AT_CHANCE] * comparison.is_at_chance(cell)
     if any(record.warnings for record in cell.group.records):
         notes.append("A run had a warning, such as of a silent layer: see its result.json.")
+    notes += budget_notes(comparison, cell)
     return replace(_summary_entry(cell.group.summary("test")), notes=notes)
 
 
@@ -152,7 +163,8 @@ def scores(comparison: Comparison) -> Table:
 def metrics(comparison: Comparison) -> Table:
     found = [
         (
-            (str(row), str(column), metric_heading(name, kind.higher_is_better, kind.unit)),
+            name_entry(comparison, row),
+            (str(column), metric_heading(name, kind.higher_is_better, kind.unit)),
             cells[row].summary(f"metrics.{name}"),
             cells[row].references(name),
         )
@@ -168,8 +180,13 @@ def metrics(comparison: Comparison) -> Table:
         "On the test split, at the epoch chosen on validation: mean ± standard deviation (seeds).",
         [*headings, *map(Heading, ("test", *shown))],
         [
-            [*map(Entry, names), _summary_entry(score), *map(number_entry, map(known.get, shown))]
-            for names, score, known in found
+            [
+                method,
+                *map(Entry, names),
+                _summary_entry(score),
+                *map(number_entry, map(known.get, shown)),
+            ]
+            for method, names, score, known in found
         ],
     )
 
@@ -216,7 +233,8 @@ def _published_rows(comparison: Comparison) -> Iterator[list[Entry]]:
         chance = comparison.references(column).get("chance")
         statistic = _STATISTICS.get(cell.statistic, cell.statistic)
         yield [
-            *map(Entry, (str(row), str(column), statistic)),
+            name_entry(comparison, row),
+            *map(Entry, (str(column), statistic)),
             replace(_summary_entry(ours), notes=[_not_comparable(caveat)] if caveat else []),
             Entry(score_text(cell.value), {"": cell.value}, notes=notes),
             difference,
@@ -233,7 +251,10 @@ def _methods_by_columns(
 ) -> Table:
     columns, empty = comparison.cells.items(), Entry()
     rows = [
-        [Entry(str(row)), *(entry(c, row, own[row]) if row in own else empty for c, own in columns)]
+        [
+            name_entry(comparison, row),
+            *(entry(c, row, own[row]) if row in own else empty for c, own in columns),
+        ]
         for row in comparison.rows
     ]
     headings = [Heading("method", numeric=False), *map(heading, comparison.cells)]

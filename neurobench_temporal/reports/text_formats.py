@@ -16,8 +16,8 @@ from .tables import Entry, Heading, Table, printable, wrapped
 
 _MISSING = "–"
 _HEADING_WIDTH, _NAME_WIDTH = 26, 36
-_TERMINAL_STYLES = {"best": "bold", "second": "underline"}
-_LATEX_STYLES = {"best": r"\textbf{%s}", "second": r"\underline{\smash{%s}}"}
+_TERMINAL_STYLES = {"best": "bold", "second": "underline", "own": "bold cyan"}
+_LATEX_STYLES = {"best": r"\textbf{%s}", "own": r"\textbf{%s}", "second": r"\underline{\smash{%s}}"}
 _LATEX_COLUMNS, _LATEX_ROWS = 7, 36
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -91,7 +91,7 @@ def as_markdown(table: Table) -> str:
 
     def cell(entry: Entry) -> str:
         text = _markdown_text(_marked(entry.text, entry, marks))
-        return f"**{text}**" if entry.emphasis == "best" else text
+        return f"**{text}**" if entry.emphasis in ("best", "own") else text
 
     return "\n".join(
         [

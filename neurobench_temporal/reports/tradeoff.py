@@ -11,6 +11,7 @@ from .tables import (
     Table,
     count_entry,
     energy_entry,
+    name_entry,
     number_entry,
     score_entry,
     task_entry,
@@ -51,12 +52,13 @@ def pareto_front(comparison: Comparison, task: Column) -> dict[Contender, Place]
 def tradeoff(comparison: Comparison) -> Table:
     return Table(
         "Score, parameters and energy",
-        "Mean ± standard deviation (seeds). No row beats one on the Pareto front in both test "
+        "Mean ± standard deviation (seeds); kB is the footprint. "
+        "No row beats one on the Pareto front in both test "
         "score and estimated energy. The front is numbered from its cheapest row, and nJ per "
         "point is the extra energy of a step for each unit of score gained over the row before.",
         [
             *(Heading(name, numeric=False) for name in ("method", "task")),
-            *map(Heading, ("test", "parameters", "nJ per step", "front", "nJ per point")),
+            *map(Heading, ("test", "parameters", "kB", "nJ per step", "front", "nJ per point")),
         ],
         [row for task in comparison.tasks for row in _rows(comparison, task)],
     )
@@ -66,11 +68,13 @@ def _rows(comparison: Comparison, task: Column) -> Iterator[list[Entry]]:
     front = pareto_front(comparison, task)
     for contender in comparison.tasks[task]:
         place, price = front.get(contender, (None, None))
+        footprint = contender.group.summary("energy.neurobench.Footprint")
         yield [
-            Entry(str(contender)),
+            name_entry(comparison, contender),
             task_entry(comparison, task),
             score_entry(comparison, contender),
             count_entry(contender.group.summary("parameters")),
+            number_entry(footprint and footprint.mean / 1000),
             energy_entry(contender.group),
             Entry(str(place), {"": place}) if place else Entry(),
             number_entry(price),

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 import neurobench_temporal as ntb
 from neurobench_temporal.reports.figures import result_plots
+from ntb_plugins.paper import Paper
 
 LARGE = {"sizes": {"test": 10_000}}
 
@@ -74,3 +75,8 @@ def test_rows_at_chance_tie_for_last_and_a_column_of_them_is_not_ranked():
 def test_at_chance_allows_for_the_size_of_the_test_split(test, chance, samples, expected):
     made = record(test=test, data={"sizes": {"test": samples}}, top={"chance": chance})
     assert ("At chance" in str(ntb.report(made))) == expected
+
+
+def test_every_shipped_result_has_chance_so_that_none_is_ranked_by_noise():
+    comparison = ntb.report(Paper().baselines()).comparison
+    assert all("chance" in comparison.references(column) for column in comparison.cells)
