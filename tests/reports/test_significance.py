@@ -72,7 +72,7 @@ def test_many_data_sets_get_a_signed_rank_test_even_with_one_seed():
 def test_the_baseline_has_the_same_network_where_it_can():
     made = [record(name, recurrent=r) for name in "ab" for r in (False, True)]
     made.append(record(None, recurrent=False))
-    assert [r["baseline"] for r in table("tests", made, against="b")] == ["b", "b, recurrent", "b"]
+    assert [r["baseline"] for r in table("tests", made, against="b")] == ["b", "b", "b, recurrent"]
     assert [r["baseline"] for r in table("tests", made, against="lstm")] == ["lstm"] * 4
 
 
@@ -82,7 +82,7 @@ def test_unequal_budgets_are_marked_beside_the_median_or_the_baseline():
 
     def marked(**options):
         rows = table("tradeoff", made, **options)
-        return {r["method"]: r["notes"].split()[3:5] for r in rows if r["notes"]}
+        return {r["method"].split(",")[0]: r["notes"].split()[3:5] for r in rows if r["notes"]}
 
     assert marked() == {"long": ["more", "epochs"], "wide": ["more", "parameters"]}
     assert marked(against="wide")["a"] == ["fewer", "parameters"]
@@ -90,7 +90,7 @@ def test_unequal_budgets_are_marked_beside_the_median_or_the_baseline():
 
 def test_names_replace_rows_plugins_and_tasks_and_stay_text():
     sigmoid = {"methods": {"neuron": "tclif", "surrogate": "sigmoid"}}
-    made = [record(lr=1), record(lr=2), record("tclif"), record(top=sigmoid)]
+    made = [record(lr=1), record(lr=2), record("tclif"), record("tclif", top=sigmoid)]
     names = {"lif (lr=2)": "Fast & 100%", "lif": "LIF", "tclif": "TC-LIF", "binary-adding": "Sum"}
     rows = table("tradeoff", made, names=names, against="TC-LIF")
     shown = [row["method"].removesuffix(", recurrent") for row in rows]
