@@ -305,9 +305,13 @@ def _label(facts: Facts, keys: set[str]) -> str:
 
 
 def _row_order(facts: Facts, keys: set[str]) -> list[tuple[Any, ...]]:
-    """Return a sort key that orders numbers by value, so that 9 comes before 10."""
-    values = ((key, value) for key, value in facts.items() if key in keys)
-    return [(k, 0, v) if isinstance(v, int | float) else (k, 1, as_typed(v)) for k, v in values]
+    """Return a sort key that orders numbers by value, in lists too, so that 9 comes before 10."""
+    return [
+        (key, 0, item) if isinstance(item, int | float) else (key, 1, as_typed(item))
+        for key, value in facts.items()
+        if key in keys
+        for item in (value if isinstance(value, list | tuple) else [value])
+    ]
 
 
 def _columns(records: Sequence[Record]) -> list[Column]:

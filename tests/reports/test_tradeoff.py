@@ -77,6 +77,11 @@ def test_at_chance_allows_for_the_size_of_the_test_split(test, chance, samples, 
     assert ("At chance" in str(ntb.report(made))) == expected
 
 
+def test_a_grid_over_widths_is_listed_from_narrow_to_wide():
+    rows = table("tradeoff", [run("a", 50, 1, hidden=[width, 8]) for width in (16, 4, 128)])
+    assert [row["method"] for row in rows] == [f"a (hidden={n},8)" for n in (4, 16, 128)]
+
+
 def test_every_shipped_result_has_chance_so_that_none_is_ranked_by_noise():
     comparison = ntb.report(Paper().baselines()).comparison
     assert all("chance" in comparison.references(column) for column in comparison.cells)
