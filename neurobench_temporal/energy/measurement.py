@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +17,14 @@ from ..contracts.architecture import CountedModule, Rate
 from ..contracts.encoder import Encoder
 from ..contracts.neuron import Operations
 from ..contracts.state import HISTORY, TRACES, detached
-from ..data.batches import Split
+from ..data.batches import Batch, Split
 from ..layers.activity import Activity, Tally
 from ..layers.layer import SpikingLayer
 from ..layers.synapses import Synapses
 from ..network.network import Network
+from ..network.plan import STACK
 from ..network.routes import inference_chunk
+from .chains import count_by_layer, count_in_kernel, plain_chain, real_rows
 from .counter import OperatorCounter
 from .work import Operand, Work
 
@@ -41,9 +43,8 @@ class Signal:
     nonzero: float = 0
     real: bool = False
 
-    def add(self, x: Tensor) -> Operand:
-        rows = Operand.rows(x)
-        self.values += x.numel()
+    def add(self, rows: Operand) -> Operand:
+        self.values += rows.size * len(rows.nonzero)
         self.nonzero += float(rows.nonzero.sum())
         self.real |= rows.real
         return rows
@@ -103,29 +104,60 @@ class Measurement:
             module: {part: Operand.weights(w) for part, w in connections(module).items()}
             for module in network.modules()
         }
-        self._synapses_ahead = {a: _synapses_ahead(a) for a in self.layers if a.delayed}
+        self._synapses_ahead = {a: _synapses_ahead(a) for a in self.layers}
         self._decoder = Operand.weights(network.decoder.weight)
         self._open_calls: list[ExitStack] = []
         self._missed = {layer: _CallCount() for layer in self.layers}
         """Each layer's calls that bypassed its hooks, and so were not counted."""
-        # Asked before the hooks below are set, which would keep every sequence whole.
+        # Asked before any hooks are set, which would keep every sequence whole.
         self._chunk = inference_chunk(network) if network.streams else None
-        with self._hooked():
-            state = encoding = None
-            for batch in split.batches(batch_size):
-                batch = batch.to(network.decoder.weight.device)
-                if batch.lengths is not None and (batch.lengths < len(batch.inputs)).any():
-                    # Run the samples of each length together, so that no module sees padding.
-                    for length in filter(None, batch.lengths.unique().tolist()):
-                        inputs = batch.inputs[:length, batch.lengths == length]
-                        self._run(network.encode(inputs)[0], None)
-                    continue
-                inputs, _, encoding = network.encode(batch.inputs, encoding)
-                state = detached(self._run(inputs, state), next_window=True)
-                if not network.task.continuous:
-                    state = encoding = None
+        self._carried: tuple[Any, Any] = None, None
+        chain = plain_chain(network)
+        for batch in split.batches(batch_size):
+            batch = batch.to(network.decoder.weight.device)
+            if batch.lengths is not None and (batch.lengths >= len(batch.inputs)).all():
+                batch = batch._replace(lengths=None)
+            if not (chain and self._count_chain(chain, batch)):
+                with self._hooked():
+                    self._watch(batch)
         self.uncounted = [*self._charge_encoder(), *self._charge_neurons()]
         self.uncounted += [*self.counter.unknown, *self._unread()]
+
+    def _count_chain(self, chain: Sequence[SpikingLayer], batch: Batch) -> bool:
+        """Count a batch from its layers' spikes, if that is faster. Return whether it was."""
+        plan = self.network.plan(batch)
+        if plan.body != STACK and batch.lengths is None:
+            return False
+        x, _, lengths = batch = self.network.encoded(batch)
+        lags = [len(self._synapses_ahead[layer].get("recurrent", ())) for layer in chain]
+        if (counts := count_in_kernel(plan, batch, lags) if plan.body == STACK else None) is None:
+            if lengths is None:
+                return False
+            counts = count_by_layer(chain, x, lengths, lags)
+        rows = self.input.add(real_rows(x, lengths))
+        self.samples += x.shape[1] if lengths is None else int(lengths.count_nonzero())
+        self.steps += rows.size
+        for layer, fired in zip(chain, counts, strict=True):
+            ahead = self._synapses_ahead[layer].items()
+            unsent = {part: float((fired.last * own).sum()) for part, own in ahead}
+            self._count_synapses(layer, rows, fired.rows, unsent)
+            rows = fired.rows
+        if not self.network.body.has_readout:
+            self._read_out(rows)
+        return True
+
+    def _watch(self, batch: Batch) -> None:
+        """Count a batch by watching its modules and operators."""
+        network, (state, encoding) = self.network, self._carried
+        if batch.lengths is not None:
+            # Run the samples of each length together, so that no module sees padding.
+            for length in filter(None, batch.lengths.unique().tolist()):
+                self._run(network.encode(batch.inputs[:length, batch.lengths == length])[0], None)
+            return
+        inputs, _, encoding = network.encode(batch.inputs, encoding)
+        state = self._run(inputs, state)
+        if network.task.continuous:
+            self._carried = detached(state, next_window=True), encoding
 
     def _run(self, inputs: Tensor, state: Any) -> Any:
         network, (steps, samples) = self.network, inputs.shape[:2]
@@ -135,15 +167,15 @@ class Measurement:
             for piece in inputs.split(self._chunk or steps):
                 with self._counting():
                     x = network.embed(piece)
-                self.input.add(x)
+                self.input.add(Operand.rows(x))
                 with self._counting():
                     features, state = network.body(x, state, None)
                 if not network.body.has_readout:
-                    self._read_out(features)
+                    self._read_out(Operand.rows(features))
         return state
 
-    def _read_out(self, features: Tensor) -> None:
-        work, rows, bias = self.work[READOUT], Operand.rows(features), self.network.decoder.bias
+    def _read_out(self, rows: Operand) -> None:
+        work, bias = self.work[READOUT], self.network.decoder.bias
         work.products("input").add(rows, self._decoder)
         work.words += 0 if bias is None else rows.size * len(bias)
 
@@ -204,11 +236,11 @@ class Measurement:
                 return
             if isinstance(module, _ACTIVATIONS):
                 with outside_dispatch_modes():
-                    self.outputs[module].add(output)
+                    self.outputs[module].add(Operand.rows(output))
             elif isinstance(module, _DECLARED):
                 x, *others = inspect.signature(module.forward).bind(*args, **kwargs).args
                 if isinstance(module, SpikingLayer):
-                    self._count_layer(name, module, x, others[0] if others else None, output)
+                    self._count_layer(module, x, others[0] if others else None, output)
                 else:
                     self._count_declared(name, module, x)
 
@@ -220,27 +252,34 @@ class Measurement:
             work.charge("neurons", operations, rows)
         work.words += 2 * rows * module.state_size
 
-    def _count_layer(
-        self, name: str, layer: SpikingLayer, x: Tensor, state: Any, output: Any
-    ) -> None:
+    def _count_layer(self, layer: SpikingLayer, x: Tensor, state: Any, output: Any) -> None:
         spikes, final = output
         self._missed[layer].calls -= 1
-        work, fired = self.work[name], self.outputs[layer].add(spikes)
+        unsent = {
+            part: _on_the_way(layer, part, ahead, {**final, "s": spikes[-1]})
+            - _on_the_way(layer, part, ahead, state or {})
+            for part, ahead in self._synapses_ahead[layer].items()
+        }
+        entering = Operand.rows(x) if "input" in self._weights[layer] else None
+        self._count_synapses(layer, entering, Operand.rows(spikes), unsent)
+
+    def _count_synapses(
+        self,
+        layer: SpikingLayer,
+        entering: Operand | None,
+        fired: Operand,
+        unsent: dict[str, float],
+    ) -> None:
+        work = self.work[self.layers[layer]]
+        self.outputs[layer].add(fired)
         for part, weights in self._weights[layer].items():
             products = work.products(part)
-            products.add(Operand.rows(x) if part == "input" else fired, weights)
+            products.add(entering if part == "input" and entering else fired, weights)
             if getattr(layer, part).bias is not None:
                 work.words += fired.size * layer.width
             if part == layer.delayed:
-                ahead = self._synapses_ahead[layer]
-                products.unsent += _on_the_way(layer, ahead, final)
-                products.unsent -= _on_the_way(layer, ahead, state or {})
                 work.words += 2 * fired.size * len(weights.nonzero)  # Into the history, and out.
-            elif part == "recurrent":
-                unsent = Operand.rows(spikes[-1]).nonzero
-                if state is not None and "s" in state:
-                    unsent = unsent - Operand.rows(state["s"]).nonzero
-                products.unsent += float(unsent @ weights.nonzero)
+            products.unsent += unsent.get(part, 0)
 
     def _charge_encoder(self) -> Iterator[str]:
         """Add the encoder's declared work, or yield that it declares none."""
@@ -285,20 +324,24 @@ class Measurement:
                     yield f"{key}: no operator that was seen reads this parameter"
 
 
-def _synapses_ahead(layer: SpikingLayer) -> Tensor:
-    """Count each source's synapses with at least each lag, as [lags, sources]."""
-    weights = connections(layer).get(str(layer.delayed), torch.zeros(layer.width, 1))
-    return weights.unflatten(0, (-1, layer.width)).count_nonzero(1).flip(0).cumsum(0).flip(0)
+def _synapses_ahead(layer: SpikingLayer) -> dict[str, Tensor]:
+    """For the parts that deliver later, count each source's synapses with at least each lag."""
+    counts = {
+        part: weights.unflatten(0, (-1, layer.width)).count_nonzero(1).cpu()  # [lags, sources]
+        for part, weights in connections(layer).items()
+        if part in ("recurrent", layer.delayed)
+    }
+    return {part: count.flip(0).cumsum(0).flip(0) for part, count in counts.items()}
 
 
-def _on_the_way(layer: SpikingLayer, remaining: Tensor, state: Any) -> float:
-    """Count the synapses that the values in a layer's history have yet to reach."""
-    if HISTORY not in state:
-        return 0
-    history = state[HISTORY].count_nonzero(0)[: len(remaining) - 1]
-    count = (history * remaining[1 : len(history) + 1]).sum()
-    if layer.delayed == "recurrent" and "s" in state:
-        count += (state["s"].count_nonzero(0) * remaining[0]).sum()
+def _on_the_way(layer: SpikingLayer, part: str, remaining: Tensor, state: Any) -> float:
+    """Count the synapses that the values in a layer's state have yet to reach."""
+    count = 0
+    if part == layer.delayed and HISTORY in state:
+        history = state[HISTORY].count_nonzero(0)[: len(remaining) - 1].cpu()
+        count += (history * remaining[1 : len(history) + 1]).sum()
+    if part == "recurrent" and "s" in state:
+        count += (state["s"].count_nonzero(0).cpu() * remaining[0]).sum()
     return float(count)
 
 
