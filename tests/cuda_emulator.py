@@ -1,4 +1,4 @@
-"""The `cupy` backend without a GPU: NVIDIA's compiler checks each kernel, and the CPU runs it."""
+"""The `cupy` backend without a GPU: the CPU runs each kernel, and NVRTC, if present, checks it."""
 
 import ctypes
 import functools
@@ -21,9 +21,21 @@ HEADER = Path(__file__).with_suffix(".h")
 
 
 @functools.cache
+def find_nvrtc():
+    """Return the bindings of the compiler that CuPy uses, or None without PyTorch's CUDA build."""
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # The bindings load the library on first use.
+    except (ImportError, RuntimeError):
+        return None
+    return nvrtc
+
+
+@functools.cache
 def compile_with_nvrtc(source, architecture="sm_90"):
-    """Assert that NVRTC, the compiler that CuPy uses, compiles `source` to machine code."""
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs PyTorch's CUDA build")
+    """Assert that NVRTC compiles `source` to machine code."""
+    nvrtc = find_nvrtc()
     options = [o.encode() for o in (*COMPILER_OPTIONS, f"--gpu-architecture={architecture}")]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -57,7 +69,8 @@ class EmulatedDriver(Driver):
         assert 0 < kernel.threads <= 1024
         assert kernel.shared_bytes <= self.device_limits.shared_bytes
         assert not kernel.cooperative or blocks <= self.device_limits.multiprocessors
-        compile_with_nvrtc(kernel.source)
+        if find_nvrtc():
+            compile_with_nvrtc(kernel.source)
         library = compile_for_cpu(self.rewrite(kernel.source), kernel.name, len(arguments))
         words = (ctypes.c_int64 * len(arguments))(*arguments)
         geometry = (blocks, kernel.threads, kernel.shared_bytes, kernel.cooperative)

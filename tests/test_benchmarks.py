@@ -1,5 +1,6 @@
 """The benchmarks resume, record failures, and give their peers the same work."""
 
+import functools
 import importlib
 from pathlib import Path
 
@@ -68,3 +69,51 @@ def test_jax_takes_our_updates_with_clipping_and_bounds(script):
     ours.network.body.layers[0].neuron.threshold = 0.01
     with pytest.raises(ValueError, match="JAX differs from ntb in output"):
         training.require_agreement(ours, peer, "JAX")
+
+
+def test_a_gpu_slice_tries_each_piece_once_and_the_next_goes_on(script, tmp_path):
+    gpu, tried = script("gpu"), []
+
+    def piece(name, error=None):
+        def work():
+            tried.append(name)
+            if error:
+                raise error
+            return {}
+
+        return name, work
+
+    work = dict([piece("a", ValueError()), piece("b"), piece("c", KeyboardInterrupt()), piece("d")])
+    first = gpu.Slice(tmp_path, "some GPU")
+    for error in (ValueError, KeyboardInterrupt):
+        with pytest.raises(error):
+            first.attempt(work)
+    gpu.Slice(tmp_path, "some GPU").attempt(dict(map(piece, "abcd")))
+    assert "".join(tried) == "abc" + "cda"
+    assert all(map(first.open().has, "abcd"))
+
+
+@pytest.mark.slow
+def test_gpu_tests_go_on_after_a_crash_and_end_with_the_slice(script, tmp_path):
+    gpu, folder = script("gpu"), tmp_path / "suite"
+    folder.mkdir()
+    bodies = {"passes": "pass", "fails": "assert 0", "crashes": "os._exit(9)", "later": "pass"}
+    source = "import os, pytest\npytestmark = pytest.mark.gpu\n"
+    source += "".join(f"def test_{name}(): {body}\n" for name, body in bodies.items())
+    (folder / "test_pretended.py").write_text(source)
+    stages = [functools.partial(gpu.tests, folder=folder)]
+    own = gpu.Slice(tmp_path, "some GPU")
+    assert not gpu.run_slice(own, stages, 0.01)
+    assert gpu.run_slice(own, stages, 600)
+    journal = own.open()
+    outcomes = {name.rpartition("test_")[2]: journal.has(name) for name in journal.lines}
+    assert outcomes == {"passes": True, "fails": False, "crashes": False, "later": True}
+    assert gpu.report(journal) == 2
+
+
+@pytest.mark.slow
+def test_the_missing_runs_leave_out_what_is_shipped(script):
+    runs = script("gpu").missing_runs()
+    cells = {(run.task_name, *run.config()["plugins"], run.keys.recurrent) for run in runs}
+    assert ("ptb", "mlp", "tclif", "rectangle", "stbp", True) in cells
+    assert ("binary-adding", "mlp", "tclif", "rectangle", "stbp", False) not in cells

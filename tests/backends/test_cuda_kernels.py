@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from compiler.test_operators import OPERATORS
-from cuda_emulator import H100, compile_with_nvrtc, emulate
+from cuda_emulator import H100, compile_with_nvrtc, emulate, find_nvrtc
 from layers.test_combinations import ALL_PAIRS, EACH_METHOD, build
 from strangers import STRANGERS, neuron_with
 from twins import assert_layer_twins, assert_same, layer_outcome, random_call, tiny_trainer
@@ -138,7 +138,7 @@ def test_the_time_loop_is_one_launch_each_way(recurrent, monkeypatch):
     layer(torch.rand(9, 2, 3))[0].sum().backward()
     assert [kernel.name for kernel, _ in driver.launched] == ["forward_0", "backward_0"]
     assert layer.input.weight.grad.any()
-    for kernel, _ in driver.launched:
+    for kernel, _ in driver.launched if find_nvrtc() else ():
         compile_with_nvrtc(kernel.source, "sm_75")
 
 

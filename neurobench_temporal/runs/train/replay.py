@@ -2,7 +2,8 @@
 
 A graph repeats the GPU's work and none of Python's. So a step is recorded only after it has been
 seen neither to wait for the GPU nor to draw random numbers elsewhere, and again in every epoch,
-when the learning rate and the methods' schedules may have moved.
+when the learning rate and the methods' schedules may have moved. If a recording fails all the same,
+the run goes on without graphs.
 """
 
 import pickle
@@ -19,6 +20,7 @@ from torch import Tensor
 from ...base.torch_private import tree_leaves, tree_map_only
 from ...contracts.state import State, detached
 from ...data.batches import Batch
+from ...plugin.registry import logger
 
 WARM_UP_STEPS = 3
 _LARGEST_MEMORY_SHARE = 0.25
@@ -32,6 +34,7 @@ class CudaRecorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
+        self.has_failed = False
 
     def warm_up(self, work: Callable[[], Tensor]) -> tuple[Tensor, bool]:
         """Do the work on the recording stream. Return its result, and whether to record it."""
@@ -46,13 +49,27 @@ class CudaRecorder:
         waited = any("called a synchronizing" in str(warning.message) for warning in caught)
         # A graph keeps the step's memory to itself, and a large step gains nothing.
         room = _LARGEST_MEMORY_SHARE * torch.cuda.get_device_properties(self.device).total_memory
-        return result, not waited and torch.cuda.max_memory_allocated(self.device) < room
+        is_small = torch.cuda.max_memory_allocated(self.device) < room
+        return result, is_small and not (waited or self.has_failed)
 
-    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Record the work without doing it, and return a function that replays it."""
+    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+        """Record the work without doing it. Return a function that replays it, or None."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=self.stream):
-            result = work()
+        with torch.cuda.device(self.device):
+            generator = torch.cuda.default_generators[torch.cuda.current_device()]
+            before = generator.clone_state()
+            try:
+                # `torch.cuda.graph` does not leave its stream if the capture cannot be ended.
+                with torch.cuda.stream(self.stream), torch.cuda.graph(graph, stream=self.stream):
+                    result = work()
+            except Exception as error:
+                generator.graphsafe_set_state(before)  # Else it would stay in capture mode.
+                self.has_failed = True
+                cause = str(error.__context__ or error).strip().partition("\n")[0]
+                logger.warning(
+                    "The run goes on without CUDA graphs, as recording failed: %s", cause
+                )
+                return None
 
         def replay() -> Tensor:
             graph.replay()
@@ -69,10 +86,20 @@ class CudaRecorder:
 
 
 class Replayed:
-    """Runs `step` on batch after batch, replaying a graph for those of the first one's shape."""
+    """Runs `step` on batch after batch, replaying a graph for those of the first one's shape.
 
-    def __init__(self, step: Step, recorder: CudaRecorder | None, continuous: bool) -> None:
+    `discard` drops what a step may have left half done when its recording fails.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        recorder: CudaRecorder | None,
+        continuous: bool,
+        discard: Callable[[], None] = lambda: None,
+    ) -> None:
         self.step, self.recorder, self.continuous = step, recorder, continuous
+        self.discard = discard
         self.state: Any = None
         self.fixed: Batch | None = None
         self.warm_ups = 0
@@ -96,8 +123,14 @@ class Replayed:
                 self.recorder = None
             self.warm_ups += 1
             return result
+        state = self.state
         self.replay = self.replay or recorder.record(lambda: self._advance(fixed))
-        return self.replay()
+        if self.replay is not None:
+            return self.replay()
+        # The GPU has done none of that step, so the tensors that it made hold no values.
+        self.state, self.recorder = state, None
+        self.discard()
+        return self._advance(batch)
 
     def _advance(self, batch: Batch) -> Tensor:
         result, state = self.step(batch, self.state)

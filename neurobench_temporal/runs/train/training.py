@@ -152,7 +152,7 @@ class Trainer:
 
         for group in self.optimizer.param_groups:
             group["capturable"] = self.recorder is not None
-        step = Replayed(learn, self.recorder, network.task.continuous)
+        step = Replayed(learn, self.recorder, network.task.continuous, self.optimizer.zero_grad)
         for batch in self.training_batches(order):
             yield step(batch).detach()
 

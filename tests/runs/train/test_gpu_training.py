@@ -1,7 +1,9 @@
 """The training loop as it runs on a GPU: rehearsed on the CPU."""
 
+import contextlib
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from twins import tiny_trainer
 
 import neurobench_temporal as ntb
 from neurobench_temporal.plugin.registry import installed
-from neurobench_temporal.runs.train.replay import WARM_UP_STEPS, Replayed
+from neurobench_temporal.runs.train import replay
+from neurobench_temporal.runs.train.replay import WARM_UP_STEPS, CudaRecorder, Replayed
 
 # Their results have a value or a shape that only the device knows.
 WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
@@ -111,6 +114,37 @@ def test_only_a_repeatable_step_of_one_shape_is_replayed(draws_in_python):
         replayed.network.decoder.bias.register_hook(lambda g: g + 0 * random.random())
     assert losses(replayed) == losses(plain)
     assert replayed.recorder.replays == (0 if draws_in_python else 6 - WARM_UP_STEPS)
+
+
+def test_a_failed_recording_falls_back_once_and_learns_the_same(monkeypatch, caplog):
+    failing, plain = (queueing_trainer(["lif"], train_size=130) for _ in range(2))
+    bias, update = failing.network.decoder.bias, failing.update
+    cuda = mock.MagicMock()
+    cuda.max_memory_allocated.return_value = 0
+    cuda.get_device_properties.return_value.total_memory = 100
+
+    def refused():
+        bias.grad.fill_(torch.nan)  # A recorded step computes nothing.
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    @contextlib.contextmanager
+    def capture(*_, **__):
+        failing.update = refused
+        try:
+            yield
+        finally:
+            failing.update = update
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    cuda.graph.side_effect = capture
+    monkeypatch.setattr(replay, "torch", mock.Mock(cuda=cuda, get_rng_state=torch.get_rng_state))
+    failing.recorder = CudaRecorder(torch.device("cuda"))
+    for _ in range(2):
+        assert losses(failing) == losses(plain)
+    assert cuda.graph.call_count == 1
+    generator = cuda.default_generators[0]
+    generator.graphsafe_set_state.assert_called_once_with(generator.clone_state())
+    assert caplog.text.count("without CUDA graphs, as recording failed: operation not perm") == 1
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def assert_replay_changes_nothing(make_trainer):
         numbers = {"losses": torch.tensor(losses), "scores": torch.tensor(scores).log1p()}
         outcomes.append(numbers | trainer.network.state_dict())
         assert len(recordings) == 2 * replays
+        assert not (replays and trainer.recorder.has_failed)
     assert_same(*outcomes)
 
 
@@ -45,6 +46,23 @@ def test_so_does_one_that_carries_state(plugin, real_data):
     settings = {"train_size": 200, "test_size": 40, "hidden": (300, 40), "recurrent": True}
     settings |= {"recurrent": False} if plugin == "lstm" else {"threshold": 0.05}
     assert_replay_changes_nothing(lambda: tiny_trainer([plugin], "ptb", **settings))
+
+
+def test_a_step_that_cannot_be_recorded_runs_without_a_graph():
+    failing, plain = (tiny_trainer(["lif"], train_size=210, dropout=0.2) for _ in range(2))
+    plain.recorder = None
+
+    def wait_while_recording(gradient):
+        if torch.cuda.is_current_stream_capturing():
+            gradient.sum().item()
+
+    failing.network.decoder.bias.register_hook(wait_while_recording)
+    losses = []
+    for trainer in (failing, plain):
+        torch.manual_seed(0)
+        losses.append(list(trainer.train_steps(torch.Generator().manual_seed(0))))
+    assert failing.recorder.has_failed
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
 @pytest.mark.parametrize("task", ["ps-mnist", EachStep])
