@@ -95,6 +95,11 @@ def tensor_version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def forward_hooks(module: nn.Module) -> tuple[Any, Any]:
+    """The module's own dictionaries of hooks around `forward`, which later ones also enter."""
+    return module._forward_hooks, module._forward_pre_hooks
+
+
 def versions(tensors: list[Tensor]) -> list[int]:
     """The `tensor_version` of each, quickly."""
     try:

@@ -76,6 +76,17 @@ def test_weights_may_change_within_a_stream(model):
     torch.testing.assert_close(stepped(model, x[3:], state)[0], before + 2)
 
 
+def test_a_running_stream_follows_an_option_and_refuses_a_new_hook(model):
+    x, layer = inputs(), model.layers["layers.0"]
+    _, state = stepped(model, x)
+    assert stepped(model, x, state)[1].values[1].any()
+    layer.neuron.threshold = 1e6
+    assert not stepped(model, x, state)[1].values[1].any()
+    layer.register_forward_hook(lambda *_: None)
+    with pytest.raises(ntb.UserError, match="new hook"):
+        model.step(x[0], state)
+
+
 def test_gradients_pass_through_steps(model):
     x, weight = inputs(), model.requires_grad_().layers["layers.0"].input.weight
     found, expected = (

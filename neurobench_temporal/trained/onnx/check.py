@@ -17,46 +17,43 @@ from ..model import TrainedModel
 from .file_step import FileStep
 
 Step = Callable[..., Sequence[Tensor]]
-_SAMPLES, _BODY_STEPS, _SHAKEN_STEPS = 32, 48, 8
+_SAMPLES, _BODY_STEPS, _FEWEST_HOPS, _SHAKEN_STEPS = 32, 48, 3, 8
 _TOLERANCE = 1e-3
 """Of a value, relative to the largest that its sample has in that tensor."""
-_FLIPPED = 0.02
-"""The share of all steps of all samples that may differ."""
+_FLIPPED, _MOST = 0.02, 0.5
+"""The share of samples that may differ at an average step of a small network, and at any step."""
+_FLIP_CHANCE = 2e-6
+"""A generous estimate of how often rounding flips one neuron at one step."""
 
 
 def check(content: bytes, step: FileStep, model: TrainedModel, forget: int | None) -> None:
     """Raise `Unsupported` unless the file with this content computes what the model does."""
-    run, pure = _in_runtime(content, step), step.step
-    ticks = model.network.body_steps(1)
-    hops = max(
-        1,
-        min(max(3, _BODY_STEPS // ticks), *(n // ticks for n in pure.limits.values()), _BODY_STEPS),
-    )
-    x = _probe(step, model, (min(hops, 3) if step.gathers else hops) * pure.hop)
-    calls = x.unflatten(0, (-1, pure.hop)).transpose(1, 2) if step.whole_hops else x
-    first = list(step.initial_state(_SAMPLES).values())
-    states, predictions = [first], []
-    for row in calls:
-        prediction, *state = run(row, *states[-1])
-        states.append(state)
+    run, hop, ticks = _in_runtime(content, step), step.step.hop, model.network.body_steps(1)
+    flips = _FLIP_CHANCE * ticks * sum(layer.spec.size for layer in model.layers.values())
+    hops = _FEWEST_HOPS if step.gathers else max(_FEWEST_HOPS, _BODY_STEPS // ticks)
+    x = _probe(step, model, min(hops * hop, step.step.longest or hops * hop))
+    state, cases, predictions = list(step.initial_state(_SAMPLES).values()), [], []
+    for n, row in enumerate(x.unflatten(0, (-1, hop)).transpose(1, 2) if step.whole_hops else x):
+        if not step.gathers or n % hop in (0, 1, hop - 1):  # The rest of a hop is like its second.
+            cases.append((row, *state))
+        prediction, *state = run(row, *state)
         predictions.append(prediction)
-    cases = [(row, *state) for row, state in zip(calls, states, strict=False)]
-    cases = [case for n, case in enumerate(cases) if not step.gathers or (n + 1) % pure.hop < 3]
     # Shaken states bring to their threshold even neurons that the inputs leave far from it.
-    cases += [
-        (row, *map(_shaken, state)) for row, *state in (cases * _SHAKEN_STEPS)[-_SHAKEN_STEPS:]
-    ]
+    latest = (cases * _SHAKEN_STEPS)[-_SHAKEN_STEPS:]
+    cases += [(row, *map(_shaken, state)) for row, *state in latest]
     expected = [step(*case) for case in cases]
-    _require_same_steps([run(*case) for case in cases], expected, step.output_names)
+    _require_same_steps([run(*c) for c in cases], expected, step.output_names, _FLIPPED + flips)
     alone = [run(*(tensor[n : n + 1] for tensor in cases[-1])) for n in range(_SAMPLES)]
     together = [torch.cat(rows) for rows in zip(*alone, strict=True)]
-    _require_same_steps([together], expected[-1:], step.output_names, 0.5)
+    _require_same_steps([together], expected[-1:], step.output_names, _MOST)
     _warn_of_silence(expected, step, model)
 
-    count = max(1, min(len(x), forget or len(x)) // step.steps_a_call)  # Nothing is forgotten yet.
-    whole = model(x[: count * step.steps_a_call])
+    # For as long as nothing is forgotten, and few samples have had a flip.
+    steps = min(len(x), forget or len(x), hop * max(2, int(_MOST / 2 / (flips or 1e-9))))
+    calls = max(1, steps // step.steps_a_call)
+    whole = model(x[: calls * step.steps_a_call])
     whole = whole[-1] if model.network.task.per_step else whole
-    if (share := _differs(predictions[count - 1], whole).float().mean()) > 0.5:
+    if (share := _differs(predictions[calls - 1], whole).float().mean()) > _MOST:
         raise Unsupported(
             f"step by step it predicts otherwise than on a whole sequence, for {share:.0%} of "
             "random inputs. One of its methods may declare `streams` wrongly"
@@ -123,12 +120,12 @@ def _require_same_steps(
     found: Sequence[Sequence[Tensor]],
     expected: Sequence[Sequence[Tensor]],
     names: Sequence[str],
-    allowed: float = _FLIPPED,
+    allowed: float,
 ) -> None:
     steps = zip(found, expected, strict=True)
     wrong = torch.stack([torch.stack(list(map(_differs, *pair))) for pair in steps])
     spoilt = wrong.any(1).float()  # [steps, samples]
-    if spoilt.mean() > allowed or spoilt.mean(1).max() > 0.5:
+    if spoilt.mean() > allowed or spoilt.mean(1).max() > _MOST:
         name = names[int(wrong.sum((0, 2)).argmax())]
         raise Unsupported(
             f"in ONNX Runtime, `{name}` differs from the model's. On random inputs, "

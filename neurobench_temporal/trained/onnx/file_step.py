@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compiler.ir import Unsupported
 from ..streaming.parts import Named, chosen
 from ..streaming.step import PureStep
 
+_LONGEST_GATHERED = 2048
 _COARSEST = 0.1
 """The spacing of float32 near a channel's mean, in its deviations, up to which inputs have it."""
 
@@ -20,6 +22,10 @@ class FileStep:
     def __init__(self, step: PureStep, whole_hops: bool) -> None:
         self.step, self.whole_hops = step, whole_hops
         self.gathers = step.hop > 1 and not whole_hops
+        if self.gathers and step.hop > _LONGEST_GATHERED:
+            raise Unsupported(
+                f"a hop of {step.hop:,} steps is too long to take one by one. Pass --whole-hops"
+            )
         self.steps_a_call = step.hop if whole_hops else 1
         self.example = step.example
         if scaling := step.trained.input_units.scaling:

@@ -58,7 +58,8 @@ def onnx_model(step: FileStep) -> Any:
 
 def _for_any_batch(module: fx.GraphModule, other: fx.GraphModule) -> fx.GraphModule:
     """Rewrite the first of two traces of a step, so that it reads the batch size from its input."""
-    graph, nodes, twins = module.graph, list(module.graph.nodes), list(other.graph.nodes)
+    graph: Any = module.graph
+    nodes, twins = list(graph.nodes), list(other.graph.nodes)
     if [(n.op, n.target) for n in nodes] != [(n.op, n.target) for n in twins]:
         raise Unsupported(_OTHER_STEP)
     inputs = graph.find_nodes(op="placeholder")

@@ -15,7 +15,7 @@ from ...base.torch_private import (
     tree_leaves,
 )
 from ...compiler.complex_pairs import real_graph
-from ...compiler.graphs import evaluate, has_tag, name_of
+from ...compiler.graphs import evaluate, has_tag, name_of, named_arguments
 from ...compiler.ir import Unsupported
 from ...compiler.trace import cause, mutates
 
@@ -68,10 +68,8 @@ def frozen(
             lambda tensors: target(tensors), [x.clone() for x in examples], _SIMPLER
         )
 
-    onednn, torch.backends.mkldnn.enabled = (
-        torch.backends.mkldnn.enabled,
-        False,
-    )  # Its LSTM is opaque.
+    onednn: Any = torch.backends.mkldnn
+    was_enabled, onednn.enabled = onednn.enabled, False  # Its LSTM is one opaque operator.
     try:
         with torch.inference_mode(False), torch.no_grad():
             module = record(run)
@@ -84,7 +82,7 @@ def frozen(
     except Exception as error:
         raise Unsupported(f"its step cannot be traced: {cause(error)}") from error
     finally:
-        torch.backends.mkldnn.enabled = onednn
+        onednn.enabled = was_enabled
     for node in module.graph.nodes:
         if mutates(node):
             raise Unsupported("its step changes an argument or a buffer in place")
@@ -109,7 +107,9 @@ class _ConstantsAtOnce(TorchFunctionMode):
 
 def _simplified(module: fx.GraphModule) -> fx.GraphModule:
     """A graph without constant or repeated operations, and with each run of reshapes as one."""
-    graph, known, held = fx.Graph(), {}, {}
+    graph = fx.Graph()
+    known: dict[fx.Node, Any] = {}
+    held: dict[str, Tensor] = {}
     new: dict[fx.Node, fx.Node] = {}
     origins: dict[fx.Node, fx.Node] = {}
     made: dict[str, fx.Node] = {}
@@ -151,15 +151,15 @@ def _simplified(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(simple, simple.graph)
 
 
-def _reshaped(node: fx.Node) -> fx.Node | None:
+def _reshaped(node: Any) -> fx.Node | None:
     """The node whose values this one has, in the same order, or None."""
     if not node.all_input_nodes or not isinstance(result := node.meta.get("val"), Tensor):
         return None
     name, source = name_of(node), node.all_input_nodes[0]
     if name == "select" and name_of(source) == "stack":
-        (parts, stacked), (_, axis, index) = (*source.args, 0)[:2], node.args
-        if (axis - stacked) % (result.dim() + 1) == 0:
-            return parts[index]
+        stack, (_, axis, index) = named_arguments(source), node.args
+        if (axis - stack["dim"]) % (result.dim() + 1) == 0:
+            return stack["tensors"][index]
     given = source.meta.get("val")
     if not isinstance(given, Tensor) or given.numel() != result.numel():
         return None

@@ -250,9 +250,7 @@ def _hop(network: Model) -> int:
     outputs = network.body_steps(steps)
     hop = int((outputs == outputs[0]).sum())
     if hop > _LONGEST_HOP or not torch.equal(outputs, outputs[0] * ((steps - 1) // hop + 1)):
-        raise Unsupported(
-            f"the encoder {network.encoder.name} gives its steps at no fixed interval"
-        )
+        raise Unsupported("its encoder gives its steps at no fixed interval")
     return hop
 
 

@@ -1,7 +1,6 @@
 """Runs the streaming step for `model.step`, by the quickest route that gives the same result."""
 
 import contextlib
-import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -10,10 +9,11 @@ from torch import Tensor
 
 from ...base.errors import UserError
 from ...base.snapshot import Opaque
-from ...base.torch_private import layer_tensors, versions
+from ...base.torch_private import forward_hooks, layer_tensors, registered, versions
 from ...compiler.ir import Unsupported
 from ...compiler.purity import Reads, Watcher
 from ...contracts.state import detached
+from ...layers.layer import SpikingLayer
 from ...layers.step_numbers import require_rows
 from ...network.plan import body_refusal
 from .frozen import frozen, quickened
@@ -79,8 +79,8 @@ class Stepper:
             output = output if latest is None else latest
             return StepState(route, shape, tuple(after), steps + 1, (), output)
         graphs = self.graphs = self.graphs or _Graphs(self.trained, self.forget)
-        if (step := graphs.step) is None:
-            raise UserError("The model has changed since this stream began. Start a new one.")
+        if (step := graphs.step) is None or any(graphs.hooks):
+            raise UserError("The model has new code or a new hook. Start a new stream.")
         if step.longest is not None and steps >= step.longest:
             for method, rows in step.limits.items():
                 require_rows(method, rows, self.trained.network.body_steps(steps + 1))
@@ -93,9 +93,10 @@ class Stepper:
         if len(held) in (1, step.hop):
             x = torch.stack(held * (step.hop // len(held)), 1)
             result = graphs.function(x, is_tracked)(x, *values)
-            output, values, held = (
-                (result[0], values, held) if len(held) == 1 else (output, result[1:], ())
-            )
+            if len(held) == 1:
+                output = result[0]
+            else:
+                values, held = result[1:], ()
         return StepState(route, shape, values, steps + 1, held, output)
 
     def _again(self, x: Tensor, state: StepState) -> StepState:
@@ -113,13 +114,10 @@ class _Graphs:
     """The network's `PureStep`, or None, and its graph for each kind of input."""
 
     def __init__(self, trained: Trained, forget: int | None) -> None:
-        self.network = network = trained.network
+        network = trained.network
         self.tensors = list(layer_tensors(network).values())
-        self.copies, self.versions = (
-            [t.detach().clone() for t in self.tensors],
-            versions(self.tensors),
-        )
-        self.settings, self.functions = tuple(vars(network).values()), dict[Any, Any]()
+        self.copies = [tensor.detach().clone() for tensor in self.tensors]
+        self.functions: dict[Any, Callable[..., Any]] = {}
         parts: Any = tuple(network.modules())[1:]
         reads, step = Reads(), None
         with contextlib.suppress(Unsupported, Opaque), torch.inference_mode(False), torch.no_grad():
@@ -131,22 +129,28 @@ class _Graphs:
         except Opaque:
             step, self.snapshot = None, Reads().snapshot(torch.nn.Module())
         self.snapshot.add_structure(network)
-        self.step = step
+        self.step, self.versions = step, versions(self.tensors)
+        self.hooks = [hooks for part in parts for hooks in forward_hooks(part)]
+        # A layer's own attributes are bookkeeping, which any call of the model may change.
+        self.tables = [vars(m) for m in network.modules() if not isinstance(m, SpikingLayer)]
+        self.tables += [table for m in network.modules() for table in registered(m) if table]
+        self.entries = [table.copy() for table in self.tables]
+
+    def edited(self) -> bool:
+        """Whether an attribute was set, or a weight changed in place. It suits every step."""
+        try:
+            return self.tables != self.entries or versions(self.tensors) != self.versions
+        except (RuntimeError, ValueError):  # Another tensor or array has no one truth value.
+            return True
 
     def outdated(self) -> bool:
-        """Whether anything that the step reads has changed."""
-        tensors = list(layer_tensors(self.network).values())
-        return bool(
-            self.snapshot.changed()
-            or self.versions != versions(self.tensors)
-            or self.settings != tuple(vars(self.network).values())
-            or not all(map(operator.is_, tensors, self.tensors))
-            or not all(map(_equal, tensors, self.copies))
-        )
+        """Whether anything that the step reads has changed, however deeply nested."""
+        is_changed = self.edited() or self.snapshot.changed()
+        return bool(is_changed) or not all(map(_equal, self.tensors, self.copies))
 
     def function(self, x: Tensor, is_tracked: bool) -> Callable[..., Any]:
-        """The step for inputs like x: a graph, unless it has gradients or new weights."""
-        if is_tracked or versions(self.tensors) != self.versions:
+        """The step for inputs like x: a graph, unless it has gradients or was edited."""
+        if is_tracked or self.edited():
             return self._untraced
         if (function := self.functions.get(key := (x.shape, x.dtype, x.device))) is None:
             assert self.step is not None
