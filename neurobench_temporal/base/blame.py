@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .errors import UserError
+from .torch_private import RecomputationDone
 
 
 class PluginError(UserError):
@@ -41,7 +42,7 @@ def blaming(*components: type) -> Iterator[None]:
     """Turn an exception that passed through these classes' own files into a `PluginError`."""
     try:
         yield
-    except (UserError, MemoryError, torch.OutOfMemoryError):
+    except (UserError, MemoryError, torch.OutOfMemoryError, RecomputationDone):
         raise
     except Exception as error:
         libraries = (__name__.partition(".")[0], torch.__name__)

@@ -10,7 +10,7 @@ import torch
 
 from .draws import separate_sequences
 from .errors import UserError
-from .torch_private import outside_dispatch_modes
+from .torch_private import outside_dispatch_modes, without_saved_tensor_hooks
 
 AUTO_DEVICE = "auto"
 _CPU = torch.device("cpu")
@@ -53,6 +53,7 @@ def isolated(device: torch.device, seed: int | None = None) -> Iterator[None]:
         forked_random(device),
         separate_sequences(),
         outside_dispatch_modes(),
+        without_saved_tensor_hooks(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),

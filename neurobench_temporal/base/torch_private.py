@@ -12,13 +12,15 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.nn.utils import parametrizations, prune, stateless
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.utils import _pytree
+from torch.utils import _pytree, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 outside_dispatch_modes = _disable_current_modes
+RecomputationDone = checkpoint._StopRecomputationError
+"""How activation checkpointing leaves a forward pass once it has all that it needs."""
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -171,6 +173,16 @@ def with_autograd() -> Iterator[None]:
         guard(keys.ADInplaceOrView, False),
     ):
         yield
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Hide what autograd saves in the block from hooks such as activation checkpointing's."""
+    before = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
 def register_dictionary(kind: type) -> None:

@@ -27,6 +27,7 @@ from ..base.torch_private import (
     swapped,
     while_tracing,
     with_autograd,
+    without_saved_tensor_hooks,
 )
 from ..contracts.handles import SpikingLayer
 from ..contracts.state import RECORDED
@@ -125,7 +126,7 @@ def _prepare(obstacle: str | None) -> bool:
     if obstacle and purpose != "compile":
         raise UserError(
             f"This spiking layer cannot be one operator of a graph, as {obstacle}. "
-            "Use torch.compile without fullgraph, or torch.export with strict=False."
+            "Use torch.compile without fullgraph, or torch.jit.trace."
         )
     torch.compiler.allow_in_graph(_unrolled)
     return purpose == "export"
@@ -172,7 +173,12 @@ def _forward(
     mixed: torch.dtype | None,
 ) -> list[Tensor]:
     autocast = torch.autocast(tensors[0].device.type, mixed, enabled=mixed is not None)
-    with with_autograd(), torch.set_grad_enabled(any(wanted)), autocast:
+    with (
+        with_autograd(),
+        without_saved_tensor_hooks(),
+        torch.set_grad_enabled(any(wanted)),
+        autocast,
+    ):
         inputs = [_copy(t).requires_grad_(w) for t, w in zip(tensors, wanted, strict=True)]
         ends = None if lengths is None else _copy(lengths)
         outputs = outside_dynamo(_unrolled, int(key), text, inputs, ends)

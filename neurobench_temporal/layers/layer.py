@@ -127,6 +127,9 @@ class SpikingLayer(nn.Module):
         if self.form is not None:
             self.handle = Handle(self, self.handle.variables)
 
+    def __prepare_scriptable__(self) -> None:
+        raise UserError("torch.jit.script cannot read a spiking layer. Use torch.jit.trace.")
+
     def _add_delays(self, choice: Choice[SynapseModel]) -> SynapseModel | None:
         part = choice.component.acts_on
         if (weights := getattr(self, part)) is None:
@@ -262,7 +265,7 @@ class SpikingLayer(nn.Module):
         self, t: Tensor, initial: State, like: Tensor
     ) -> tuple[dict[str, Tensor], Tensor | None]:
         """What the loop reads at the steps `t` besides the state: signals, and recurrent taps."""
-        steps, batch = len(t), len(initial.s)
+        steps, batch = len(t), initial.s.shape[0]
         with made_on(like.device), blaming(type(self.neuron), type(self.surrogate)):
             signals = {
                 **self.neuron.signals(t, batch),

@@ -33,11 +33,16 @@ def run_on_present_weights(
     lengths: Tensor | None,
     record: bool | tuple[str, ...],
 ) -> tuple[Tensor, State]:
-    """`layer.run`, after checking the values of `lengths`."""
+    """`layer.run`, after the checks that a compiled graph cannot make."""
     if lengths is not None and not has_no_values() and ((lengths < 0) | (lengths > len(x))).any():
         raise UserError(
             f"Expected lengths from 0 to the input's {len(x)} steps; "
             f"found {int(lengths.min())} to {int(lengths.max())}."
+        )
+    if layer.delayed and torch.compiler.is_compiling():
+        raise UserError(
+            "torch.export cannot take a layer with delays, whose values decide the shape of its "
+            "state. Use torch.jit.trace."
         )
     with layer.handle.lock, ExitStack() as stack:
         if halves := {k: v for k, v in layer_tensors(layer).items() if v.dtype in HALVES}:

@@ -81,7 +81,7 @@ def test_each_sample_ends_at_its_length_with_its_own_state_and_record(kind, back
     assert_same(found, expected)
 
 
-@pytest.mark.parametrize("backend", ["numba", "snntorch", "spikingjelly"])
+@pytest.mark.parametrize("backend", [pytest.param("numba", marks=slow), "snntorch", "spikingjelly"])
 def test_a_record_has_the_potential_of_every_step_and_its_gradient(backend):
     if backend != "numba":
         pytest.importorskip(backend)

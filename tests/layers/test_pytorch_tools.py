@@ -1,6 +1,7 @@
 """PyTorch's own tools give the plain layer's result, or refuse by name."""
 
 import copy
+import functools
 import gc
 import io
 import os
@@ -13,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
+from torch.utils.checkpoint import checkpoint
 from twins import assert_same, coarse, coarsen_weights, gradients
 
 import neurobench_temporal as ntb
@@ -72,6 +74,7 @@ def test_a_compiled_layer_draws_and_updates_its_statistics_once(compiler):
     assert_same(found, outcome(plain, plain))
 
 
+@slow
 def test_layers_copies_and_lengths_of_sequence_share_a_few_graphs():
     graphs = []
 
@@ -164,6 +167,30 @@ def test_a_saved_graph_has_the_spikes_the_clock_and_the_surrogate(convert):
     assert_same(results(convert(model, example)), results(plain))
 
 
+@slow
+def test_an_export_takes_any_batch_and_the_layers_own_state():
+    layer, batch, x = make(), torch.export.Dim("batch", min=2), sequence(batch=7)
+    shapes = {1: batch}, [{0: batch}, {0: batch}, None]
+    example = sequence(), layer(sequence())[1]
+    program = torch.export.export(layer, example, dynamic_shapes=shapes, strict=False)
+    state = layer(x)[1]
+    assert_same(program.module()(x, state)[1], layer(x, state)[1])
+
+
+def test_scripting_and_exporting_delays_are_refused():
+    with pytest.raises(ntb.UserError, match=r"torch\.jit\.script cannot"):
+        torch.jit.script(nn.Sequential(make()))
+    with pytest.raises(ntb.UserError, match="cannot take a layer with delays"):
+        torch.export.export(make(synapses="delrec"), (sequence(),), strict=False)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_activation_checkpointing_gives_the_same_gradients(backend):
+    layer = make(backend=backend)
+    recomputed = functools.partial(checkpoint, layer, use_reentrant=False)
+    assert_same(outcome(recomputed, layer), outcome(layer, layer))
+
+
 def test_a_named_backend_refuses_to_be_traced():
     layer = make(backend="numba", return_state=False)
     with pytest.raises(ntb.UserError, match=r"torch\.jit\.trace.*Choose the backend"):
@@ -186,6 +213,7 @@ def test_torch_func_gives_each_samples_gradient(options):
         assert_same({f"grad.{name}": value[b] for name, value in found.items()}, expected)
 
 
+@slow
 def test_torch_func_gives_the_second_derivatives_of_autograd():
     layer, x = make(surrogate="sigmoid", backend="torch"), sequence(steps=3, batch=1)
 
@@ -255,7 +283,7 @@ def test_a_pruned_parameter_of_the_neuron_is_never_stale():
     assert_same(other(x)[1], layer(x)[1])
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=slow), torch.bfloat16])
 @pytest.mark.parametrize("neuron", installed().of_kind("neuron"))
 def test_sixteen_bits_give_the_float32_layers_spikes(neuron, dtype):
     layer, x = make(neuron, backend="torch").to(dtype), sequence()
@@ -277,6 +305,7 @@ def test_sixteen_bits_stay_fused():
     assert layer.backend_used == "numba"
 
 
+@pytest.mark.filterwarnings("ignore:.*quantize:UserWarning")
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_dynamic_quantisation_replaces_the_synapses(recurrent):
     layer, x = make(recurrent=recurrent), sequence()
