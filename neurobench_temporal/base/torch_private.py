@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.nn.utils import parametrizations, prune, stateless
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -197,6 +198,7 @@ def register_dictionary(kind: type) -> None:
             [*found],
         ),
     )
+    register_pytree_flatten_spec(kind, lambda found, spec: [found[key] for key in spec.context])
 
 
 def weight_hooks(module: nn.Module) -> list[Any]:

@@ -74,8 +74,10 @@ class SpikingLayer(nn.Module):
     `backend_used` what last did.
     """
 
-    unwatched = ("activity", "backend", "backend_used", "programs", "variable_types", "forward")
-    unwatched += ("form", "handle")
+    unwatched = (
+        *("activity", "backend", "backend_used", "programs", "variable_types"),
+        *("form", "forward", "handle"),
+    )
     """Bookkeeping on which no compiled step depends."""
     recorded: tuple[str, ...] = ()
     """The variables that a backend must return at every step. It gets a proxy that names them."""

@@ -5,6 +5,7 @@ They are computed once, before the time loop, so that the kernels see ordinary f
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +70,7 @@ def _in_float32(layer: SpikingLayer, halves: Mapping[str, Tensor]) -> Iterator[N
 
 def _has_computed_weights(name: str, module: nn.Module | None) -> bool:
     """Whether the module is a linear one but for how it gets its weights."""
-    kind = type(module)
+    kind: Any = type(module)
     if kind.__module__.startswith("torch.ao.nn.quantized.modules"):
         raise UserError(
             f"`layer.{name}` is statically quantised, and the neurons need currents as floats. "
@@ -78,7 +79,7 @@ def _has_computed_weights(name: str, module: nn.Module | None) -> bool:
     return (
         module is not None
         and bool(weight_hooks(module) or parametrize.is_parametrized(module))
-        and kind.forward in (nn.Linear.forward, Synapses.forward)  # type: ignore[attr-defined]
+        and kind.forward in (nn.Linear.forward, Synapses.forward)
         and kind.__call__ is nn.Module.__call__
         and not ("forward" in vars(module) or has_other_hooks(module))
     )

@@ -316,6 +316,7 @@ def test_dynamic_quantisation_replaces_the_synapses(recurrent):
     for current in small.input(x):
         _, state = neurons(current + (small.recurrent(state.s) if recurrent else 0), state)
     assert_same(small(x)[1], state)
+    assert small.backend_used == ("torch" if recurrent else "numba")
 
 
 def test_static_quantisation_is_refused():
