@@ -10,6 +10,7 @@ from .base.memory import require_memory as require_memory
 from .checking import CheckFailed as CheckFailed
 from .checking import checks as checks
 from .contracts.architecture import Architecture as Architecture
+from .contracts.architecture import Batches as Batches
 from .contracts.architecture import Blueprint as Blueprint
 from .contracts.architecture import CountedModule as CountedModule
 from .contracts.architecture import Firing as Firing

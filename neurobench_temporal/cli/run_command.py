@@ -36,7 +36,7 @@ def run_command(request: Request, show_kernels: bool) -> None:
             with contextlib.redirect_stdout(request.stdout):
                 (display.show_folds if "folds" in result else display.show_result)(label, result)
 
-    cells = request.expand().cells
+    cells = request.expand(by_data=True).cells
     if request.preview(cells):
         return
     if show_kernels:

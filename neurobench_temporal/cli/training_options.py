@@ -154,7 +154,7 @@ class Request:
     stdout: TextIO = dataclasses.field(default_factory=lambda: sys.stdout)
     """Where results go. Inside `slots`, `sys.stdout` is redirected to stderr."""
 
-    def expand(self) -> Grid:
+    def expand(self, *, by_data: bool = False) -> Grid:
         """Return the grid of runs, and print the combinations that it skips."""
         from ..runs.config.grid import expand
 
@@ -167,7 +167,10 @@ class Request:
                 self.seeds,
                 match_params=self.match_params,
                 data_dir=self.data_dir,
+                by_data=by_data,
             )
+        for note in dict.fromkeys(grid.notes):
+            click.echo(note, err=True)
         for reason in dict.fromkeys(grid.skipped):
             click.echo(f"Skipped: {reason}", err=True)
         return grid

@@ -8,12 +8,16 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor, nn
 
 from ..base.errors import Incompatible
+from ..data.batches import Batch
 from ..plugin.component import Component
-from .handles import SpikingLayer
+from .handles import Network, SpikingLayer
 from .neuron import Neuron, Operations
 
 Readout = Literal["last", "mean", "sum", "softmax-sum", "max", "step-loss"]
 Schedule = Literal["constant", "step", "cosine", "one-cycle", "linear", "plateau"]
+
+Batches = Callable[[bool], Iterable[Batch]]
+"""Gives the encoded training batches anew: `batches(True)` shuffled, `batches(False)` in order."""
 
 Rate = float | None
 """Spikes per neuron and step, or None for real values."""
@@ -45,6 +49,8 @@ class Blueprint:
     """Whether the task's encoder has already mapped the input to `in_features`."""
     classes: int = 0
     readout: Readout = "mean"
+    forecasts_inputs: bool = False
+    """Whether the outputs are the future of every input feature, [horizon × in_features]."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,8 @@ class Architecture(Component, nn.Module, ABC):
     """True if it has spiking layers without input synapses, which give a neuron one current."""
     has_readout: ClassVar[bool] = False
     """True if its module `readout` gives the logits, so that the task adds no decoder."""
+    solves: ClassVar[bool] = False
+    """True if `solve` takes the place of the first epoch, which is then the only one by default."""
     out_features: int
     receptive_field: int | None = None
     """The most steps that one output can depend on, if there is a limit."""
@@ -151,6 +159,13 @@ class Architecture(Component, nn.Module, ABC):
 
     def init_decoder(self, decoder: nn.Linear) -> None:
         """Replace the decoder's initial weights, in place. Not called if the task embeds."""
+
+    def solve(self, network: Network, batches: Batches) -> None:
+        """Compute the weights of this body and of `network.decoder` from labelled data, in place.
+
+        It runs without gradients, on a task with one target for a sequence, and under the depth
+        and the readout of `training_keys`. A second call must not build on the first.
+        """
 
     def parameter_groups(self, lr: float) -> Sequence[ParameterGroup]:
         """The parameters that do not learn at the run's rate `lr`."""

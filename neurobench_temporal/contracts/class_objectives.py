@@ -50,6 +50,13 @@ class Classes(Objective):
             return weights
         return weights * as_tensor_like(self.class_weights, targets)[targets.clamp(min=0)]
 
+    def least_squares(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        is_index = not targets.is_floating_point()
+        shares = (
+            functional.one_hot(targets.clamp(min=0).long(), self.outputs) if is_index else targets
+        )
+        return 2 * shares.float() - 1, self.loss_weights(targets)[:, None].expand_as(shares)
+
     def balanced(self, targets: Tensor) -> "Classes":
         counts = self._counts(targets)
         weights = counts.sum() / ((counts > 0).sum() * counts)
@@ -130,6 +137,12 @@ class Labels(Objective):
 
     def labelled(self, targets: Tensor) -> Tensor:
         return known_share(targets)
+
+    def least_squares(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        present, weights = super().least_squares(targets)
+        if self.positive_weights:
+            weights = weights.where(present == 0, as_tensor_like(self.positive_weights, weights))
+        return 2 * present - 1, weights
 
     def balanced(self, targets: Tensor) -> "Labels":
         present, absent = (targets == 1).sum(0), (targets == 0).sum(0)

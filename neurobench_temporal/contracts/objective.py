@@ -4,7 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,8 @@ class Objective(ABC):
     target: Target
     outputs: int
     """The number of values that the network gives for one prediction."""
+    gives_logits: ClassVar[bool] = True
+    """Whether a common factor on the outputs changes only the confidence of a prediction."""
 
     @property
     @abstractmethod
@@ -57,6 +59,11 @@ class Objective(ABC):
     def loss_weights(self, targets: Tensor) -> Tensor:
         """Return each target's weight [n] in the loss, by which the losses of parts add up."""
         return self.labelled(targets)
+
+    def least_squares(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the outputs [n, outputs] that a regression should fit, and the weight of each."""
+        targets = targets.reshape(len(targets), self.outputs).float()
+        return targets.nan_to_num(), (~targets.isnan()).float()
 
     def balanced(self, targets: Tensor) -> "Objective":
         """Return this objective with a loss in which all classes of these targets weigh alike."""

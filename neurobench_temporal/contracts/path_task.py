@@ -1,7 +1,7 @@
 """The contract of a task that reads a file or folder which the user names."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -41,6 +41,10 @@ class PathTask(Task):
         They are in the file's units, already cut into windows, and need no labels.
         """
         raise UserError(f"{self.name} does not define `read`, so it cannot predict from {path}.")
+
+    def methods_for_data(self) -> Sequence[str]:
+        """The names of the methods that suit these data, for a run that names no plugin."""
+        return ()
 
     def training_for_data(self) -> Mapping[str, Any]:
         """Training keys that follow from the data, such as `epochs`. They override `training`."""

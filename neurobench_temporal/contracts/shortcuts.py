@@ -14,7 +14,7 @@ _BESIDE_THE_EQUATIONS = {
     *_SHORTCUTS,
     *("check", "energy_formula", "extra_repr", "kept_floats", "kept_for_last", "nir_node"),
     *("operations", "unused_parameters", "init_decoder", "init_synapses", "parameter_groups"),
-    *("start_epoch", "after_update", "train_step", "__repr__", "__annotate_func__"),
+    *("start_epoch", "after_update", "train_step", "solve", "__repr__", "__annotate_func__"),
 }
 
 

@@ -20,6 +20,8 @@ _BINS = 32
 class Values(Objective):
     """Real values, learned by the squared error of scaled targets and scored in their own units."""
 
+    gives_logits = False
+
     @property
     def metrics(self) -> tuple[Metric, ...]:
         rmse, mae, *scaled = (

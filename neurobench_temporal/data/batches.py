@@ -29,6 +29,11 @@ class Batch(NamedTuple):
         lengths = None if self.lengths is None else _to_device(self.lengths, device)
         return Batch(_to_device(self.inputs, device), _to_device(self.targets, device), lengths)
 
+    def sequences(self) -> list[Tensor]:
+        """Return each sample's inputs without padding."""
+        ends = [None] * self.inputs.shape[1] if self.lengths is None else self.lengths.tolist()
+        return [x[:end] for x, end in zip(self.inputs.unbind(1), ends, strict=True)]
+
     def pieces(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
         """Yield chunks of `size` steps, each with its slice of time. Targets are left whole."""
         for start in range(0, len(self.inputs), size):
@@ -158,6 +163,8 @@ class Data:
     """What the user must know about these data. A run's result repeats them."""
     seen: Mapping[str, Tensor] | None = None
     """Hashes of the samples that a network learns from, for a run that fine-tunes it."""
+    lends_valid: bool = False
+    """Whether `valid` was only borrowed from training, so that a last fit may have it back."""
 
     def to(self, device: torch.device, room: float) -> "Data":
         """Return these data with each split that fits in `room` bytes moved to the device."""

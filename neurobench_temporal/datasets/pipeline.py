@@ -13,7 +13,7 @@ from . import leaks
 from .classes import number_classes
 from .cutting import Cut, Windowing, cut
 from .drawing import Wanted, cut_to_size
-from .pool import PARTS, TEST, TRAIN, Indices, Members, Pool
+from .pool import PARTS, TEST, TRAIN, VALID, Indices, Members, Pool
 from .prior import Prior, scaling_after, without_seen
 from .scaling import fit_scaling, scaled
 from .sequences import LazySplit, SpanSplit
@@ -77,6 +77,10 @@ def build_data(
         seen=seen.stored() if seen else None,
         schema=schema,
         summary=summary,
+        lends_valid=VALID in drawn_parts
+        and drawn.by != "time"
+        and not (splitting.amounts or wanted.sizes[TRAIN] or wanted.sizes[VALID])
+        and not leaks.validates_on_training(members),
         caveat=leaks.FOLDS_CAVEAT if wanted.fold and len(pool.given(TEST)) else "",
         warnings=(
             *found.warnings,

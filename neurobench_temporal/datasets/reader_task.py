@@ -3,7 +3,7 @@
 import math
 import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -115,6 +115,14 @@ class ReaderTask(PathTask, SplittingTask):
 
     prior = Prior()
     """The data behind the run's first weights. A run sets it from `init_from`."""
+
+    def methods_for_data(self) -> Sequence[str]:
+        data = self._data()
+        assert data.target is not None and data.schema is not None
+        if data.target.per_step or data.target.horizon:
+            return ["fir" if data.target.horizon else "chrono"]
+        is_spikes = data.scaling is None
+        return ["adlif" if is_spikes or data.schema.sample_rate else "bank"]
 
     def training_for_data(self) -> Mapping[str, Any]:
         data = self._data()

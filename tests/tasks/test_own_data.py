@@ -81,7 +81,8 @@ def test_an_edited_file_is_trained_afresh(tmp_path):
 def test_default_batch_size_and_epochs_follow_the_number_of_samples(
     cli, tmp_path, count, batch_size, epochs
 ):
-    shown = json.loads(cli(f"run --dry-run --json --task {write(tmp_path / 'a.ts', count)}").stdout)
+    path = write(tmp_path / "a.ts", count)
+    shown = json.loads(cli(f"run --plugin lif --dry-run --json --task {path}").stdout)
     assert (shown["config"]["batch_size"], shown["config"]["epochs"]) == (batch_size, epochs)
     assert "for these data" in shown["origins"]["epochs"]
 

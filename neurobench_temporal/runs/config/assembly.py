@@ -1,7 +1,6 @@
 """Builds a run's network, and checks that it can run here."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 import torch
@@ -105,7 +104,10 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
         embedded=encoder is not None and not is_plugin,
         classes=data.classes,
         readout=keys.readout,
+        forecasts_inputs=encoder is None and _forecasts_inputs(data),
     )
+    if architecture.component.solves:
+        _check_solvable(architecture.component.name, task, blueprint)
     check_pool(keys, task, steps)
     body = architecture.create(blueprint)
     if "synapses" in choices and not any(isinstance(m, SynapseModel) for m in body.modules()):
@@ -141,6 +143,21 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
     return network.to(usable_device(keys.device))
 
 
+def _forecasts_inputs(data: Data) -> bool:
+    target, schema = data.target, data.schema
+    return bool(target and schema and target.horizon and target.names == schema.channels)
+
+
+def _check_solvable(name: str, task: Task, blueprint: Blueprint) -> None:
+    if task.per_step:
+        raise Incompatible(f"{name} predicts once a sequence, and there is a target at every step.")
+    if blueprint.embedded or task.defines("decoder") or not task.follows_objective:
+        raise Incompatible(
+            f"{task.name} has an encoder, a decoder or targets of its own, which {name} cannot "
+            "solve for."
+        )
+
+
 def _encoder(
     chosen: Choice[Encoder] | None, task: Task, data: Data, hidden: tuple[int, ...]
 ) -> Any:
@@ -165,10 +182,8 @@ def fit_encoder(network: Network, train: Split) -> None:
     values, cpu = 0, torch.device("cpu")
     with isolated(cpu, seed=0), torch.no_grad():
         for batch in train.batches(_FIT_BATCH, torch.Generator().manual_seed(0)):
-            inputs, _, lengths = batch.to(cpu)
-            ends = itertools.repeat(None) if lengths is None else lengths.tolist()
-            sequences += [x[:end] for x, end in zip(inputs.unbind(1), ends, strict=False)]
-            values += inputs.numel()
+            sequences += batch.to(cpu).sequences()
+            values += batch.inputs.numel()
             if len(sequences) >= _FIT_SAMPLES or values >= _FIT_VALUES:
                 break
         encoder.to(cpu).fit(sequences)

@@ -27,6 +27,7 @@ from .folds import check_folds, runs_of
 from .keys import NEEDS, RunKeys
 from .matching import matched_widths
 from .settings import Settings, Source, recipe_plugins, resolve
+from .solved import check_solved, methods_for_data
 from .start import Start, source_folder
 
 MOST_CELLS = 10_000
@@ -41,6 +42,8 @@ class Grid:
     """The reason for each incompatible combination that was left out."""
     used: dict[Any, None] = field(default_factory=dict)
     """The components whose options the request may set."""
+    notes: list[str] = field(default_factory=list)
+    """Why a task did not get the methods that suit its data."""
 
 
 def expand(
@@ -52,8 +55,12 @@ def expand(
     *,
     match_params: bool = False,
     data_dir: PathLike | None = None,
+    by_data: bool = False,
 ) -> Grid:
-    """Resolve every cell, so that a mistake in any stops the request before training starts."""
+    """Resolve every cell, so that a mistake in any stops the request before training starts.
+
+    With `by_data`, a request that names no method gets those that suit each task's data.
+    """
     file = read_config(config) if config else ConfigFile([], [], {})
     if isinstance(code := values.get("encoder"), type | os.PathLike) or str(code).endswith(".py"):
         plugins = [*plugins, *installed().resolve(values["encoder"], "encoder")]
@@ -66,7 +73,16 @@ def expand(
         file.values.pop("encoder", None)
     sources = [Source(str(config), file.values), Source("argument", values)]
     seeds = file.seeds if seeds is None else seeds
-    grid = cross(found_tasks, found, sources, seeds, match_params=match_params, data_dir=data_dir)
+    by_data = by_data and not (found or match_params)
+    grid = cross(
+        found_tasks,
+        found,
+        sources,
+        seeds,
+        match_params=match_params,
+        data_dir=data_dir,
+        by_data=by_data,
+    )
     if not grid.cells:
         raise Incompatible(grid.skipped[0])
     if idle := [encoder.name for encoder in encoders if encoder not in grid.used]:
@@ -83,6 +99,7 @@ def cross(
     *,
     match_params: bool = False,
     data_dir: PathLike | None = None,
+    by_data: bool = False,
 ) -> Grid:
     """Return the grid of all distinct combinations of these tasks, methods and values."""
     by_kind = [[m for m in found if m.kind == kind] or [None] for kind in METHOD_KINDS]
@@ -96,6 +113,7 @@ def cross(
         _at_point(listed, dict(zip(axes, p, strict=True)))
         for p in itertools.product(*axes.values())
     ]
+    following = [task for task in found_tasks if by_data and _follows_data(task, points, grid)]
     read_start = functools.cache(Start.read)
     for task, chosen, point in itertools.product(found_tasks, itertools.product(*by_kind), points):
         try:
@@ -108,6 +126,9 @@ def cross(
                 located = Source("argument", {"init_from": str(folder)})
                 sources = [Source("init_from", start.values(named)), *point, located]
             else:
+                if task in following:
+                    plain = resolve(task, _with_defaults(task, named), sources)
+                    named |= {m.kind: m for m in methods_for_data(plain, sources)[0]}
                 for method in recipe_plugins(task, _with_defaults(task, named), sources):
                     named[method.kind] = named[method.kind] or method
             methods = _with_defaults(task, named)
@@ -132,6 +153,19 @@ def cross(
 
 def _init_from(sources: Sequence[Source]) -> Any:
     return {k: v for source in sources for k, v in source.values.items()}.get("init_from")
+
+
+def _follows_data(task: Any, points: Sequence[Sequence[Source]], grid: Grid) -> bool:
+    """Whether no point of the grid rules out the data's methods. If one does, note why."""
+    usual = _with_defaults(task, dict.fromkeys(METHOD_KINDS))
+    for sources in (point for point in points if task.takes_path and not _init_from(point)):
+        if key := methods_for_data(resolve(task, usual, sources), sources)[1]:
+            grid.notes.append(
+                f"Note: {key} is set and no plugin is named, so the network is "
+                f"{usual['architecture'].name} and is trained by gradient descent."
+            )
+            return False
+    return task.takes_path
 
 
 def run_key(settings: Settings) -> str:
@@ -206,6 +240,7 @@ def _check_compatible(settings: Settings) -> None:
             raise Incompatible(f"{key} is for {' or '.join(suited)}, and the {other} is {found}.")
     file_imports([task, *methods.values()])  # Refuses two modules of one name.
     methods["architecture"].check(methods.get("neuron"), keys.recurrent)
+    check_solved(settings)
     if "neuron" not in methods or "rule" not in methods:
         return
     neuron, rule, options = methods["neuron"], methods["rule"], settings.methods["rule"].options

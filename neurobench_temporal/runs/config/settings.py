@@ -116,6 +116,8 @@ def resolve(
     )
     defaults = [Source(f"task {task.name}", task.training), *from_data, *widths, *recipes]
     defaults.append(Source(f"architecture {body.name}", body.default_options))
+    if body.solves and not any(source.values.get("init_from") for source in given):
+        defaults.append(Source(f"architecture {body.name}", {"epochs": 1}))
     if "neuron" in methods and "surrogate" in methods:
         neuron, surrogate = methods["neuron"], methods["surrogate"]
         own = {f"{surrogate.name}.{k}": v for k, v in neuron.surrogate_defaults.items()}

@@ -71,8 +71,11 @@ def run_grid(
         seeds,
         match_params=match_params,
         data_dir=data_dir,
+        by_data=True,
     )
     screen = Screen(quiet=not progress, log_to=log_to)
+    for note in dict.fromkeys(found.notes):
+        screen.say(note)
     for reason in dict.fromkeys(found.skipped):
         screen.say(f"Skipped: {reason}")
     devices = [run.keys.device for cell in found.cells for run in runs_of(cell)]

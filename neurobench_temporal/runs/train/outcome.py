@@ -13,6 +13,7 @@ from ...plugin.registry import DISTRIBUTION, installed
 from ..config.settings import Settings
 from .chance import chance_scores, last_value_scores
 from .evaluation import predict_split
+from .solving import learns_from_valid
 from .training import Trainer
 from .transfer import describe_start
 
@@ -38,6 +39,7 @@ def summarize(settings: Settings, trainer: Trainer) -> dict[str, Any]:
         "test_best": trainer.best_by("test")["test"],
         "best_epoch": best["epoch"],
         "last_epoch": len(trainer.history),
+        "learned_from_valid": learns_from_valid(network, trainer.data, settings.keys),
         **_test_metrics(trainer),
         "published": cell
         and {

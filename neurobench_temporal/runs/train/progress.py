@@ -140,6 +140,7 @@ class Progress:
             self.line.show(self.done, self.epochs * self.batches, f"{where}  {self._time_left()}")
 
     def finish_epoch(self, row: Mapping[str, float], metric: str) -> None:
+        self.done = int(row["epoch"]) * self.batches  # A solved epoch is a single step.
         self.line.log(
             f"epoch {row['epoch']}/{self.epochs}  loss {row['train_loss']:.4f}  "
             f"valid {metric} {score_text(row['valid'])}  {self._time_left()}"

@@ -64,7 +64,13 @@ def run(
     values = {**(settings or {}), **keys}
     file = Path(config) if config else None
     grid = expand(
-        [task] if task else [], listed, values, file, match_params=match_params, data_dir=data_dir
+        [task] if task else [],
+        listed,
+        values,
+        file,
+        match_params=match_params,
+        data_dir=data_dir,
+        by_data=True,
     )
     if len(grid.cells) + len(grid.skipped) > 1:
         raise UserError(
@@ -72,6 +78,8 @@ def run(
             "ntb.run_grid trains several."
         )
     shown = Progress(quiet=not progress, log_to=log_to)
+    for note in grid.notes:
+        shown.say(note)
     runs = runs_of(grid.cells[0])
     return as_one([execute(own, Path(out), data_dir, shown, FileAccess()) for own in runs])
 

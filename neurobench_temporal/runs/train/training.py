@@ -26,6 +26,7 @@ from ...network.plan import StepPlan
 from ...plugin.component import Component
 from ..config.assembly import training_plan
 from ..config.keys import RunKeys
+from ..config.solved import is_solved
 from .augmentation import augmented, check_augmentation
 from .compression import Compressor, pruning_epochs
 from .divergence import explain_forward_pass, require_finite_gradients
@@ -33,6 +34,7 @@ from .evaluation import evaluate, metric_and_loss
 from .optimization import follow_schedule, make_optimizer
 from .progress import Progress
 from .replay import CudaRecorder, Replayed
+from .solving import learns_from_valid, solve
 from .targets import balance_classes, chosen_metric
 
 _STEPS_AHEAD_ON_CUDA = 32
@@ -171,6 +173,13 @@ class Trainer:
                     raise FloatingPointError(f"The {what} is {value}")
                 yield value
 
+    def epoch_steps(self, epoch: int, order: torch.Generator) -> Iterator[float]:
+        """Yield the losses of `train_steps`, or the one loss of an epoch that is solved."""
+        if epoch == 1 and is_solved(self.network.body, self.keys):
+            yield solve(self.network, [self.data.train], self.keys)
+        else:
+            yield from self.train_steps(order)
+
     def run_epoch(self, progress: Progress) -> Row:
         """Train for an epoch and evaluate. Raise a `RunError` with a diagnosis if it diverges."""
         started = time.perf_counter()
@@ -184,7 +193,7 @@ class Trainer:
         losses: list[float] = []
         clock = [time.perf_counter()]
         try:
-            for loss in self.train_steps(order):
+            for loss in self.epoch_steps(epoch, order):
                 losses.append(loss)
                 progress.advance()
                 clock.append(time.perf_counter())
@@ -198,6 +207,8 @@ class Trainer:
             found = f"loss is {valid.loss:.3g} and its {metric} {valid.metric:.3g}"
             cause = explain_forward_pass(network, self.data.valid.batches(keys.batch_size))
             raise RunError(f"The validation {found} after epoch {epoch}. {cause} {self._advice()}")
+        if learns_from_valid(network, self.data, keys):
+            solve(network, [self.data.train, self.data.valid], keys)
         self.seed_test()
         test, _ = metric_and_loss(network, self.data.test, keys.batch_size, self.recorder, metric)
         rates = zip(network.spiking_layers(), valid.activities, strict=True)
