@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 import neurobench_temporal as ntb
 
+from .normalized import capped_exp
+
 _USUAL_STEPS = 256
 _MEASURED = 48
 _JITTER = 1e-3
@@ -22,6 +24,7 @@ class Bandpass(ntb.Neuron):
     citation = "After Izhikevich, Neural Networks 2001, and Dempster et al., KDD 2021"
     input_bias = recurrent_bias = False
 
+    threshold: float = ntb.option(0.0, "Added to every neuron's level", ge=0)
     change_share: float = ntb.option(
         0.7,
         "Share of neurons whose input I is the current's change since the last step",
@@ -48,10 +51,10 @@ class Bandpass(ntb.Neuron):
 
     def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
         potential, after = self._filter(current, state)
-        return self.spike(self.gain * potential - self.level), after
+        return self.spike(self.gain * potential - self.level - self.threshold), after
 
     def _filter(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
-        kept, turn = torch.exp(-self.log_damping.exp()), self.log_frequency.exp()
+        kept, turn = torch.exp(-capped_exp(self.log_damping)), capped_exp(self.log_frequency)
         real, imaginary = kept * turn.cos(), kept * turn.sin()
         previous = torch.where(state.t > 0, state.previous, current)  # The start is no change.
         drive = current - self.sees_change * previous

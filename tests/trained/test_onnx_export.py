@@ -311,3 +311,14 @@ def test_export_mistakes_give_one_message(cli, train, monkeypatch):
         assert (done.exit_code, message in done.stderr) == (2, True)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert 'pip install ".[onnx]"' in cli("export --onnx a", folder).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{}, {"window": 8, "horizon": 2}], ids=["bank", "fir"])
+def test_the_solved_defaults_stream(tmp_path, keys):
+    x = np.random.default_rng(0).normal(size=(30, 20, 2)).cumsum(1)
+    np.savez(tmp_path / "walks.npz", x=x, y=np.arange(30) % 2)
+    sizes = {"hidden": 16, "split_by": "recording", **keys}
+    result = ntb.run(tmp_path / "walks.npz", out=tmp_path, progress=False, **sizes)
+    assert result["methods"]["architecture"] == ("fir" if keys else "bank")
+    assert_streams_as_the_model(result.folder, tmp_path / "model.onnx")
