@@ -28,7 +28,8 @@ def as_baseline(result: Any, note: str) -> dict[str, Any]:
 
 
 def settings_of(record: dict[str, Any]) -> str:
-    return json.dumps(record["config"], sort_keys=True)
+    """A record that is older than a key was trained with that key's default."""
+    return json.dumps(RunKeys().model_dump(mode="json") | record["config"], sort_keys=True)
 
 
 @click.command(help=__doc__)

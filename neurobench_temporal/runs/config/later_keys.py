@@ -2,5 +2,11 @@
 
 from typing import Any
 
-LATER_KEYS: dict[str, Any] = {"weight_bits": 32, "sparsity": 0.0, "patience": 0, "init_from": ""}
+LATER_KEYS: dict[str, Any] = {
+    "weight_bits": 32,
+    "sparsity": 0.0,
+    "patience": 0,
+    "init_from": "",
+    "shuffle_steps": False,
+}
 """Each key, with the value that a run without it was trained with."""
