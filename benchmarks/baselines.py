@@ -18,8 +18,9 @@ _KEPT = (
 
 
 def as_baseline(result: Any, note: str) -> dict[str, Any]:
+    config = RunKeys().model_dump(mode="json") | result["config"]
     return {key: result.get(key) for key in _KEPT.split()} | {
-        "config": RunKeys().model_dump(mode="json") | result["config"],
+        "config": config | {"init_from": Path(config["init_from"]).name},
         "energy": {key: result["energy"][key] for key in ("nj_per_step", "paper_nj_per_step")},
         "data": {key: result["data"][key] for key in ("hash", "steps", "sizes", "caveat")},
         "warnings": result["warnings"],

@@ -15,6 +15,7 @@ from neurobench_temporal.runs.workers import pool
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LARGE_GRIDS = ("results.md", "studies.md")
 SIZES = {"steps": 12, "train_size": 8, "valid_size": 4, "test_size": 4, "batch_size": 4}
 BLOCK = re.compile(
     r'^(?P<skip><!-- not run: .+ -->\n\n?)?```(?P<kind>\w*)(?: title="(?P<file>.+)")?\n'
@@ -62,8 +63,11 @@ def run_line(line, cli):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if re.search("^```(sh|python)", page.read_text("utf-8"), re.MULTILINE)],
-    ids=lambda page: page.name,
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in LARGE_GRIDS))
+        for page in PAGES
+        if re.search("^```(sh|python)", page.read_text("utf-8"), re.MULTILINE)
+    ],
 )
 def test_the_commands_and_code_of_a_page_run(page, cli, shrunken, tmp_path, monkeypatch, request):
     blocks = [block for block in BLOCK.finditer(page.read_text("utf-8")) if not block["skip"]]

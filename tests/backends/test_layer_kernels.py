@@ -13,7 +13,10 @@ import neurobench_temporal as ntb
 NEURONS = ["lif", "alif", "tclif", "lmh"]
 
 
-@pytest.mark.parametrize(("recurrent", "in_features"), [(False, None), (True, 5), (False, 74)])
+@pytest.mark.parametrize(
+    ("recurrent", "in_features"),
+    [(True, 5), *(pytest.param(False, n, marks=pytest.mark.slow) for n in (None, 74))],
+)
 @pytest.mark.parametrize("neuron", STRANGERS)
 def test_a_third_party_neuron_matches_the_plain_loop(neuron, recurrent, in_features):
     layer = ntb.spiking_layer(neuron, 37, recurrent=recurrent, in_features=in_features)

@@ -15,7 +15,7 @@ from neurobench_temporal.plugin.registry import installed
 from ntb_backends.torch_loop import TorchLoop
 from ntb_plugins.architectures.mlp import MLP
 
-QUICK = ("lif", "triangle", "tebn", "notd", "lstm", "conv3", "binary-adding")
+QUICK = ("lif", "notd", "lstm", "conv3", "binary-adding")
 BUILT_IN = [*installed().of_kind(*METHOD_KINDS, "backend", "study"), "binary-adding"]
 
 

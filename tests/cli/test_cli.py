@@ -148,6 +148,7 @@ def test_the_shell_completes_names_or_else_files(typed, offered):
     assert CliRunner().invoke(main, prog_name="ntb", env=environment).stdout.split() == [offered]
 
 
+@pytest.mark.slow
 def test_bench_times_each_backend_and_saves_nothing(cli, tmp_path):
     result = cli(f"bench {TINY_FLAGS} --backend numba --backend torch --seconds 0 --json")
     rows = [json.loads(line) for line in result.stdout.splitlines()]

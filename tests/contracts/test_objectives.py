@@ -45,7 +45,10 @@ def test_every_plan_gives_the_plain_loss_and_gradients(objective, each_step, rul
 
 def test_declared_classes_keep_the_fused_and_the_chunked_loss():
     assert trainer_for().plan().loss == "fused"
-    assert trainer_for(each_step=True).plan().loss == "chunks"
+    trainer = trainer_for(each_step=True)
+    assert trainer.plan().loss == "fused"
+    trainer.network.switched_off = frozenset(["stack"])
+    assert trainer.plan().loss == "chunks"
 
 
 @pytest.mark.parametrize("rule", [{}, {"update_every_step": False}, {"update_every_step": True}])

@@ -100,6 +100,7 @@ def test_a_combination_without_meaning_is_refused(methods):
 @pytest.mark.parametrize("neuron", AXES["neuron"])
 def test_no_neuron_sees_a_later_input(neuron):
     layer = ntb.spiking_layer(neuron, 9, in_features=4, max_steps=40, threshold=0.1).eval()
+    layer.backend = "torch"  # Other tests hold the kernels to it.
     coarsen_weights(layer)
     x = torch.randn(40, 3, 4)
     before, after = layer(x)[0], layer(torch.cat([x[:25], 5 * torch.randn(15, 3, 4)]))[0]

@@ -43,8 +43,8 @@ def network_and_batch(plugins, hidden=(9, 5), steps=19, **settings):
         (["tdbn"], {"hidden": (1, 3)}),  # Narrower than its input.
         (["tebn"], {"readout": "mean", "steps": 131}),
         (["tebn", "sdbp"], {"steps": 131}),  # Several windows.
-        (["tdbn", "asgl"], {}),  # Its outputs are no whole numbers.
-        (["tdbn", "dhlif"], {"branches": 2}),
+        pytest.param(["tdbn", "asgl"], {}, marks=pytest.mark.slow),  # No whole numbers.
+        pytest.param(["tdbn", "dhlif"], {"branches": 2}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

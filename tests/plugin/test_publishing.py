@@ -91,6 +91,7 @@ def test_an_example_passes_its_checks(name, count):
     assert sum(check.outcome()[0] for check in ntb.checks(str(file))) == count
 
 
+@pytest.mark.slow
 def test_the_examples_install_and_learn_together(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = install([shutil.copytree(e, tmp_path / e.name) for e in EXAMPLES], tmp_path / "site")

@@ -77,6 +77,7 @@ def test_short_run_on_real_data_uses_fused_kernels_and_the_tasks_metric(cli, arg
     assert result["metric"] == ("perplexity" if "ptb" in arguments else "accuracy")
 
 
+@pytest.mark.slow
 def test_ptb_learns(tmp_path):
     sizes = {"train_size": 2000, "valid_size": 50, "test_size": 20, "steps": 10, "hidden": (32, 16)}
     assert ntb.run("ptb", out=tmp_path, epochs=2, **sizes).test < 3000

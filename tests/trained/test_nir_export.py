@@ -89,7 +89,7 @@ def logits_in(library, file, x):
             "snntorch spikingjelly",
             "norse",
         ),
-        (["plif", "tdbn"], RECURRENT | {"threshold": 0.1}, "folded", ALL, ""),
+        (["plif", "tdbn"], RECURRENT | {"threshold": 0.1, "hidden": (16, 12)}, "folded", ALL, ""),
         (["cuba"], RECURRENT, "folded", ALL, ""),
         ([CurrentBased], {}, "trained", ALL, ""),
         (["lif"], {"decay": 1}, "folded", "spikingjelly norse", ""),

@@ -90,6 +90,7 @@ def test_labels_include_the_values_that_differ_between_cells():
     assert labels(cells) == ["binary-adding lif seed 0 lr=0.1", "binary-adding lif seed 0 lr=0.2"]
 
 
+@pytest.mark.slow
 def test_printed_commands_reproduce_each_cell_from_any_folder(cli, monkeypatch, tmp_path):
     Path("my rules.py").write_text(TWO_RULES)
     line = "run --task binary-adding --plugin lmh --plugin sigmoid --recurrent --feedforward "

@@ -26,6 +26,7 @@ def cluster():
             yield address, environment, process.stdin
 
 
+@pytest.mark.slow
 def test_a_grid_outlives_a_node_that_dies_mid_cell(cluster, cli, tmp_path):
     address, environment, orders = cluster
     marker = write_rule(
