@@ -47,7 +47,7 @@ def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
     return dict(found.values())
 
 
-def module_tree(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
+def module_tree(root: nn.Module) -> dict[nn.Module, str]:
     """Each module's path, as `named_modules` gives it but in a fraction of the time."""
     found: dict[nn.Module, str] = {}
 
@@ -57,7 +57,7 @@ def module_tree(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
             for name, child in module._modules.items():
                 visit(child, f"{path}.{name}" if path else name)
 
-    visit(root, prefix)
+    visit(root, "")
     return found
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..data.batches import Batch
 from ..plugin.component import Component, option
 from .handles import Network
+from .task import Task
 
 
 class LearningRule(Component, nn.Module):
@@ -46,8 +47,7 @@ class LearningRule(Component, nn.Module):
 
         `update()` applies the gradients that have accumulated, then clears them.
         """
-        carries = network.task.continuous or self.owns_step()
-        loss, state = network.backward(batch, state, carries=carries)
+        loss, state = network.backward(batch, state, carries=carries_state(network.task, self))
         update()
         return loss, state
 
@@ -55,6 +55,11 @@ class LearningRule(Component, nn.Module):
     def owns_step(cls) -> bool:
         """Whether `train_step` is a plugin's own, of which the core can assume nothing."""
         return cls.train_step not in (LearningRule.train_step, OnlineRule.train_step)
+
+
+def carries_state(task: Task, rule: LearningRule | None) -> bool:
+    """Whether anything in a run may go on from a batch's final state, as a rule's own step can."""
+    return task.continuous or (rule is not None and rule.owns_step())
 
 
 class OnlineRule(LearningRule):
@@ -73,8 +78,9 @@ class OnlineRule(LearningRule):
     def train_step(
         self, network: Network, batch: Batch, state: Any, update: Callable[[], None]
     ) -> tuple[Tensor, Any]:
-        carries = network.task.continuous or self.owns_step()
-        loss, state = network.backward(batch, state, self, update, carries=carries)
+        loss, state = network.backward(
+            batch, state, self, update, carries=carries_state(network.task, self)
+        )
         if not self.update_every_step:
             update()
         return loss, state

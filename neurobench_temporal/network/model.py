@@ -148,12 +148,18 @@ class Model(nn.Module):
         """Whether the logits of every step are needed, and not only those of pooled features."""
         return self.task.per_step or self.pooling_refusal() is not None
 
+    @property
+    def leaky_filter(self) -> Filter | None:
+        """The readout's filter, if it is the plain leaky integrator that shortcuts compute."""
+        found = self.readout_filter
+        return found if found is not None and runs_as(found, Filter) else None
+
     def pooling_refusal(self) -> str | None:
         """Why a sequence's logits are no sum of its steps' under `time_weights`, or None."""
         if self.readout not in LINEAR_READOUTS:
             return f"the readout {self.readout} needs the logits of every step"
         found = self.readout_filter
-        if found is None or (isinstance(found, FixedFilter) and runs_as(found, Filter)):
+        if found is None or isinstance(self.leaky_filter, FixedFilter):
             return None
         return f"the filter {found.name} needs the logits of every step"
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..contracts.rule import LearningRule
+from ..contracts.rule import LearningRule, carries_state
 from ..data.batches import Batch
 from . import routes
 from .model import Model, NetworkState
@@ -33,7 +33,7 @@ class Network(Model):
         `carries` is as for `backward`. By default it is what a run passes.
         """
         if carries is None:
-            carries = self.task.continuous or (rule is not None and rule.owns_step())
+            carries = carries_state(self.task, rule)
         return plan_step(self, batch, rule, carries)
 
     def predict(

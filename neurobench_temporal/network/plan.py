@@ -20,7 +20,6 @@ from ..layers.dropout import Dropout, LockedDropout
 from ..layers.layer import SpikingLayer
 from ..layers.placement import placed
 from ..layers.synapses import is_dense
-from .filters import Filter
 from .folding import fold_refusal, stacked_place
 from .model import Model
 
@@ -258,7 +257,7 @@ class _Facts:
         found = self.model.readout_filter
         if not self.task.per_step:
             return self.model.pooling_refusal() or self.own_loss or self.unusual_logits
-        if found is not None and not runs_as(found, Filter):
+        if found is not None and self.model.leaky_filter is None:
             return f"the filter {found.name} runs outside the stack"
         return self.own_loss or self.unusual_logits
 

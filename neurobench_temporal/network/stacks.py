@@ -5,11 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ..contracts.backend import CrossEntropyHead, Dropped, LayerCall, Pool, Stack, StepDecoder
-from ..contracts.shortcuts import runs_as
 from ..data.batches import Batch, padding_mask
 from ..data.schema import UNLABELLED
 from ..layers.layer import SpikingLayer
-from .filters import Filter
 from .folding import with_scales
 from .model import Model, NetworkState
 from .plan import StepPlan
@@ -26,7 +24,7 @@ def predict(
     penalties = [rate.mean(-1).sum() for rate in rates]
     if stack.decoder is None:
         return model.decode(logits, stack.pools[-1].weights), batch.targets, None, penalties
-    if _leak(model) is None:
+    if model.leaky_filter is None:
         logits, _ = model.filter_steps(logits, None, batch.lengths)
     if model.task.per_step:
         return *real_steps(logits, batch), None, penalties
@@ -78,14 +76,8 @@ def _stack(
     return backend, Stack(calls, x, batch.lengths, pools, dropped)
 
 
-def _leak(model: Model) -> Filter | None:
-    """The readout's filter, if it is the plain leaky integrator that a stack computes."""
-    found = model.readout_filter
-    return found if found is not None and runs_as(found, Filter) else None
-
-
 def _decoder(model: Model) -> StepDecoder:
-    weight, bias, leak = model.decoder.weight, model.decoder.bias, _leak(model)
+    weight, bias, leak = model.decoder.weight, model.decoder.bias, model.leaky_filter
     zeros: Tensor = weight.new_zeros(len(weight))
     decay = zeros if leak is None else zeros + leak.kept_share()
     return StepDecoder(weight, zeros if bias is None else bias, decay)

@@ -120,22 +120,18 @@ class Component:
     @classmethod
     def search_space(cls) -> dict[str, Space]:
         """Return the range or values that `ntb tune` tries for each option that declares them."""
-        return {
-            name: entry.space
-            for name, declared in cls.options.model_fields.items()
-            for entry in declared.metadata
-            if isinstance(entry, _Searched)
-        }
+        return {name: mark.space for name, mark in cls._marked(_Searched).items()}
 
     @classmethod
     def legacy_options(cls) -> dict[str, Any]:
         """The value of each option in runs that were stored before it existed, where declared."""
-        return {
-            name: entry.value
-            for name, declared in cls.options.model_fields.items()
-            for entry in declared.metadata
-            if isinstance(entry, _Legacy)
-        }
+        return {name: mark.value for name, mark in cls._marked(_Legacy).items()}
+
+    @classmethod
+    def _marked(cls, kind: type) -> dict[str, Any]:
+        """By option, the mark of this kind that `option` left on it."""
+        fields = cls.options.model_fields.items()
+        return {name: m for name, field in fields for m in field.metadata if isinstance(m, kind)}
 
     def start_epoch(self, epoch: int, epochs: int) -> None:
         """Called before each training epoch: override it to follow a schedule.
