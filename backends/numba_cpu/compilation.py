@@ -10,24 +10,42 @@ from typing import Any, NamedTuple, get_type_hints
 import numba
 import numpy as np
 from numba import types
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
 
-from .disk_cache import compile_cached, store_source
+from .machine_code import MachineCode, lowered
 from .simd import INTEGERS
 
-helper = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
-"""Decorates a function that is inlined into its compiled callers."""
+
+@functools.cache
+def helper(function: Callable[..., Any]) -> Any:
+    """Let compiled code call a function with positional arguments. It is inlined there."""
+
+    class Typing(AbstractTemplate):
+        key = staticmethod(function)
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            return None if keywords else lowered(function, tuple(arguments)).signature
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        body = lowered(function, signature.args)
+        context.add_linking_libs([body.library])
+        return context.call_internal(builder, body.fndesc, signature, arguments)
+
+    infer_global(function, types.Function(Typing))
+    return function
 
 
 class Native:
     """A function that compiled code calls through its `address`."""
 
     def __init__(self, function: Callable[..., None], *argument_types: Any) -> None:
-        self._function, self._signature = function, types.void(*argument_types)
+        self._function, self._types = function, argument_types
 
     @functools.cached_property
-    def compiled(self) -> Any:
-        decorator = functools.partial(numba.cfunc, self._signature, error_model="numpy")
-        return compile_cached(decorator, self._function)
+    def compiled(self) -> MachineCode:
+        return MachineCode(self._function, self._types)
 
     @functools.cached_property
     def address(self) -> int:
@@ -74,5 +92,5 @@ def load_generated(source: str) -> ModuleType:
     """Return generated source as a module."""
     name = "ntb_kernel_" + hashlib.sha256(source.encode()).hexdigest()[:24]
     module = sys.modules[name] = ModuleType(name)
-    exec(compile(source, store_source(name, source), "exec"), vars(module))
+    exec(compile(source, f"<{name}>", "exec"), vars(module))
     return module

@@ -4,7 +4,6 @@ A thread takes a few samples at a time through every section, in a workspace of 
 small enough to stay in cache. The shares depend on the thread count alone, so sums are repeatable.
 """
 
-import functools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,9 +16,9 @@ from numba import types
 from torch import Tensor
 
 from .compilation import TILE, Native, Tile, native, record_type
-from .disk_cache import compile_cached
 from .products import PANEL
-from .simd import CACHE_LINE_FLOATS, INTEGERS, as_record, at, call, integers, local, swap_float_mode
+from .simd import CACHE_LINE_FLOATS, INTEGERS, as_record, at, call, local, swap_float_mode
+from .threads import launch
 
 _FLOAT_BYTES = 4
 # Gradients that decay through time become denormal, which is many times slower on x86.
@@ -107,24 +106,6 @@ def _run_share(table: Any) -> None:
     swap_float_mode(caller_mode)
 
 
-def _run_shares(function: int, tables: int, table_bytes: int, count: int) -> None:
-    for share in numba.prange(count):
-        call(function, (integers(tables + np.int64(share) * table_bytes),))
-
-
-@functools.cache
-def _launcher() -> Any:
-    """Return `_run_shares`, compiled to run on Numba's threads."""
-    threads = torch.get_num_threads()
-    signature = types.void(*[types.int64] * 4)
-    decorator = functools.partial(numba.njit, signature, parallel=True, nogil=True)
-    launcher = compile_cached(decorator, _run_shares)
-    numba.get_num_threads()
-    # Numba and PyTorch share OpenMP's threads, and starting Numba's pool resets their number.
-    torch.set_num_threads(threads)
-    return launcher
-
-
 class _Workspace:
     """The threads' scratch memory. It is reused, since paging it in costs as much as the work."""
 
@@ -178,11 +159,5 @@ def execute(
             run = _run_share.compiled.ctypes
             run(tables.ctypes.data_as(run.argtypes[0]))
         else:
-            launch = _launcher()
-            caller_threads = numba.get_num_threads()
-            numba.set_num_threads(shares)
-            try:
-                launch(_run_share.address, tables.ctypes.data, tables.strides[0], shares)
-            finally:
-                numba.set_num_threads(caller_threads)
+            launch(_run_share.address, tables.ctypes.data, tables.strides[0], shares)
         yield memory[:, :zeroed]
