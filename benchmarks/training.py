@@ -76,7 +76,7 @@ def plain_copy(ours: Trainer) -> Trainer:
     """Return a trainer of the same network and data on the `torch` backend."""
     network, rule = copy.deepcopy((ours.network, ours.rule))
     for module in network.modules():
-        if isinstance(module, ntb.SpikingLayer | ntb.Synapses):
+        if isinstance(module, ntb.SpikingLayer | ntb.Synapses | ntb.ConvSynapses):
             module.backend = "torch"
     return Trainer(network, rule, ours.data, ours.keys.model_copy(update={"backend": "torch"}))
 

@@ -78,6 +78,7 @@ from .layers.dropout import LockedDropout as LockedDropout
 from .layers.factory import spiking_layer as spiking_layer
 from .layers.layer import SpikingLayer as SpikingLayer
 from .layers.step_numbers import rows_at as rows_at
+from .layers.synapses import ConvSynapses as ConvSynapses
 from .layers.synapses import Synapses as Synapses
 from .layers.synapses import make_synapses as make_synapses
 from .layers.time_distributed import TimeDistributed as TimeDistributed

@@ -44,7 +44,7 @@ class NumbaCpu(ntb.StackBackend):
         return functions.run_layer(call, x)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not _suits_kernel(x, weight, bias):
+        if weight.dim() != 2 or not _suits_kernel(x, weight, bias):
             return super().linear(x, weight, bias)
         from .linear import Linear
 
@@ -54,6 +54,21 @@ class NumbaCpu(ntb.StackBackend):
             if x.count_nonzero() > _SPARSE_SHARE * x.numel():
                 return super().linear(x, weight, bias)
         return Linear.apply(x.flatten(0, -2), weight, bias, dense).unflatten(0, x.shape[:-1])
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Sequence[int],
+        padding: Sequence[int],
+    ) -> Tensor:
+        if x.dim() == 4 and _suits_kernel(x.movedim(1, -1), weight, bias):
+            from . import convolution
+
+            if convolution.pays(x, weight):
+                return convolution.Convolution.apply(x, weight, bias, stride, padding)
+        return super().convolve(x, weight, bias, stride, padding)
 
     def prefers_current(self, layer: ntb.SpikingLayer, shape: Sequence[int]) -> bool:
         """A time loop has one thread for each sample, and `linear` has them all."""
@@ -96,10 +111,10 @@ def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and all(
             (t.is_cpu, t.dtype, t.layout) == (True, torch.float32, torch.strided) for t in tensors
         )
-        and x.shape[-1:] == weight.shape[1:]
+        and x.shape[-1:] == weight.shape[1:2]
         and (bias is None or bias.shape == weight.shape[:1])
         and x.shape[:-1].numel() >= _FEWEST_ROWS
-        and x.numel() * len(weight) >= _FEWEST_PRODUCTS
+        and x.shape[:-1].numel() * weight.numel() >= _FEWEST_PRODUCTS
     )
 
 

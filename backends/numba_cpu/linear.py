@@ -1,125 +1,220 @@
 """Matrix products of whole tensors, outside a time loop, that skip the zeros of the left factor.
 
 The result is cut into tiles, which the threads share. A small result of a long sum is cut along
-that sum instead.
+that sum instead. A convolution's patches are gathered block by block, and never stored whole.
 """
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numba import types
 from torch import Tensor
 
 from .commands import copy
-from .compilation import Tile, command, helper
-from .plan import Offset, Section, execute, share_count
+from .compilation import Tile, command, helper, record_type
+from .plan import Allocator, Section, execute, share_count
 from .products import DEPTH, PANEL, find_nonzero, multiply_block, padded, transpose_bits
-from .simd import at, floats, load, load_first, local, splat, store
+from .simd import CACHE_LINE_FLOATS, as_record, at, floats, integers, load, load_first, local, store
 
-_TILE_ROWS = 8 * DEPTH
+_TILE_ROWS, _TILE_PANELS = 8 * DEPTH, 8
+_GATHERED_ROW = _TILE_ROWS + CACHE_LINE_FLOATS  # Not a power of 2, which would share cache sets.
 _BLOCK_FLOATS = DEPTH * PANEL
 _padded = helper(padded)
 
 
+class Matrix(NamedTuple):
+    """A matrix, or its transpose, whose row r is `runs` runs of `run` adjacent floats."""
+
+    memory: Tensor
+    starts: np.ndarray
+    """The first float of each row, counted from that of `memory`."""
+    run: int
+    runs: int = 1
+    run_stride: int = 0
+    row_stride: int = 0
+    """Of a plain matrix, which can be read where it lies. Else 0."""
+    transposed: bool = False
+
+    @classmethod
+    def of(cls, values: "Tensor | Matrix") -> "Matrix":
+        if isinstance(values, Matrix):
+            return values
+        if values.stride(0) == 1 != values.stride(1):
+            return cls.of(values.T).T
+        values = values if values.stride(1) == 1 else values.contiguous()
+        (rows, columns), stride = values.shape, values.stride(0)
+        return cls(values, np.arange(rows) * stride, columns, row_stride=stride)
+
+    @property
+    def T(self) -> "Matrix":
+        return self._replace(transposed=not self.transposed)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = len(self.starts), self.runs * self.run
+        return (columns, rows) if self.transposed else (rows, columns)
+
+    def words(self) -> np.ndarray:
+        """The fields as compiled code reads them, with addresses for the first two."""
+        return np.array([self.memory.data_ptr(), self.starts.ctypes.data, *self[2:]], np.int64)
+
+
+_MATRIX = record_type(Matrix)
+
+
 @helper
-def _find_masks(masks: Any, left: Any, row: int, step: int, rows: int, depth: int) -> bool:
-    """`find_nonzero` for a block of which one of the strides `row` and `step` is 1."""
-    lines, stride, length = (rows, row, depth) if step == 1 else (depth, step, rows)
-    spikes = find_nonzero(masks, left, stride, lines, length)
-    if step != 1:
-        transpose_bits(masks, lines)
-    return spikes
+def _gather(target: Any, row: int, matrix: Any, corner: Any, shape: Any) -> None:
+    """Copy a block of the matrix as it is stored, without transposing, to rows `row` apart."""
+    (top, edge), (rows, columns) = corner, shape
+    if matrix.transposed:
+        top, edge, rows, columns = edge, top, columns, rows
+    starts, done = at(integers(matrix.starts), top), 0
+    while done < columns:
+        run, first = divmod(edge + done, matrix.run)
+        source = at(floats(matrix.memory), run * matrix.run_stride + first)
+        width = min(matrix.run - first, columns - done)
+        if width >= DEPTH:  # A known width needs no inner loop.
+            width = DEPTH
+            for r in range(rows):
+                store(target, r * row + done, load(source, starts[r], DEPTH))
+        else:
+            for r in range(rows):
+                copy(at(target, r * row + done), 1, at(source, starts[r]), 1, width)
+        done += width
 
 
 class _Operands(NamedTuple):
-    """The arguments of `_multiply_tile`. Each matrix has an address and two strides."""
+    """The arguments of `_multiply_tile`."""
 
     out: int
-    out_row: int
-    out_column: int
-    left: int
-    left_row: int
-    left_column: int
+    transposed: int  # Whether `out` holds the transpose.
+    left: int  # The address of `Matrix.words`.
     right: int
-    right_row: int
-    right_column: int
     bias: int  # Or 0.
     rows: int
     inner: int
     columns: int
     tile_rows: int
+    tile_columns: int
     terms: int  # The length of each part into which the sum is cut.
-    scratch: int
+    sums: int  # In the workspace: [panel, tile_rows, PANEL].
+    gathered: int  # In the workspace: a block of `left`.
+
+
+@helper
+def _read_left(args: _Operands, masks: Any, corner: Any, shape: Any) -> Any:
+    """Mark what is not 0 in a block. Return its address, its two strides, and if all is 0 or 1."""
+    left, spikes = as_record(integers(args.left), _MATRIX), True
+    (top, k), (height, depth) = corner, shape
+    block, stride = floats(left.memory), left.row_stride
+    if not stride:
+        block, top, k = floats(args.gathered), 0, 0
+        stride = _GATHERED_ROW if left.transposed else DEPTH
+        _gather(block, stride, left, corner, shape)
+    row, step = (1, stride) if left.transposed else (stride, 1)
+    block = at(block, top * row + k * step)
+    for first in range(0, height, DEPTH):
+        rows = min(DEPTH, height - first)
+        lines, length = (depth, rows) if left.transposed else (rows, depth)
+        spikes &= find_nonzero(at(masks, first), at(block, first * row), stride, lines, length)
+        if left.transposed:
+            transpose_bits(at(masks, first), lines)
+    return block, row, step, spikes
+
+
+@helper
+def _read_right(args: _Operands, block: Any, k: int, depth: int, edge: int, width: int) -> None:
+    right, stored = as_record(integers(args.right), _MATRIX), local(types.float32, _BLOCK_FLOATS)
+    target, row = (stored, DEPTH) if right.transposed else (block, PANEL)
+    _gather(target, row, right, (k, edge), (depth, width))
+    for n in range(depth if right.transposed else 0):
+        copy(at(block, n * PANEL), 1, at(stored, n), DEPTH, width)
+
+
+@helper
+def _write(args: _Operands, sums: Any, part: int, corner: Any, shape: Any) -> None:
+    """Add the bias to a block of sums, and copy it to the result."""
+    (top, edge), (height, width) = corner, shape
+    out = at(floats(args.out), part * args.rows * args.columns)
+    bias = load_first(floats(args.bias), edge, width if args.bias and part == 0 else 0, PANEL)
+    for r in range(height):
+        store(sums, r * PANEL, load(sums, r * PANEL, PANEL) + bias)
+    if args.transposed:
+        for n in range(width):
+            copy(at(out, (edge + n) * args.rows + top), 1, at(sums, n), PANEL, height)
+    else:
+        for r in range(height):
+            copy(at(out, (top + r) * args.columns + edge), 1, at(sums, r * PANEL), 1, width)
 
 
 @command
 def _multiply_tile(args: _Operands, tile: Tile) -> None:
     """Compute one tile of the result. Its number is passed as `tile.first_sample`."""
-    rows, inner, columns, tile_rows = args.rows, args.inner, args.columns, args.tile_rows
-    rest, panel = divmod(tile.first_sample, -(-columns // PANEL))
-    part, band = divmod(rest, -(-rows // tile_rows))
-    top, edge, start = band * tile_rows, panel * PANEL, part * args.terms
-    height, width = min(tile_rows, rows - top), min(PANEL, columns - edge)
-    sums, masks = floats(args.scratch), local(types.int64, DEPTH)
-    block = local(types.float32, _BLOCK_FLOATS)
-    for k in range(DEPTH):
-        store(block, k * PANEL, splat(0.0, PANEL))
-    row, step = args.left_row, args.left_column
-    for k in range(start, min(start + args.terms, inner), DEPTH):
-        depth = min(DEPTH, inner - k)
-        for n in range(depth):
-            source = at(floats(args.right), (k + n) * args.right_row + edge * args.right_column)
-            copy(at(block, n * PANEL), 1, source, args.right_column, width)
-        for first in range(0, height, DEPTH):
-            shape = (min(DEPTH, height - first), 1, _padded(width))
-            left = at(floats(args.left), (top + first) * row + k * step)
-            spikes = _find_masks(masks, left, row, step, shape[0], depth)
-            target, fresh = at(sums, first * PANEL), k == start
-            multiply_block(
-                target, PANEL, left, row, step, block, PANEL, masks, shape, spikes, fresh
-            )
-    bias = load_first(floats(args.bias), edge, width if args.bias and part == 0 else 0, PANEL)
-    out = at(floats(args.out), part * rows * columns + edge * args.out_column)
-    for r in range(height):
-        store(sums, r * PANEL, load(sums, r * PANEL, PANEL) + bias)
-        copy(at(out, (top + r) * args.out_row), args.out_column, at(sums, r * PANEL), 1, width)
+    rest, group = divmod(tile.first_sample, -(-args.columns // args.tile_columns))
+    part, band = divmod(rest, -(-args.rows // args.tile_rows))
+    top, edge, start = band * args.tile_rows, group * args.tile_columns, part * args.terms
+    height = min(args.tile_rows, args.rows - top)
+    columns = min(args.tile_columns, args.columns - edge)
+    masks, block = local(types.int64, _TILE_ROWS), local(types.float32, _BLOCK_FLOATS)
+    stop = min(start + args.terms, args.inner)
+    for k in range(start, stop, DEPTH):
+        depth = min(DEPTH, stop - k)
+        left, row, step, spikes = _read_left(args, masks, (top, k), (height, depth))
+        for c in range(0, columns, PANEL):
+            width = min(PANEL, columns - c)
+            _read_right(args, block, k, depth, edge + c, width)
+            for first in range(0, height, DEPTH):
+                sums = at(floats(args.sums), c * args.tile_rows + first * PANEL)
+                source, own = at(left, first * row), at(masks, first)
+                shape = (min(DEPTH, height - first), 1, _padded(width))
+                multiply_block(
+                    sums, PANEL, source, row, step, block, PANEL, own, shape, spikes, k == start
+                )
+                if k + depth == stop:
+                    _write(args, sums, part, (top + first, edge + c), (shape[0], width))
 
 
 def product(
-    left: Tensor, right: Tensor, bias: Tensor | None = None, *, transposed: bool = False
+    left: Tensor | Matrix,
+    right: Tensor | Matrix,
+    bias: Tensor | None = None,
+    *,
+    transposed: bool = False,
 ) -> Tensor:
     """Return `left @ right + bias`, or its transpose, as a contiguous tensor."""
+    left, right = Matrix.of(left), Matrix.of(right)
     (rows, inner), columns = left.shape, right.shape[1]
-    left = left if 1 in left.stride() else left.contiguous()
     bias = None if bias is None else bias.contiguous()
-    threads, panels = share_count(rows * inner), -(-columns // PANEL)
+    threads = share_count(rows * inner)
     parts = threads if inner > 4 * max(rows, columns) else 1
     terms = -(-inner // (parts * DEPTH)) * DEPTH
-    parts, bands = -(-inner // terms), -(-rows // _TILE_ROWS)
-    if parts == 1 and panels < 8 * threads:
+    parts, bands, panels = -(-inner // terms), -(-rows // _TILE_ROWS), -(-columns // PANEL)
+    # Wide tiles read `left` less often, as long as each thread still has one.
+    tile_panels = min(_TILE_PANELS, panels, max(1, parts * bands * panels // threads))
+    groups = -(-panels // tile_panels)
+    if parts == 1 and groups < 8 * threads and groups % threads:
         bands += -bands % threads
-    tile_rows = -(-rows // bands)
-    out = left.new_empty(parts, *((columns, rows) if transposed else (rows, columns)))
+    tile_rows, tile_columns = -(-rows // bands), -(-panels // groups) * PANEL
+    out = left.memory.new_empty(parts, *((columns, rows) if transposed else (rows, columns)))
+    workspace, words = Allocator(), (left.words(), right.words())
     operands = _Operands(
         out=out.data_ptr(),
-        out_row=1 if transposed else columns,
-        out_column=rows if transposed else 1,
-        left=left.data_ptr(),
-        left_row=left.stride(0),
-        left_column=left.stride(1),
-        right=right.data_ptr(),
-        right_row=right.stride(0),
-        right_column=right.stride(1),
+        transposed=transposed,
+        left=words[0].ctypes.data,
+        right=words[1].ctypes.data,
         bias=0 if bias is None else bias.data_ptr(),
         rows=rows,
         inner=inner,
         columns=columns,
         tile_rows=tile_rows,
+        tile_columns=tile_columns,
         terms=terms,
-        scratch=Offset(0),
+        sums=workspace.take(tile_rows * tile_columns),
+        gathered=workspace.take(_GATHERED_ROW * DEPTH),
     )
     section = Section(0, 1, 1, [(_multiply_tile, operands)])
-    with execute([section], parts * -(-rows // tile_rows) * panels, 1, tile_rows * PANEL, 0):
+    with execute([section], parts * -(-rows // tile_rows) * groups, 1, workspace.end, 0):
         return out.sum(0) if parts > 1 else out[0]
 
 

@@ -97,7 +97,7 @@ def multiply_block(
                 unions[word * MASK_STRIDE] = a | b | c | d
                 saved += alone * (count_bits(a) + count_bits(b) + count_bits(c) + count_bits(d))
                 saved -= together * count_bits(a | b | c | d)
-            is_shared = saved >= 0
+            is_shared = saved > 0
         if is_shared:
             source = at(left, first * row)
             for n in range(0, vectors, _SHARED_VECTORS):

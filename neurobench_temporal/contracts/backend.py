@@ -115,6 +115,17 @@ class Backend(Component, ABC):
         """x · weightᵀ + bias, for synapses outside the time loop. `x` often holds spikes."""
         return functional.linear(x, weight, bias)
 
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Sequence[int],
+        padding: Sequence[int],
+    ) -> Tensor:
+        """`conv2d` without dilation or groups, for `ConvSynapses`. `x` often holds spikes."""
+        return functional.conv2d(x, weight, bias, stride, padding)
+
     def prefers_current(self, layer: SpikingLayer, shape: Sequence[int]) -> bool:
         """Whether, for [steps, batch], the input synapses should run in `linear`, not the loop."""
         return False

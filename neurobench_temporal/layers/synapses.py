@@ -1,4 +1,4 @@
-"""Linear synapses, with a weight gradient that a learning rule may take from a trace."""
+"""Dense and convolutional synapses. A learning rule may take the former's gradient from a trace."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +27,30 @@ class Synapses(nn.Linear):
     backend: str | type[Backend] = AUTO
 
     def forward(self, input: Tensor) -> Tensor:
-        if is_transformed() or torch.overrides.has_torch_function((input, self.weight)):
+        if _is_followed(input, self.weight):
             return super().forward(input)
         return product_backend(self.backend, input).linear(input, self.weight, self.bias)
+
+
+class ConvSynapses(nn.Conv2d):
+    """An `nn.Conv2d` that a backend computes, which on the CPU skips inputs that are 0.
+
+    That takes pictures with the channels last in memory, and neither dilation nor groups.
+    """
+
+    backend: str | type[Backend] = AUTO
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_plain = (self.dilation, self.groups, self.padding_mode) == ((1, 1), 1, "zeros")
+        if not is_plain or isinstance(self.padding, str) or _is_followed(input, self.weight):
+            return super().forward(input)
+        backend = product_backend(self.backend, input)
+        return backend.convolve(input, self.weight, self.bias, self.stride, self.padding)
+
+
+def _is_followed(*tensors: Tensor) -> bool:
+    """Whether a tracer, a mode or a tensor's own class must see PyTorch's operator."""
+    return is_transformed() or torch.overrides.has_torch_function(tensors)
 
 
 def is_dense(module: nn.Module | None) -> bool:

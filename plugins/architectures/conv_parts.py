@@ -60,7 +60,9 @@ class Convolution(nn.Module):
         )
         # On AVX2, oneDNN can hang in the gradient of a strided 1 × 1 convolution of few channels.
         self.subsampling, inner_stride = (stride, 1) if kernel == 1 else (1, stride)
-        self.conv = nn.Conv2d(shape[0], channels, kernel, inner_stride, kernel // 2, bias=bias)
+        self.conv = ntb.ConvSynapses(
+            shape[0], channels, kernel, inner_stride, kernel // 2, bias=bias
+        )
         self.norm = nn.BatchNorm2d(channels) if norm else None
         self.shape = (channels, math.ceil(shape[1] / stride), math.ceil(shape[2] / stride))
         self.copies = 2 if norm else 1
@@ -155,7 +157,7 @@ class ConvolutionalNetwork(ntb.Architecture):
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None) -> tuple[Tensor, Any]:
         sweep = Sweep(len(x), lengths, state)
-        pictures = x.reshape(-1, *self.frame).contiguous(memory_format=torch.channels_last)
+        pictures = x.reshape(-1, *self.frame).to(memory_format=torch.channels_last)
         for part in self.parts:
             pictures = part(pictures, sweep)
         return self.head(pictures, sweep), sweep.final

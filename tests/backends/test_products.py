@@ -22,6 +22,7 @@ from neurobench_temporal.runs.config import assembly
 from neurobench_temporal.runs.config.grid import expand
 from neurobench_temporal.runs.train.runner import prepare
 from ntb_backends.numba_cpu import NumbaCpu
+from ntb_backends.numba_cpu.convolution import Convolution
 from ntb_backends.numba_cpu.linear import product
 from ntb_plugins.architectures.filters import convolve
 
@@ -57,15 +58,48 @@ def test_a_product_is_exact_for_any_size_layout_and_thread_count(seed):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_a_convolution_is_exact_for_any_size_stride_padding_and_thread_count(seed):
+    random.seed(seed)
+    torch.manual_seed(seed)
+    sources, targets = random.choices([1, 3, 24, 64, 131], k=2)
+    kernel, stride = (random.choices([1, 2, 3], k=2) for _ in range(2))
+    stride = [*map(min, stride, kernel)]  # oneDNN can hang otherwise.
+    padding, sides = random.choices([0, 1, 3], k=2), random.choices([3, 4, 17], k=2)
+    x = torch.rand(random.choice([1, 5]), *sides, sources) < random.random()
+    x = (x * (coarse(torch.randn(x.shape)) if seed % 2 else 1.0)).permute(0, 3, 1, 2)
+    tensors = {"x": x, "weight": coarse(torch.randn(targets, sources, *kernel))}
+    tensors |= {"bias": coarse(torch.randn(targets))} if seed % 3 else {}
+    arguments = [*(t.requires_grad_() for t in tensors.values()), None][:3]
+    expected, threads = functional.conv2d(*arguments, stride, padding), torch.get_num_threads()
+    weights = torch.randint_like(expected, -2, 3)
+    expected = {"y": expected} | gradients((expected * weights).sum(), tensors)
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            y = Convolution.apply(*arguments, stride, padding)
+            found = {"y": y} | gradients((y * weights).sum(), tensors)
+            torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def spike_pictures(rate=0.1):
+    return (torch.rand(4, 9, 7, 32) < rate).float().permute(0, 3, 1, 2)
+
+
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="PyTorch's product runs here")
 @pytest.mark.parametrize("second_order", [False, True])
-def test_synapses_equal_a_plain_linear(second_order):
-    synapses = ntb.Synapses(131, 257)
-    x = (torch.rand(70, 5, 131) < 0.2).float().requires_grad_()
-    weights, outcomes = torch.randn(70, 5, 257), []
+@pytest.mark.parametrize("kind", ["dense", "convolutional"])
+def test_synapses_equal_their_plain_module(kind, second_order):
+    synapses, x = ntb.Synapses(131, 257), (torch.rand(70, 5, 131) < 0.2).float()
+    if kind == "convolutional":
+        synapses, x = ntb.ConvSynapses(32, 131, 3, padding=1), spike_pictures()
+    x, weights, outcomes = x.requires_grad_(), torch.randn(synapses(x).shape), []
     for synapses.backend in ("numba", "torch"):
         y = synapses(x)
-        is_kernel = y.grad_fn.next_functions[0][0].name() == "LinearBackward"
+        node = y.grad_fn.next_functions[0][0] if kind == "dense" else y.grad_fn
+        is_kernel = node.name() in ("LinearBackward", "ConvolutionBackward")
         assert is_kernel == (synapses.backend == "numba")
         loss = (y.mul_(2) * weights).sin().sum()
         if second_order:
@@ -75,8 +109,32 @@ def test_synapses_equal_a_plain_linear(second_order):
     assert_same(*outcomes)
 
 
-def test_synapses_work_under_function_transforms():
+@pytest.mark.parametrize(
+    ("options", "pictures"),
+    [
+        ({"dilation": 2}, spike_pictures),
+        ({"groups": 2}, spike_pictures),
+        ({"padding": "same"}, spike_pictures),
+        ({"padding": 1, "padding_mode": "reflect"}, spike_pictures),
+        ({}, lambda: spike_pictures(rate=1)),
+        ({}, lambda: spike_pictures().contiguous()),
+        ({}, lambda: spike_pictures()[0]),
+        ({}, lambda: spike_pictures()[:0]),
+        ({"dtype": torch.float64}, lambda: spike_pictures().double()),
+    ],
+)
+def test_other_convolutions_are_left_to_pytorch(options, pictures):
+    synapses, x = ntb.ConvSynapses(32, 256, 3, **options), pictures()
+    found, expected = synapses(x), torch.nn.Conv2d.forward(synapses, x)
+    assert torch.equal(found, expected)
+    assert (found.stride(), found.grad_fn.name()) == (expected.stride(), expected.grad_fn.name())
+
+
+@pytest.mark.parametrize("kind", ["dense", "convolutional"])
+def test_synapses_work_under_function_transforms(kind):
     synapses, x = ntb.Synapses(256, 256), torch.randn(2, 200, 256)
+    if kind == "convolutional":
+        synapses, x = ntb.ConvSynapses(32, 256, 3), spike_pictures()
     for transformed in (
         torch.vmap(synapses),
         torch.compile(synapses, fullgraph=True, backend="eager"),
@@ -138,6 +196,20 @@ def test_the_chunked_loss_equals_the_loss_of_all_logits(monkeypatch, most_logits
     network, batch = trainer.network, next(trainer.data.train.batches(9))
     expected = network_outcome(network, batch, "torch", WholeLogits())
     assert_same(network_outcome(network, batch, "torch"), expected)
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+def test_the_loss_at_every_step_is_pytorchs_cross_entropy(smoothing, scale):
+    logits, targets = scale * torch.randn(6, 4, 9), torch.randint(8, (6, 4))
+    targets[3:, 1] = ntb.UNLABELLED
+    if not smoothing:
+        logits[..., -1] = -torch.inf
+    found = step_loss.loss_and_gradient(torch.clone, logits, targets, 9, smoothing)
+    loss = functional.cross_entropy(
+        logits.requires_grad_().flatten(0, 1), targets.flatten(), label_smoothing=smoothing
+    )
+    torch.testing.assert_close(found, (loss, *torch.autograd.grad(loss, logits)))
 
 
 @needs_bf16

@@ -89,6 +89,24 @@ def test_kernels_agree_with_the_plain_loop(name):
     assert_same(outcome("numba"), expected)
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="PyTorch's product runs here")
+def test_wide_convolutions_of_spikes_give_the_plain_result(monkeypatch):
+    monkeypatch.setitem(NARROW, "conv3", (131, 131, 5))
+    x, outcomes, kernels = (pictures() > 1.95).float(), [], []
+    for backend in ("torch", "numba"):
+        network = spiking_network("conv3", backend=backend, threshold=0.3)
+        hook = network.body.parts[3].conv.register_forward_hook(
+            lambda module, inputs, y: kernels.append(y.grad_fn.name() == "ConvolutionBackward")
+        )
+        logits, _ = network(x)
+        hook.remove()
+        outcomes.append(
+            {"logits": logits} | gradients(logits[0, 0], dict(network.named_parameters()))
+        )
+    assert kernels == [False, True] and outcomes[0]["grad.body.parts.3.conv.weight"].any()
+    assert_same(*outcomes)
+
+
 @pytest.mark.parametrize("name", NARROW)
 def test_padding_does_not_change_the_logits_in_training(name):
     network, lengths = spiking_network(name), torch.tensor([5, 2, 4])

@@ -22,7 +22,7 @@ from ...data.shuffled import ShuffledSteps
 from ...datasets.reader_task import ReaderTask
 from ...layers.backend_choice import candidates
 from ...layers.layer import Methods, SpikingLayer
-from ...layers.synapses import Synapses
+from ...layers.synapses import ConvSynapses, Synapses
 from ...network.model import NoDecoder
 from ...network.network import Network
 from ...network.plan import (
@@ -134,7 +134,7 @@ def build_network(settings: Settings, task: Task, data: Data) -> Network:
     if not keys.cuda_graph:
         network.switched_off = frozenset([REPLAY])
     for module in network.modules():
-        if isinstance(module, Synapses):
+        if isinstance(module, Synapses | ConvSynapses):
             module.backend = keys.backend
     if not blueprint.embedded:
         body.init_decoder(network.decoder)
