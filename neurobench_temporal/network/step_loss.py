@@ -1,10 +1,10 @@
 """The cross-entropy of a prediction at every step, without the logits of all steps at once."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..base.draws import one_sequence
 from ..data.schema import UNLABELLED
@@ -32,12 +32,29 @@ def loss_and_gradient(
             rows = max(1, _CACHED_LOGITS // classes) if logits.is_cpu else len(logits)
             parts = (logits.detach(), targets[start : start + steps].flatten(), gradient)
             for block, wanted, found in zip(*(part.split(rows) for part in parts), strict=True):
-                block = block.detach().to(features.dtype).requires_grad_()
-                term = share * functional.cross_entropy(
-                    block, wanted, reduction="sum", label_smoothing=label_smoothing
-                )
-                found.copy_(*torch.autograd.grad(term, block))
-                loss += term.detach()
+                loss += _cross_entropy(block.to(share), wanted, share, label_smoothing, found)
             logits.backward(gradient)
     assert features.grad is not None
     return loss, features.grad
+
+
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, share: Tensor, smoothing: float, gradient: Tensor
+) -> Tensor:
+    """`share` times the summed loss of logits [rows, classes]. It fills in their `gradient`.
+
+    Autograd would take each exponential twice.
+    """
+    labelled = targets[:, None] != UNLABELLED
+    targets, shares = targets[:, None] * labelled, share * labelled
+    shifted = logits - logits.amax(1, keepdim=True)
+    expected = shifted.gather(1, targets)
+    if smoothing:
+        expected = expected.lerp(shifted.mean(1, keepdim=True), smoothing)
+    powers = shifted.mul_(math.log2(math.e)).exp2_()  # MKL's exp is slow on AMD's processors.
+    total = powers.sum(1, keepdim=True)
+    if smoothing:
+        powers -= smoothing / powers.shape[1] * total
+    powers.scatter_add_(1, targets, (smoothing - 1) * total)
+    torch.mul(powers, shares / total, out=gradient)
+    return share * (total.log() - expected).where(labelled, 0).sum()
