@@ -21,6 +21,7 @@ class NumbaCpu(ntb.StackBackend):
     name = "numba"
     priority = 10
     device_type = "cpu"
+    replayable = True
     records = True
 
     def refusal(self, layer: ntb.SpikingLayer, x: Tensor) -> str | None:

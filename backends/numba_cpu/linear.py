@@ -55,9 +55,10 @@ class Matrix(NamedTuple):
         rows, columns = len(self.starts), self.runs * self.run
         return (columns, rows) if self.transposed else (rows, columns)
 
-    def words(self) -> np.ndarray:
+    def words(self) -> Tensor:
         """The fields as compiled code reads them, with addresses for the first two."""
-        return np.array([self.memory.data_ptr(), self.starts.ctypes.data, *self[2:]], np.int64)
+        addresses = self.memory.data_ptr(), torch.from_numpy(self.starts).data_ptr()
+        return torch.from_numpy(np.array([*addresses, *self[2:]], np.int64))
 
 
 _MATRIX = record_type(Matrix)
@@ -201,8 +202,8 @@ def product(
     operands = _Operands(
         out=out.data_ptr(),
         transposed=transposed,
-        left=words[0].ctypes.data,
-        right=words[1].ctypes.data,
+        left=words[0].data_ptr(),
+        right=words[1].data_ptr(),
         bias=0 if bias is None else bias.data_ptr(),
         rows=rows,
         inner=inner,
@@ -214,8 +215,8 @@ def product(
         gathered=workspace.take(_GATHERED_ROW * DEPTH),
     )
     section = Section(0, 1, 1, [(_multiply_tile, operands)])
-    with execute([section], parts * -(-rows // tile_rows) * groups, 1, workspace.end, 0):
-        return out.sum(0) if parts > 1 else out[0]
+    execute([section], parts * -(-rows // tile_rows) * groups, 1, workspace.end, 0)
+    return out.sum(0) if parts > 1 else out[0]
 
 
 class Linear(torch.autograd.Function):

@@ -5,8 +5,7 @@ small enough to stay in cache. The shares depend on the thread count alone, so s
 """
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -14,6 +13,8 @@ import numpy as np
 import torch
 from numba import types
 from torch import Tensor
+
+from neurobench_temporal.compiler import in_each_replay
 
 from .compilation import TILE, Native, Tile, native, record_type
 from .products import PANEL
@@ -128,36 +129,54 @@ def share_count(batch: int) -> int:
     return min(batch, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
-@contextmanager
-def execute(
-    sections: Sequence[Section], batch: int, tile: int, floats: int, zeroed: int
-) -> Iterator[Tensor]:
+def execute(sections: Sequence[Section], batch: int, tile: int, floats: int, zeroed: int) -> Tensor:
     """Run the sections on `tile` samples at a time, with `floats` of workspace for each thread.
 
-    The first `zeroed` floats are accumulators that start at 0. Yields them, [threads, zeroed].
+    The first `zeroed` floats are accumulators that start at 0. Returns their sums over the threads.
+    Every address in the sections must come from a tensor's `data_ptr()`, as a replay keeps only
+    those alive.
     """
-    shares = share_count(batch)
-    words = [0] * _SHARE_WORDS
-    for start, stop, window, commands in sections:
-        words += _SectionHeader(len(commands), start, stop, window)
-        for function, arguments in commands:
-            words += _CommandHeader(function=function.address, arguments=len(arguments))
-            words += arguments
-    relative = np.array([type(word) is Offset for word in words])
-    table = np.array(words, dtype=np.int64)
-    with workspace.lock:
-        # Kernels load whole panels, also from the last row.
-        memory = workspace.reserve(shares, floats + PANEL)
-        memory.numpy()[:, :zeroed] = 0
-        tables = np.empty((shares, len(table)), np.int64)
-        for share, own in enumerate(tables):
-            start = memory.data_ptr() + share * memory.stride(0) * _FLOAT_BYTES
-            own[:] = np.where(relative, table * _FLOAT_BYTES + start, table)
+    run = _Run(sections, batch, tile, floats, zeroed)
+    in_each_replay(run)
+    return run.totals
+
+
+class _Run:
+    """The threads' tables. A call runs them, wherever the workspace then is."""
+
+    def __init__(
+        self, sections: Sequence[Section], batch: int, tile: int, floats: int, zeroed: int
+    ) -> None:
+        shares = share_count(batch)
+        words = [0] * _SHARE_WORDS
+        for start, stop, window, commands in sections:
+            words += _SectionHeader(len(commands), start, stop, window)
+            for function, arguments in commands:
+                words += _CommandHeader(function.address, len(arguments))
+                words += arguments
+        self.size = shares, floats + PANEL  # Kernels load whole panels, also from the last row.
+        self.relative = np.array([n for n, word in enumerate(words) if type(word) is Offset], int)
+        self.tables = np.array(words, dtype=np.int64)[None].repeat(shares, 0)
+        for share, own in enumerate(self.tables):
+            own[self.relative] = (own[self.relative] + share * self.size[1]) * _FLOAT_BYTES
             first, stop = share * batch // shares, (share + 1) * batch // shares
             own[:_SHARE_WORDS] = _ShareHeader(first, stop, tile, len(sections))
-        if shares == 1:
-            run = _run_share.compiled.ctypes
-            run(tables.ctypes.data_as(run.argtypes[0]))
-        else:
-            launch(_run_share.address, tables.ctypes.data, tables.strides[0], shares)
-        yield memory[:, :zeroed]
+        self.zeroed, self.address = zeroed, 0
+        self.totals = torch.empty(zeroed, dtype=torch.float32, device="cpu")
+
+    def __call__(self) -> None:
+        tables = self.tables
+        with workspace.lock:
+            memory = workspace.reserve(*self.size)
+            if (address := memory.data_ptr()) != self.address:
+                tables[:, self.relative] += address - self.address
+                self.address = address
+            if self.zeroed:
+                memory.numpy()[:, : self.zeroed] = 0
+            if len(tables) == 1:
+                run = _run_share.compiled.ctypes
+                run(tables.ctypes.data_as(run.argtypes[0]))
+            else:
+                launch(_run_share.address, tables.ctypes.data, tables.strides[0], len(tables))
+            if self.zeroed:
+                torch.sum(memory[:, : self.zeroed], 0, out=self.totals)

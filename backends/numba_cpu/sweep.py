@@ -185,8 +185,8 @@ class Sweep:
 
     def run(self, *sections: Section) -> list[Tensor | None]:
         """Run the sections. If training, return the gradients of `self.inputs()`."""
-        with execute(sections, self.batch, self.samples, self.floats, self.total_floats) as shares:
-            self.totals = totals = shares.sum(0)
+        totals = execute(sections, self.batch, self.samples, self.floats, self.total_floats)
+        self.totals = totals
         if not self.frames[0].trains:
             return []
         parts: list[Any] = [*self.frames, *filter(None, [self.decoder])]

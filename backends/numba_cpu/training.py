@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import neurobench_temporal as ntb
-from neurobench_temporal.compiler import run_backward
+from neurobench_temporal.compiler import in_each_replay, run_backward
 
 from . import readout
 from .frames import pad_rows
@@ -86,12 +86,18 @@ def backward_steps(stack: ntb.Stack, targets: Tensor, label_smoothing: float) ->
 
 def _loss_terms(targets: Tensor, classes: int, label_smoothing: float) -> Tensor:
     """Return the label smoothing, and the share of one labelled target in the mean."""
-    labels = targets.numpy()
-    labels = labels[labels != ntb.UNLABELLED] if labels.min() < 0 else labels
-    for label in (labels.min(), labels.max()) if labels.size else ():
-        if not 0 <= label < classes:
-            raise IndexError(f"Target {label} is out of bounds.")
-    return torch.tensor([label_smoothing, 1 / max(1, labels.size)], dtype=torch.float32)
+    terms = torch.empty(2, dtype=torch.float32, device="cpu")
+
+    def fill() -> None:
+        labels = targets.numpy()
+        labels = labels[labels != ntb.UNLABELLED] if labels.min() < 0 else labels
+        for label in (labels.min(), labels.max()) if labels.size else ():
+            if not 0 <= label < classes:
+                raise IndexError(f"Target {label} is out of bounds.")
+        terms.numpy()[:] = label_smoothing, 1 / max(1, labels.size)
+
+    in_each_replay(fill)
+    return terms
 
 
 def _back_propagate(tensors: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ _INERT = (
     *(FieldInfo, types.GetSetDescriptorType, types.MemberDescriptorType),
     torch.jit.ScriptFunction,  # Scripting makes constants of all that it reads.
 )
-_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 _WRAPPED = ("__func__", "__self__", "__wrapped__", "__defaults__", "__kwdefaults__", "__closure__")
 _ITEM_ACCESS: Any = (operator.setitem, operator.delitem)
 _MISSING = object()
@@ -50,6 +50,27 @@ class _Watch(NamedTuple):
     saved: tuple[Any, ...]
     write: Callable[[tuple[Any, ...]], Any] | None
     names: tuple[str, ...] = ()
+
+
+class _QuickCheck:
+    """Compares, all at once, the watches that give the very same objects at each reading."""
+
+    def __init__(self, watches: list[_Watch]) -> None:
+        self.reads: list[Callable[[], Any]] = []
+        self.others: list[_Watch] = []
+        for watch in watches:
+            if all(map(operator.is_, tuple(watch.read()), tuple(watch.read()))):
+                self.reads.append(watch.read)
+            else:
+                self.others.append(watch)
+        parts = [tuple(read()) for read in self.reads]
+        self.lengths, self.values = [*map(len, parts)], [*chain.from_iterable(parts)]
+
+    def holds(self) -> bool:
+        parts = [*map(tuple, map(operator.call, self.reads))]
+        return [*map(len, parts)] == self.lengths and all(
+            map(operator.is_, chain.from_iterable(parts), self.values)
+        )
 
 
 def is_library(module_name: Any) -> bool:
@@ -71,18 +92,19 @@ class Snapshot:
         self._spaces: list[Any] = []
         self._watches: list[_Watch] = []
         self._seen: dict[int, Any] = {}
+        self._quick: _QuickCheck | None = None
         if undoable:
             self._watch_state("Python's random state", random.getstate, random.setstate)
             self._watch_state("NumPy's random state", np.random.get_state, np.random.set_state)
 
     def changed(self) -> str | None:
         """The name of something that differs from when it was added, or None."""
-        for label, read, saved, _, names in self._watches:
-            now = tuple(read())
-            if len(now) == len(saved) and all(map(operator.is_, now, saved)):
-                continue  # The usual case, which is checked at every call of a layer.
-            if not _same(now, saved):
+        quick = self._quick if self._quick and self._quick.holds() else None
+        for label, read, saved, _, names in quick.others if quick else self._watches:
+            if not _same(now := tuple(read()), saved):
                 return f"`{names[[*map(_same, now, saved)].index(False)]}`" if names else label
+        if not (quick or self.undoable):  # Such a snapshot is checked at every step.
+            self._quick = _QuickCheck(self._watches)
         return None
 
     def restore(self) -> None:
@@ -156,6 +178,7 @@ class Snapshot:
 
     def _watch(self, label: str, read: Any, write: Any, names: tuple[str, ...] = ()) -> None:
         self._watches.append(_Watch(label, read, tuple(read()), write, names))
+        self._quick = None
 
     def _watch_state(self, label: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
         self._watch(label, lambda: [pickle.dumps(get())], lambda saved: put(pickle.loads(*saved)))
@@ -187,7 +210,7 @@ class Snapshot:
         own = {*vars(module), *self._names_on(type(module))}
         own -= {*MODULE_INTERNALS, *getattr(module, "unwatched", ())}
         # PyTorch's own code is not followed, so it may read any attribute of its modules.
-        whole = self.undoable or any(map(_is_torch_module, type(module).__mro__))
+        whole = self.undoable or any(map(is_torch_module, type(module).__mro__))
         followed = own if whole or ANY_ATTRIBUTE in self.names else own.intersection(self.names)
         attributes, others = vars(module), tuple(own - followed)
         self.add_variables(attributes, followed)
@@ -228,7 +251,7 @@ class Snapshot:
         kind = type(value)
         if isinstance(value, np.random.Generator):
             return [value.bit_generator]
-        if isinstance(value, _GENERATORS) and not self.undoable:
+        if isinstance(value, GENERATORS) and not self.undoable:
             return ()
         if isinstance(value, torch.Generator):
             self._watch_state(
@@ -290,7 +313,8 @@ def _is_library_class(kind: type) -> bool:
     return is_library(kind.__module__) and is_there
 
 
-def _is_torch_module(kind: type) -> bool:
+def is_torch_module(kind: type) -> bool:
+    """Whether a class is one of PyTorch's own layers."""
     return kind.__module__.startswith("torch.") and kind is not nn.Module
 
 

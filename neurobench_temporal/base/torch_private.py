@@ -20,8 +20,12 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 outside_dispatch_modes = _disable_current_modes
+outside_function_modes = torch._C.DisableTorchFunction
+gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+"""Returns a tensor's dictionaries of hooks, each of which may be None."""
 RecomputationDone = checkpoint._StopRecomputationError
 """How activation checkpointing leaves a forward pass once it has all that it needs."""
+_OPTIMIZER = torch.optim.Optimizer.__module__
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -74,6 +78,13 @@ def has_hooks(module: nn.Module, *, or_global: bool = True) -> bool:
     )
 
 
+def hook_tables(module: nn.Module | None) -> list[Any]:
+    """The dictionaries that `has_hooks` looks at: a module's own, or the global ones."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    owner, prefix = (nn.modules.module, "_global_") if module is None else (module, "_")
+    return [getattr(owner, prefix + kind) for kind in kinds]
+
+
 def swapped(module: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractContextManager[Any]:
     """In the block, the module has these tensors as its parameters and buffers of those names."""
     return stateless._reparametrize_module(module, dict(tensors), tie_weights=True)
@@ -118,6 +129,27 @@ def is_transformed() -> bool:
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def pytorch_modes() -> tuple[int, int]:
+    """How many modes are following PyTorch's functions, and how many its operators."""
+    return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+
+
+class QuietDispatchMode(TorchDispatchMode):
+    """A mode that `is_transformed` does not see, so that code takes its usual way under it."""
+
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def python_binding(name: str) -> Any:
+    """The built-in function for an ATen operator, which is quicker to call; or None."""
+    return getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
 
 
 def is_captured() -> bool:
@@ -241,3 +273,60 @@ def onednn_has_bf16() -> bool:
 def skip_steps_while(optimizer: Any, flag: torch.Tensor) -> None:
     """Make a fused optimiser skip its steps while the float `flag` is 1, as `GradScaler` does."""
     optimizer.found_inf = flag
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """`torch.nn.utils.get_total_norm` of tensors on the CPU, without its grouping."""
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors, 2.0)), 2.0)
+
+
+def quick_step(optimizer: Any) -> None:
+    """`step()` of a fused `Adam`, `AdamW` or `SGD` on the CPU, whose Python is most of its time.
+
+    A parameter's first step, which makes its state, takes the usual way.
+    """
+    groups, states, every = optimizer.param_groups, optimizer.state, sys.modules[_OPTIMIZER]
+    learning = [[p for p in group["params"] if p.grad is not None] for group in groups]
+    is_usual = (
+        all(group["fused"] and not group.get("amsgrad") for group in groups)
+        and not (every._global_optimizer_pre_hooks or every._global_optimizer_post_hooks)
+        and all(
+            group.get("momentum") == 0 or all(map(states.get, parameters))
+            for group, parameters in zip(groups, learning, strict=True)
+        )
+    )
+    if not is_usual or "step" in vars(optimizer):
+        optimizer.step()
+        return
+    for hook in optimizer._optimizer_step_pre_hooks.values():
+        hook(optimizer, (optimizer,), {})
+    with torch.no_grad():
+        for group, parameters in zip(groups, learning, strict=True):
+            if parameters:
+                _step_group(optimizer, group, parameters)
+    for hook in optimizer._optimizer_step_post_hooks.values():
+        hook(optimizer, (optimizer,), {})
+
+
+def _step_group(optimizer: Any, group: dict[str, Any], parameters: list[Any]) -> None:
+    def kept(name: str) -> list[Tensor]:
+        return [optimizer.state[parameter][name] for parameter in parameters]
+
+    tensors = parameters, [parameter.grad for parameter in parameters]
+    options = {name: group[name] for name in ("lr", "weight_decay", "maximize")}
+    if isinstance(optimizer, torch.optim.SGD):
+        options |= {name: group[name] for name in ("momentum", "dampening", "nesterov")}
+        buffers = kept("momentum_buffer") if group["momentum"] else []
+        torch._fused_sgd_(*tensors, buffers, **options, is_first_step=False)
+        return
+    steps, (beta1, beta2) = kept("step"), group["betas"]
+    torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
+    is_decoupled = isinstance(optimizer, torch.optim.AdamW)
+    (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
+        *(*tensors, kept("exp_avg"), kept("exp_avg_sq"), [], steps),
+        **options,
+        beta1=beta1,
+        beta2=beta2,
+        eps=group["eps"],
+        amsgrad=False,
+    )

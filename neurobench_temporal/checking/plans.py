@@ -13,7 +13,7 @@ from ..data.batches import Batch
 from ..layers.agreement import coarse, coarsen_weights, difference, lasting_difference, on_copies
 from ..layers.backend_choice import AUTO, plain_loop
 from ..network.network import Network
-from ..network.plan import StepPlan
+from ..network.plan import REPLAY, StepPlan
 
 _CHUNK_STEPS = 5
 
@@ -48,7 +48,7 @@ def _distinct_plans(
             plans = [network.train().plan(batch, rule)]
             with torch.no_grad():
                 plans.append(network.eval().plan(batch))
-        taken = set(itertools.chain(*(plan.taken for plan in plans)))
+        taken = set(itertools.chain(*(plan.taken for plan in plans))) - {REPLAY}  # A trainer's.
         pending += [more for name in taken if (more := (backend, off | {name})) not in pending]
         yield _label(plans[0], taken), ((backend, off), taken)
 

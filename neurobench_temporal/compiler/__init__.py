@@ -5,6 +5,7 @@
 passes of a time loop.
 """
 
+from ..base.tape import in_each_replay
 from ..base.torch_private import is_transformed, layer_tensors, run_backward
 from ..layers.placement import placed
 from .cache import compile_layer, kernel_refusal, planned_program
@@ -32,6 +33,7 @@ __all__ = [
     "Unsupported",
     "compile_layer",
     "first_order_only",
+    "in_each_replay",
     "is_transformed",
     "join_branches",
     "kernel_call",

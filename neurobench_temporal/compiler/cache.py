@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.devices import isolated
-from ..base.snapshot import Opaque
+from ..base.snapshot import Opaque, Snapshot
 from ..contracts.backend import Backend
 from ..layers.agreement import FAILED_TRIAL, trial
 from ..layers.layer import SpikingLayer
@@ -140,6 +140,11 @@ def compile_layer(layer: SpikingLayer, device: torch.device) -> Program:
 def planned_program(layer: SpikingLayer, device: torch.device) -> Program:
     """Return the program that `kernel_refusal` has just accepted, without checking it again."""
     return _program(layer.programs[layer.input_place, device, torch.float32][0])
+
+
+def planned_snapshot(layer: SpikingLayer, device: torch.device) -> Snapshot:
+    """Return the values on which the program of `planned_program` depends."""
+    return layer.programs[layer.input_place, device, torch.float32][0].snapshot
 
 
 def has_drawn(layer: SpikingLayer) -> bool:

@@ -9,6 +9,7 @@ import functools
 import gc
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, ModuleType
 from typing import Any, Self
@@ -29,12 +30,13 @@ _PURE_MODULES = {
 }
 _MACHINERY = (
     *("importlib", "_frozen_importlib", "lazy_loader"),
-    *("torch._compile", "torch._dynamo", "torch._ops"),
+    *("torch._compile", "torch._dynamo", "torch._ops", f"{_CORE}.base.tape"),
 )
 """What these modules call is no part of the step."""
 _IMPURE_BUILTINS = {"print", "input", "open", "breakpoint", "eval", "exec", "globals"}
 _READS_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "attrgetter", "modules", "children"}
 _READS_SHAPES = {"shape", "size", "len", "numel", "nelement"}
+_READS_UNGUARDED = {"data_ptr", "initial_seed", "get_rng_state", "default_generator", "_version"}
 _CALLED_BY_NAME = {"training", "forward", "backward", "input_weight", "recurrent_weight"}
 _NO_ARITHMETIC = {"clone", "_unsafe_view", "detach"}
 
@@ -57,6 +59,10 @@ class Reads:
     shapes: bool = False
     """Whether the step may have looked at the batch size."""
 
+    def count(self) -> int:
+        """The number of names, which only grows."""
+        return len(self.attributes) + sum(len(names) for _, names in self.variables.values())
+
     def snapshot(self, layer: nn.Module, *, undoable: bool = False) -> Snapshot:
         """The present values behind these names."""
         snapshot = Snapshot(self.attributes, undoable=undoable)
@@ -66,22 +72,19 @@ class Reads:
         return snapshot
 
 
-class Watcher:
-    """Follows the Python lines that run in a `with` block, and undoes what they change.
+class _Follower:
+    """Follows the Python lines that run in a `with` block, and adds what they use to `reads`."""
 
-    It adds what they use to `reads`. If `strict`, it raises `Impure` for a line that leaves
-    something changed or reaches outside.
-    """
+    core = (f"{_CORE}.layers", f"{_CORE}.contracts")
+    """The parts of this package whose lines count too."""
 
-    def __init__(self, layer: nn.Module, reads: Reads, *, strict: bool) -> None:
-        self.layer, self.reads, self.strict = layer, reads, strict
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
         self.line = ""
         """Where the user's code is, as `file, line n`."""
-        self._blamed: dict[str, str] = {}
         self._paused = False
 
     def __enter__(self) -> Self:
-        self._before = self.reads.snapshot(self.layer, undoable=True)
         self._outer, self._collects = sys.gettrace(), gc.isenabled()
         gc.disable()  # A finalizer would look like a call that the step makes.
         sys.settrace(self._on_call)
@@ -91,12 +94,13 @@ class Watcher:
         sys.settrace(self._outer)
         if self._collects:
             gc.enable()
-        changed = self._before.changed()
-        self._before.restore()
-        if isinstance(error, _Abort):
-            raise Impure(f"its code {error} ({self.line})") from None
-        if changed and self.strict:
-            raise Impure(f"its step changes {changed} ({self._blamed.get(changed, self.line)})")
+
+    def _is_users(self, frame: FrameType) -> bool:
+        return not is_library(frame.f_globals.get("__name__"))
+
+    def _object(self, fault: str) -> None:
+        """Called before a line that reaches outside tensor arithmetic."""
+        raise NotImplementedError
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         module = str(frame.f_globals.get("__name__"))
@@ -105,9 +109,9 @@ class Watcher:
         if module.startswith(_MACHINERY):
             self._paused, frame.f_trace_lines = True, False
             return self._resume
-        if not is_library(module) or module.startswith((f"{_CORE}.layers", f"{_CORE}.contracts")):
+        if module.startswith(self.core) or self._is_users(frame):
             return self._on_line
-        if frame.f_back and not is_library(frame.f_back.f_globals.get("__name__")):
+        if frame.f_back and self._is_users(frame.f_back):
             self._require_pure(module)
         return None
 
@@ -117,13 +121,9 @@ class Watcher:
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         names, variables, imports = _names_by_line(frame.f_code)[frame.f_lineno]
-        if is_library(frame.f_globals.get("__name__")):
+        if not self._is_users(frame):
             self.reads.attributes |= names
-            return self._on_line
-        if self.strict:  # A library's node may change a value and put it back.
-            changed = self._before.changed()
-            self._blamed = {changed: self._blamed.get(changed, self.line)} if changed else {}
-        if event == "line":
+        elif event == "line":
             self.line = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
             self._before_line(frame.f_globals, names, variables, imports)
         return self._on_line
@@ -131,33 +131,118 @@ class Watcher:
     def _before_line(
         self, namespace: dict[str, Any], names: set[str], variables: set[str], imports: set[str]
     ) -> None:
-        reads = self.reads
-        reads.shapes |= self.strict and bool(names & _READS_SHAPES)
-        names = names | {ANY_ATTRIBUTE} if names & _READS_ANY_ATTRIBUTE else names
-        is_new = not names <= reads.attributes
-        reads.attributes |= names
+        self.reads.attributes |= names | {ANY_ATTRIBUTE} if names & _READS_ANY_ATTRIBUTE else names
         for space, used in ((namespace, variables), (sys.modules, imports)):
-            _, known = reads.variables.setdefault(id(space), (space, set()))
-            is_new |= not used <= known
-            self._before.add_variables(space, used - known)
-            known |= used
+            self._add_variables(space, used)
             for name in used:
                 value = space.get(name)
-                if self.strict and name in _IMPURE_BUILTINS and name not in space:
-                    raise _Abort(f"calls `{name}`")
+                if name in _IMPURE_BUILTINS and name not in space:
+                    self._object(f"calls `{name}`")
                 if isinstance(value, ModuleType | type(len)):
                     self._require_pure(getattr(value, "__module__", None) or _name_of(value))
-        if is_new:
+
+    def _add_variables(self, space: dict[str, Any], names: set[str]) -> None:
+        self.reads.variables.setdefault(id(space), (space, set()))[1].update(names)
+
+    def _require_pure(self, module: str) -> None:
+        package = module.partition(".")[0].lstrip("_")
+        if is_library(module) and package not in _PURE_MODULES:
+            self._object(f"uses the module `{package}`")
+
+
+class Watcher(_Follower):
+    """Follows the Python lines that run in a `with` block, and undoes what they change.
+
+    It adds what they use to `reads`. If `strict`, it raises `Impure` for a line that leaves
+    something changed or reaches outside.
+    """
+
+    def __init__(self, layer: nn.Module, reads: Reads, *, strict: bool) -> None:
+        super().__init__(reads)
+        self.layer, self.strict = layer, strict
+        self._blamed: dict[str, str] = {}
+
+    def __enter__(self) -> Self:
+        self._before = self.reads.snapshot(self.layer, undoable=True)
+        return super().__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
+        super().__exit__(kind, error, _)
+        changed = self._before.changed()
+        self._before.restore()
+        if isinstance(error, _Abort):
+            raise Impure(f"its code {error} ({self.line})") from None
+        if changed and self.strict:
+            raise Impure(f"its step changes {changed} ({self._blamed.get(changed, self.line)})")
+
+    def _object(self, fault: str) -> None:
+        if self.strict:
+            raise _Abort(fault)
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self.strict and self._is_users(frame):  # A library's node may put a value back.
+            changed = self._before.changed()
+            self._blamed = {changed: self._blamed.get(changed, self.line)} if changed else {}
+        return super()._on_line(frame, event, _)
+
+    def _before_line(
+        self, namespace: dict[str, Any], names: set[str], variables: set[str], imports: set[str]
+    ) -> None:
+        reads, known = self.reads, self.reads.count()
+        reads.shapes |= self.strict and bool(names & _READS_SHAPES)
+        super()._before_line(namespace, names, variables, imports)
+        if reads.count() > known:
             self._before.follow(reads.attributes)
             try:
                 reads.snapshot(self.layer)
             except Opaque as error:
                 raise _Abort(f"uses {error}, whose state cannot be read") from None
 
-    def _require_pure(self, module: str) -> None:
-        package = module.partition(".")[0].lstrip("_")
-        if self.strict and is_library(module) and package not in _PURE_MODULES:
-            raise _Abort(f"uses the module `{package}`")
+    def _add_variables(self, space: dict[str, Any], names: set[str]) -> None:
+        _, known = self.reads.variables.get(id(space), (space, set()))
+        self._before.add_variables(space, names - known)
+        super()._add_variables(space, names)
+
+
+class Reader(_Follower):
+    """Follows a real training step without disturbing it, to find what its code reads.
+
+    `trusted` names the packages of backends, which answer for their own code.
+    """
+
+    core = (*_Follower.core, f"{_CORE}.network.model", f"{_CORE}.network.filters")
+
+    def __init__(self, reads: Reads, trusted: Iterable[str]) -> None:
+        super().__init__(reads)
+        self.fault: str | None = None
+        """The first thing that a user's code did besides tensor arithmetic."""
+        self._trusted = tuple(trusted)
+        self._users: dict[Any, bool] = {}
+
+    def _is_users(self, frame: FrameType) -> bool:
+        module = str(frame.f_globals.get("__name__"))
+        if module not in self._users:
+            is_trusted = module in self._trusted or module.rpartition(".")[0] in self._trusted
+            is_generated = module.startswith("namedtuple_")
+            self._users[module] = not (is_library(module) or is_trusted or is_generated)
+        return self._users[module]
+
+    def _on_call(self, frame: FrameType, *_: Any) -> Any:
+        is_backend = str(frame.f_globals.get("__name__")).startswith(self._trusted)
+        # A tape keeps only tensors alive.
+        if is_backend and not self._paused and "ctypes" in frame.f_code.co_names:
+            self.fault = self.fault or f"{frame.f_code.co_qualname} takes an array's address"
+        return super()._on_call(frame)
+
+    def _object(self, fault: str) -> None:
+        self.fault = self.fault or f"its code {fault} ({self.line})"
+
+    def _before_line(
+        self, namespace: dict[str, Any], names: set[str], variables: set[str], imports: set[str]
+    ) -> None:
+        for name in names & _READS_UNGUARDED:
+            self._object(f"uses `{name}`")
+        super()._before_line(namespace, names, variables, imports)
 
 
 def _name_of(value: Any) -> str:

@@ -89,7 +89,8 @@ class Backend(Component, ABC):
     device_type: ClassVar[str | None] = None
     """The only kind of device that `auto` tries it on, such as "cuda". None for all."""
     replayable: ClassVar[bool] = False
-    """True if its work may be recorded as a CUDA graph: all is on PyTorch's current stream."""
+    """True if a step may be recorded. On a GPU, all its work is on PyTorch's current stream. On
+    the CPU, its stacks pass all but PyTorch's operators to `compiler.in_each_replay`."""
     records: ClassVar[bool] = False
     """True if its final state has `recorded.NAME` [T, B, ...] for each of `layer.recorded`."""
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..base.draws import once_per_sequence
+from ..base.tape import in_each_replay
 from ..contracts.backend import Dropped
 
 _LEVELS = 1 << 16
@@ -27,9 +28,16 @@ class Dropout(nn.Dropout):
 
     def draw(self, like: Tensor) -> Dropped:
         """Draw the mask for an input of this shape on the CPU."""
-        bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-like.numel() // 4))
-        keep = bits.view(np.uint16)[: like.numel()] >= round(self.p * _LEVELS)
-        return Dropped(torch.from_numpy(keep).view(like.shape), 1 / (1 - self.p or 1))
+        keep = torch.empty(like.shape, dtype=torch.bool, device="cpu")
+        lowest = round(self.p * _LEVELS)
+
+        def fill() -> None:
+            flags = keep.numpy().reshape(-1)
+            bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-flags.size // 4))
+            np.greater_equal(bits.view(np.uint16)[: flags.size], lowest, out=flags)
+
+        in_each_replay(fill)
+        return Dropped(keep, 1 / (1 - self.p or 1))
 
 
 class LockedDropout(nn.Module):

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..base.errors import UserError
 from ..base.memory import FLOAT_BYTES, require_memory
+from ..base.tape import has_torch_function
 from ..base.torch_private import is_captured, is_transformed
 from ..contracts.backend import Backend
 from ..contracts.shortcuts import runs_as
@@ -50,7 +51,7 @@ class ConvSynapses(nn.Conv2d):
 
 def _is_followed(*tensors: Tensor) -> bool:
     """Whether a tracer, a mode or a tensor's own class must see PyTorch's operator."""
-    return is_transformed() or torch.overrides.has_torch_function(tensors)
+    return is_transformed() or has_torch_function(tensors)
 
 
 def is_dense(module: nn.Module | None) -> bool:

@@ -66,6 +66,8 @@ class Model(nn.Module):
     """The length of a chunk, where a sequence need not be held whole."""
     switched_off: frozenset[str] = frozenset()
     """Shortcuts that no plan may take, by their names in `StepPlan.declined`."""
+    replay_fault: str | None = None
+    """Why a training step cannot be replayed on the CPU, if an attempt to record one has shown."""
     weight_bits, sparsity = FLOAT_BITS, 0.0
     """The run's keys of these names, by which the weights' footprint and energy are counted."""
 

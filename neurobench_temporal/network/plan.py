@@ -26,6 +26,7 @@ from .model import Model
 STACK, LAST_STEP, TIME_CHUNKS = "stack", "last step", "time chunks"
 FUSED_LOSS, LOSS_CHUNKS, REPLAY = "fused loss", "loss chunks", "graph replay"
 _MOST_STACKED_CLASSES = 1024
+_MOST_TAPED_INPUTS = 1 << 21
 _DROPOUTS = (Dropout, LockedDropout)
 
 
@@ -42,7 +43,7 @@ class StepPlan:
     loss: Literal["fused", "chunks", "task"]
     """Inside the stack; on a part of the logits at a time; or the task's `loss` on all of them."""
     replayable: bool
-    """Whether a CUDA graph may stand in for the step."""
+    """Whether a recording, which on a GPU is a CUDA graph, may stand in for the step."""
     taken: tuple[str, ...]
     declined: Mapping[str, str]
     """The reason for each shortcut that is not taken."""
@@ -73,7 +74,7 @@ def plan_step(model: Model, batch: Batch, rule: LearningRule | None, carries: bo
     It is made anew for every step, since hooks and attributes may change at any time. What is
     costly, tracing a layer and trying its kernel, is cached.
     """
-    facts = _Facts(model, model.outline(batch), rule, carries)
+    facts = _Facts(model, batch, rule, carries)
     taken: list[str] = []
     declined: dict[str, str] = {}
 
@@ -90,7 +91,7 @@ def plan_step(model: Model, batch: Batch, rule: LearningRule | None, carries: bo
     if getattr(rule, "update_every_step", False):
         time = "steps"
     elif takes(STACK, facts.stack_refusal):
-        body = STACK
+        body, facts.is_stack = STACK, True
         loss = "fused" if rule is not None and takes(FUSED_LOSS, facts.fused_loss_refusal) else loss
     elif takes(LAST_STEP, facts.last_step_refusal):
         body = LAST_STEP
@@ -98,7 +99,7 @@ def plan_step(model: Model, batch: Batch, rule: LearningRule | None, carries: bo
         time = "chunks"
     elif rule is not None and model.task.per_step and takes(LOSS_CHUNKS, facts.loss_chunks_refusal):
         loss = "chunks"
-    replayable = takes(REPLAY, facts.replay_refusal)
+    replayable = takes(REPLAY, facts.graph_refusal if facts.like.is_cuda else facts.tape_refusal)
     layers = facts.stacked if body == STACK else facts.layers
     chain = facts.chain if body == STACK else ()
     return StepPlan(layers, body, time, loss, replayable, tuple(taken), declined, chain)
@@ -162,13 +163,14 @@ class _Facts:
     def __init__(
         self, model: Model, batch: Batch, rule: LearningRule | None, carries: bool
     ) -> None:
-        self.carries = carries
+        self.carries, self.input_count, batch = carries, batch.inputs.numel(), model.outline(batch)
         self.model, self.batch, self.rule, self.task = model, batch, rule, model.task
         self.like = model.decoder.weight.new_empty(()).expand(*batch.inputs.shape[:2], 1)
         self.modules = model.spiking_layers()
         self.layers = {name: plan_layer(layer, self.like) for name, layer in self.modules.items()}
         self.stacked: dict[str, LayerPlan] = {}
         self.chain: Sequence[nn.Module] = ()
+        self.is_stack = False
 
     @cached_property
     def skipped_code(self) -> str | None:
@@ -266,13 +268,23 @@ class _Facts:
             return "the targets follow the steps of the encoder's input"
         return self.own_loss or self.unusual_logits or self.leaky_readout or self.skipped_code
 
-    def replay_refusal(self) -> str | None:
-        if not self.like.is_cuda:
-            return "it needs an NVIDIA GPU"
+    def tape_refusal(self) -> str | None:
+        if self.rule is None or not (self.is_stack and self.like.is_cpu):
+            return "it needs an NVIDIA GPU, or a stack in training"
+        for name, plan in self.stacked.items():
+            if not plan.backend.replayable:
+                return f"{name} runs on {plan.backend.name}"
+            if plan.layer.activity is not None:
+                return f"the spikes of {name} are being counted"
+        if self.input_count > _MOST_TAPED_INPUTS:
+            return "copying so large a batch would cost more than a replay saves"
+        return self.own_step or self.model.replay_fault
+
+    def graph_refusal(self) -> str | None:
         if self.batch.lengths is not None:
             return "the samples have lengths of their own"
-        if self.rule is not None and self.rule.owns_step():
-            return f"{self.rule.name} has a training step of its own"
+        if reason := self.own_step:
+            return reason
         for name, plan in self.layers.items():
             if not plan.backend.replayable:
                 return f"{name} runs on {plan.backend.name}"
@@ -284,6 +296,12 @@ class _Facts:
     def needs_rates(self) -> bool:
         is_counted = any(layer.activity is not None for layer in self.modules.values())
         return is_counted or bool(self.model.rate_penalty)
+
+    @property
+    def own_step(self) -> str | None:
+        if (rule := self.rule) is not None and (rule.owns_step() or "train_step" in vars(rule)):
+            return f"{rule.name} has a training step of its own"
+        return None
 
     @property
     def own_loss(self) -> str | None:

@@ -72,7 +72,8 @@ class Delayed(LIF):
 def test_the_default_network_takes_the_fused_stack():
     network, batch = network_and_batch(Renamed)
     plan = network.plan(batch, RULE)
-    assert (plan.body, plan.loss, plan.taken) == ("stack", "fused", ("stack", "fused loss"))
+    assert (plan.body, plan.loss) == ("stack", "fused")
+    assert plan.taken == ("stack", "fused loss", "graph replay")
 
 
 @pytest.mark.parametrize(

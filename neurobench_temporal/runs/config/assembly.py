@@ -202,7 +202,9 @@ def training_plan(network: Network, rule: LearningRule, data: Data, batch_size: 
     batch, was_training = min(batch_size, len(data.train)), network.training
     with forked_random():  # A split may augment its samples.
         sample = next(data.train.batches(min(batch, _SAMPLES_TO_SHOW_PADDING)))
-    full = sample._replace(inputs=torch.empty(data.steps, batch, device="meta"))
+    full = sample._replace(
+        inputs=torch.empty(data.steps, batch, *sample.inputs.shape[2:], device="meta")
+    )
     try:
         return network.train().plan(full, rule)
     finally:

@@ -116,5 +116,7 @@ class RunKeys(Costs, TrainingKeys):
     backend: str = option(AUTO, "What runs the spiking layers")
     device: str = option(AUTO_DEVICE, "A PyTorch device; auto is an NVIDIA GPU if there is one")
     precision: Precision = option("float32", "Of dense products outside the neurons' kernels")
-    cuda_graph: bool = option(True, "On a GPU, replay a small training step as a CUDA graph")
+    cuda_graph: bool = option(
+        True, "Replay a small training step: a CUDA graph, or a tape on the CPU"
+    )
     recipe: str = option(DEFAULT_RECIPE, f"The study whose settings apply, or {COMMON_RECIPE}")

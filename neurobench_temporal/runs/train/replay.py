@@ -116,10 +116,10 @@ class Replayed:
         fixed.inputs.copy_(batch.inputs)
         fixed.targets.copy_(batch.targets)
         if self.warm_ups < WARM_UP_STEPS:
-            before = _host_randomness()
+            before = host_randomness()
             result, suits = recorder.warm_up(lambda: self._advance(fixed))
             # The first step may compile kernels and try them, which waits.
-            if self.warm_ups and not (suits and before == _host_randomness()):
+            if self.warm_ups and not (suits and before == host_randomness()):
                 self.recorder = None
             self.warm_ups += 1
             return result
@@ -168,5 +168,7 @@ def _parts(state: Any) -> list[Any]:
     return [part for part in tree_leaves(plain) if part is not None]
 
 
-def _host_randomness() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+def host_randomness() -> list[bytes]:
+    """The random states of Python, of NumPy, and of PyTorch on the CPU."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
+    return [pickle.dumps(state) for state in states]

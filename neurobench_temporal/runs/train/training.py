@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...base.errors import RunError
 from ...base.precision import without_tf32
-from ...base.torch_private import skip_steps_while, tree_map_only
+from ...base.torch_private import quick_step, skip_steps_while, total_norm, tree_map_only
 from ...contracts.rule import LearningRule
 from ...contracts.synapse_model import SynapseModel
 from ...contracts.updates import call_after_update
@@ -35,9 +35,12 @@ from .optimization import follow_schedule, make_optimizer
 from .progress import Progress
 from .replay import CudaRecorder, Replayed
 from .solving import learns_from_valid, solve
+from .taping import Tapes
 from .targets import balance_classes, chosen_metric
 
 _STEPS_AHEAD_ON_CUDA = 32
+# PyTorch adds the first to a norm. Under this share of the limit, its factor is exactly 1.
+_CLIP_EPSILON, _SURELY_UNCLIPPED = 1e-6, 0.999
 
 Row = dict[str, float]
 """One epoch's line of `history.csv`."""
@@ -86,6 +89,7 @@ class Trainer:
             self.steps_ahead = _STEPS_AHEAD_ON_CUDA
             self.recorder = CudaRecorder(self.device) if self.plan().replayable else None
             self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
+        self.tapes = Tapes(network, rule) if self.device.type == "cpu" else None
         self._diverged = torch.zeros((), device=self.device)
         """1 once a queued step has had a gradient that is not finite."""
         delays = [module for module in network.modules() if isinstance(module, SynapseModel)]
@@ -131,26 +135,38 @@ class Trainer:
     def update(self) -> None:
         """Check, clip and apply the accumulated gradients, then clear them."""
         gradients = [p.grad for p in self.parameters if p.grad is not None]
+        is_quick, clip = self.device.type == "cpu" and self.steps_ahead == 1, self.keys.grad_clip
         # A spike hides a non-finite potential from the loss, but not from the gradient.
         if self.steps_ahead > 1:
             norm = _norm_without_overflow(gradients)
             self._diverged.masked_fill_(0 * norm != 0, 1)  # Fewer kernels than `isfinite`.
-        elif not (norm := torch.nn.utils.get_total_norm(gradients)).isfinite():
-            require_finite_gradients(self.network)
-            norm = _norm_without_overflow([gradient.cpu() for gradient in gradients])
-        if self.keys.grad_clip:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.keys.grad_clip, norm.float())
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        else:
+            measure = total_norm if is_quick and gradients else torch.nn.utils.get_total_norm
+            if not math.isfinite(size := (norm := measure(gradients)).item()):
+                require_finite_gradients(self.network)
+                norm = _norm_without_overflow([gradient.cpu() for gradient in gradients])
+            elif size + _CLIP_EPSILON < _SURELY_UNCLIPPED * clip:
+                clip = 0
+        if clip:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, clip, norm.float())
+        quick_step(self.optimizer) if is_quick else self.optimizer.step()
+        for group in self.optimizer.param_groups:  # Quicker than `zero_grad`.
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def queued_steps(self, order: torch.Generator) -> Iterator[Tensor]:
         """Learn from the training split, and yield each batch's loss without waiting for it."""
         network = self.network.train()
 
         def learn(batch: Batch, state: Any) -> tuple[Tensor, Any]:
-            with without_tf32(self.device):
-                loss, state = self.rule.train_step(network, batch, state, self.update)
-            return loss.masked_fill(self._diverged.bool(), math.nan), state
+            if self.tapes and (loss := self.tapes.backward(batch)) is not None:
+                self.update()
+            else:
+                with without_tf32(self.device):
+                    loss, state = self.rule.train_step(network, batch, state, self.update)
+            if self.steps_ahead > 1:
+                loss = loss.masked_fill(self._diverged.bool(), math.nan)
+            return loss, state
 
         for group in self.optimizer.param_groups:
             group["capturable"] = self.recorder is not None
@@ -167,7 +183,7 @@ class Trainer:
         """Yield the losses of `queued_steps`. Raise `FloatingPointError` if one is not finite."""
         queued = self.queued_steps(order)
         while losses := list(itertools.islice(queued, self.steps_ahead)):
-            for value in torch.stack(losses).tolist():
+            for value in torch.stack(losses).tolist() if losses[1:] else [losses[0].item()]:
                 if not math.isfinite(value):
                     what = "loss" if self.steps_ahead == 1 else "loss or its gradient"
                     raise FloatingPointError(f"The {what} is {value}")
