@@ -15,7 +15,7 @@ import importlib.util
 import json
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -66,9 +66,8 @@ class Source(importlib.abc.Loader):
         """Every name that may be an imported module, inside functions too."""
         names = {self.package}
         with contextlib.suppress(SyntaxError):  # Importing the module will report it.
-            tree = ast.parse(self.text)
-            # Every plugin is scanned at start-up, and most of a tree is expressions.
-            for node in ast.walk(tree) if b"import_module" in self.text else _statements(tree):
+            tree = _up_to_last_import(self.text)
+            for node in ast.walk(tree):
                 match node:
                     case ast.Import(aliases):
                         names |= {alias.name for alias in aliases}
@@ -180,11 +179,12 @@ def pin(snapshot: Snapshot) -> None:
         sys.meta_path.insert(0, _FINDER)
 
 
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.expr):
-            yield child
-            yield from _statements(child)
+def _up_to_last_import(text: bytes) -> ast.Module:
+    """Parse no more than is needed to find all imports: every plugin is scanned at start-up."""
+    end = text.find(b"\n\n", text.rfind(b"import") + 1)
+    with contextlib.suppress(SyntaxError):  # The empty line is inside a statement.
+        return ast.parse(text[:end] if end >= 0 else text)
+    return ast.parse(text)
 
 
 def _follow_imports(root: Source, read: Callable[[str], Source | None]) -> dict[str, Source]:

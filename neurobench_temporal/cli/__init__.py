@@ -20,6 +20,7 @@ from .report_command import report_command
 from .reproduce_command import reproduce_command
 from .resume_command import resume_command
 from .run_command import run_command
+from .startup import postpone_full_collection
 from .tune_command import tune_command
 
 
@@ -43,6 +44,7 @@ def main() -> None:
     """Find out whether a spiking neural network really processes time."""
     # PyTorch then asks Linux for huge pages, which halves the time of a step on large tensors.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    postpone_full_collection()
 
 
 main.add_command(run_command)

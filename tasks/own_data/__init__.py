@@ -20,7 +20,6 @@ from .layout import (
 from .npz_files import read_npz
 from .sounds import read_sounds
 from .spikes import STEPS, read_spikes
-from .tables import read_table
 from .ts_files import read_ts
 
 _OPTION_IS_FOR = {
@@ -109,6 +108,8 @@ class OwnData(ntb.ReaderTask):
             return read_npz(path, reading, self.axes, self.label_per)
         if suffix == ".ts":
             return read_ts(path, reading, self.time_step)
+        from .tables import read_table  # Imports pandas, which most runs do not need.
+
         return read_table(path, reading, sorts_channels=self.channel_order == "name")
 
 
