@@ -56,6 +56,7 @@ from .data.batches import Split as Split
 from .data.batches import TensorSplit as TensorSplit
 from .data.batches import padding_mask as padding_mask
 from .data.downloads import DataFile as DataFile
+from .data.recordings import Joined as Joined
 from .data.recordings import Reading as Reading
 from .data.recordings import Recordings as Recordings
 from .data.schema import UNLABELLED as UNLABELLED

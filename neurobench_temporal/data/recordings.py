@@ -1,10 +1,12 @@
 """What a reader is asked for, and what it hands to the data pipeline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .schema import ObjectiveName, Schema
@@ -24,6 +26,27 @@ class Reading:
     """Whether recordings will be cut into windows, so that a table needs no sample column."""
     schema: Schema | None = None
     """To predict: the training file's schema, which the file must fit. Labels may be missing."""
+
+
+class Joined(Sequence[NDArray[Any]]):
+    """A sequence of arrays with these `lengths`, which lie one after another in `values`.
+
+    As the inputs or targets of `Recordings`, it is used without a copy or a loop over its arrays.
+    """
+
+    def __init__(self, values: NDArray[Any], lengths: NDArray[np.int64]) -> None:
+        self.values, self.lengths, self._stops = values, lengths, np.cumsum(lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[n] for n in range(len(self))[index]]
+        return self.values[self._stops[index] - self.lengths[index] : self._stops[index]]
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return (self.values[a:b] for a, b in pairwise([0, *self._stops.tolist()]))
 
 
 @dataclass(frozen=True)

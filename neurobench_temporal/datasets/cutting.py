@@ -1,5 +1,6 @@
 """Turns recordings into samples: whole recordings or windows, each with its target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -8,9 +9,10 @@ from numpy.typing import NDArray
 
 from ..base.errors import UserError
 from ..base.memory import require_memory
-from ..data.recordings import Recordings
+from ..data.recordings import Joined, Recordings
 from ..data.schema import UNLABELLED, Target
 from .classes import is_missing, number_classes
+from .fingerprints import span_hashes
 from .pool import Indices, fingerprint, label_rows, numbered
 from .windows import Spans
 
@@ -46,6 +48,8 @@ class Cut:
     windowing: Windowing
     """With its defaults settled."""
     dropped: dict[str, int] = field(default_factory=dict)
+    hashes: Indices | None = None
+    """With `steps`: the hash of each sample and its horizon."""
 
     @property
     def claims(self) -> Spans:
@@ -105,10 +109,23 @@ def cut(found: Recordings, windowing: Windowing) -> Cut:
         targets = targets[has_label]
     dropped["samples without a label"] = int((~has_label).sum())
     samples = samples.at(has_label)
-    ranges = zip(samples.starts.tolist(), samples.stops.tolist(), strict=True)
-    originals = numbered(fingerprint(steps[start:stop]) for start, stop in ranges)
+    hashes = span_hashes(steps, found.schema.channels, samples)
+    originals = _originals(steps, samples, hashes)
+    if target.horizon:
+        reach = Spans(samples.starts, samples.stops + target.horizon)
+        hashes = span_hashes(steps, found.schema.channels, reach)
     dropped = {reason: count for reason, count in dropped.items() if count}
-    return Cut(steps, whole, samples, originals, target, targets, windowing, dropped)
+    return Cut(steps, whole, samples, originals, target, targets, windowing, dropped, hashes)
+
+
+def _originals(steps: NDArray[Any], samples: Spans, hashes: Indices) -> Indices:
+    """Return `Pool.originals`. Regular signals can share a hash, which only rules copies out."""
+    _, inverse, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    suspects, first = np.flatnonzero(counts[inverse] > 1), np.arange(len(hashes))
+    seen: dict[int, int] = {}
+    for n, start, stop in np.stack([suspects, *samples.at(suspects)], 1).tolist():
+        first[n] = seen.setdefault(fingerprint(steps[start:stop]), n)
+    return (np.cumsum(first == np.arange(len(first))) - 1)[first]
 
 
 def _check(found: Recordings, windowing: Windowing) -> None:
@@ -126,21 +143,37 @@ def _check(found: Recordings, windowing: Windowing) -> None:
         raise UserError("window_label applies to labels that vary in a recording. Leave it out.")
 
 
+def _lengths(arrays: Sequence[NDArray[Any]]) -> Indices:
+    return arrays.lengths if isinstance(arrays, Joined) else np.array([len(one) for one in arrays])
+
+
+def _in_one(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return arrays.values if isinstance(arrays, Joined) else np.concatenate(list(arrays))
+
+
+def _misfit(arrays: Sequence[NDArray[Any]], lengths: Indices, rest: tuple[int, ...]) -> int | None:
+    """Return the first array whose shape is not its entry of `lengths` and then `rest`, if any."""
+    if isinstance(arrays, Joined):
+        wrong = (arrays.lengths != lengths) | (arrays.values.shape[1:] != rest)
+        return int(wrong.argmax()) if wrong.any() else None
+    pairs = enumerate(zip(arrays, lengths.tolist(), strict=False))
+    return next((n for n, (one, length) in pairs if one.shape != (length, *rest)), None)
+
+
 def _joined(found: Recordings) -> tuple[NDArray[Any], Spans]:
-    lengths = np.array([len(one) for one in found.inputs])
+    lengths = _lengths(found.inputs)
     total, channels = int(lengths.sum()), len(found.schema.channels)
     require_memory(
         _BYTES_PER_VALUE * total * channels,
         f"Scaling {total:,} steps of {channels:,} channels",
         "Use fewer recordings or channels.",
     )
-    for n, one in enumerate(found.inputs):
-        if one.shape[1:] != (channels,) or not len(one):
-            raise UserError(
-                f"{found.places[n]} has the shape {list(one.shape)}. Expected [steps, {channels}]."
-            )
-    steps, whole = np.concatenate(list(found.inputs)), Spans.in_a_row(lengths)
-    for step in np.flatnonzero(~np.isfinite(steps).all(1))[:1]:
+    if (n := _misfit(found.inputs, lengths.clip(1), (channels,))) is not None:
+        shape = list(found.inputs[n].shape)
+        raise UserError(f"{found.places[n]} has the shape {shape}. Expected [steps, {channels}].")
+    steps, whole = _in_one(found.inputs), Spans.in_a_row(lengths)
+    if not (is_finite := np.isfinite(steps)).all():
+        step = is_finite.all(1).argmin()
         place = found.places[int(whole.containing(step))]
         raise UserError(f"{place} has a missing or infinite value. Fill it in.")
     return steps, whole
@@ -150,14 +183,15 @@ def _numbers(found: Recordings) -> tuple[Target, NDArray[Any]]:
     """Return what is predicted, and the targets of all recordings or steps as numbers."""
     assert found.targets is not None
     width = len(found.target_names)
-    for n, own in enumerate(found.targets):
-        shape = (len(found.inputs[n]), width) if found.per_step else (width,)
-        if own.shape != shape:
-            raise UserError(
-                f"{found.places[n]} has targets of shape {list(own.shape)}, not {list(shape)}."
-            )
+    lengths = _lengths(found.inputs) if found.per_step else np.full(len(found.targets), width)
+    rest = (width,) if found.per_step else ()
+    if (n := _misfit(found.targets, lengths, rest)) is not None:
+        raise UserError(
+            f"{found.places[n]} has targets of shape {list(found.targets[n].shape)}, "
+            f"not {[int(lengths[n]), *rest]}."
+        )
     per_step = found.per_step and found.objective != "forecast"
-    values = np.concatenate(list(found.targets)).reshape(-1, width)
+    values = _in_one(found.targets).reshape(-1, width)
     if found.objective != "classify":
         if np.isnan(values.astype(np.float64, copy=False)).all():
             raise UserError(f"{found.places[0]}: every target is missing, here and further on.")

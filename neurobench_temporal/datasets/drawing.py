@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..base.errors import UserError
-from .pool import TEST, TRAIN, VALID, Indices, Members, Pool, listed
+from .pool import TEST, TRAIN, VALID, Indices, Members, Pool, distinct, listed
 
 
 class Fold(NamedTuple):
@@ -80,7 +80,7 @@ def draw_units(pool: Pool, units: Indices, wanted: Wanted) -> Members:
     If each class has one training sample and no more, those are the validation part too.
     """
     members = {part: pool.given(part) for part in (TEST, VALID, TRAIN)}
-    stays_whole = len(np.unique(units[members[TRAIN]])) < len(members[TRAIN])
+    stays_whole = len(distinct(units[members[TRAIN]])) < len(members[TRAIN])
     units = pool.joined_by_copies(units)
     for part, random in _generators(wanted).items():
         rest, size = members[TRAIN], wanted.sizes[part]
@@ -95,7 +95,7 @@ def draw_units(pool: Pool, units: Indices, wanted: Wanted) -> Members:
             found = _Units(pool, units, rest, random)
             taken = found.take(count, at_least=bool(size), each_class=stays_whole and not size)
         if len(taken):
-            members[part], members[TRAIN] = taken, np.setdiff1d(rest, taken)
+            members[part], members[TRAIN] = taken, rest[~np.isin(rest, taken)]
         elif part == VALID and pool.groups is None and pool.class_counts(rest).max(initial=0) == 1:
             members[part] = rest
         else:
@@ -135,7 +135,7 @@ class _Units:
         self.sizes = np.bincount(self.unit)
         rows = pool.labels[np.isin(pool.labels[:, 0], samples)]
         width = max(1, len(pool.class_names))
-        pairs = np.unique(self.unit[np.searchsorted(samples, rows[:, 0])] * width + rows[:, 1])
+        pairs = distinct(self.unit[np.searchsorted(samples, rows[:, 0])] * width + rows[:, 1])
         self.holders, self.classes = np.divmod(pairs, width)
         self.spread = np.bincount(self.classes, minlength=width)
         """The number of units that hold each class."""

@@ -13,7 +13,7 @@ from . import leaks
 from .classes import number_classes
 from .cutting import Cut, Windowing, cut
 from .drawing import Wanted, cut_to_size
-from .pool import PARTS, TEST, TRAIN, VALID, Indices, Members, Pool
+from .pool import PARTS, TEST, TRAIN, VALID, Indices, Members, Pool, distinct
 from .prior import Prior, scaling_after, without_seen
 from .scaling import fit_scaling, scaled
 from .sequences import LazySplit, SpanSplit
@@ -41,13 +41,13 @@ def build_data(
     _check_classes(pool, {part: pool.given(part) for part in PARTS}, found, samples, owners)
     drawn = draw(pool, samples, splitting, wanted)
     ours = sorted({*drawn_parts, *[TEST] * bool(splitting.test_groups)}, key=PARTS.index)
-    distinct = leaks.without_copies(pool, drawn.members, ours)
-    _check_classes(pool, distinct, found, samples, owners)
-    sized = cut_to_size(pool, distinct, wanted)
+    original = leaks.without_copies(pool, drawn.members, ours)
+    _check_classes(pool, original, found, samples, owners)
+    sized = cut_to_size(pool, original, wanted)
     members, seen, reused = without_seen(prior, samples, found.schema.channels, sized)
     parts = leaks.describe_parts(pool, members, drawn_parts)
     leaks.refuse_copied_test(members, parts)
-    counts = [len(pool), *(_count(stage) for stage in (drawn.members, distinct, sized, members))]
+    counts = [len(pool), *(_count(stage) for stage in (drawn.members, original, sized, members))]
     reasons = (
         "samples of the given test part" if wanted.fold else "windows between or after the parts",
         "held-out copies of another part's samples",
@@ -61,7 +61,7 @@ def build_data(
         "split_by": drawn.by,
         "fold": wanted.fold and list(wanted.fold),
         "parts": parts,
-        "repeats": len(pool) - len(np.unique(pool.originals)),
+        "repeats": len(pool) - len(distinct(pool.originals)),
         "dropped": samples.dropped | dropped,
         "notes": drawn.notes,
     }
@@ -105,7 +105,7 @@ def _in_units_of(prior: Prior, data: Data, samples: Cut, channels: tuple[str, ..
 
 
 def _count(members: Members) -> int:
-    return len(np.unique(np.concatenate(list(members.values()))))
+    return len(distinct(np.concatenate(list(members.values()))))
 
 
 def _pool(found: Recordings, samples: Cut, owners: Indices) -> Pool:
@@ -155,7 +155,7 @@ def _scaled_data(found: Recordings, samples: Cut, members: Members) -> Data:
     values = torch.from_numpy(targets if targets.ndim == 1 else scaled(targets, target.scaling))
     scaling = None
     if steps is not None and not found.is_spikes:
-        scaling = fit_scaling(steps[trained], keep_binary=True)
+        scaling = fit_scaling(steps.compress(trained, 0), keep_binary=True)
     inputs: Any = None if steps is None else torch.from_numpy(scaled(steps, scaling))
 
     def split(own: Indices) -> Split:

@@ -61,6 +61,12 @@ class Pool:
         return leader[units]
 
 
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """Return `np.unique(values)` by sorting, which for many numbers beats NumPy's hashing."""
+    ordered = np.sort(values)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
+
+
 def numbered(values: Iterable[Hashable]) -> Indices:
     """Number values from 0 in the order in which they first appear."""
     seen: dict[Hashable, int] = {}

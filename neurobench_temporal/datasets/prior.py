@@ -8,7 +8,7 @@ from ..base.errors import UserError
 from ..data.schema import Scaling
 from .cutting import Cut
 from .fingerprints import Seen, SpanHashes
-from .pool import TEST, TRAIN, VALID, Members, listed
+from .pool import TEST, TRAIN, VALID, Members, distinct, listed
 from .windows import Spans
 
 _OTHER_UNITS = 10
@@ -55,20 +55,17 @@ def without_seen(
 
     Also returns what the network will have seen after this run, and warnings.
     """
-    if samples.steps is None:
+    if samples.steps is None or samples.hashes is None:
         return members, None, []
-    hashes, horizon = SpanHashes(samples.steps, channels), samples.target.horizon
-    reach, window = (
-        Spans(samples.samples.starts, samples.samples.stops + horizon),
-        samples.windowing.window,
-    )
-    train, valid = (np.unique(hashes.of(reach.at(members[part]))) for part in (TRAIN, VALID))
+    horizon, window = samples.target.horizon, samples.windowing.window
+    train, valid = (distinct(samples.hashes[members[part]]) for part in (TRAIN, VALID))
     own = Seen(train, valid, np.array([window + horizon] if window else [], np.int64))
     old = prior.seen
     is_same_split = np.array_equal(train, old.train) and np.array_equal(valid, old.valid)
     if is_same_split or not len(old.train):
         return members, own | old, []
-    whole = samples.recordings
+    hashes, whole = SpanHashes(samples.steps, channels), samples.recordings
+    reach = Spans(samples.samples.starts, samples.samples.stops + horizon)
     candidates = [whole, reach, *(whole.windows(length, 1) for length in old.windows.tolist())]
     kept, warnings = dict(members), []
     for part, known in ((TEST, np.union1d(old.train, old.valid)), (VALID, old.train)):

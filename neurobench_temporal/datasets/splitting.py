@@ -10,7 +10,7 @@ from .classes import class_key
 from .cutting import Cut
 from .drawing import Share, TooFewUnits, Wanted, draw_units
 from .overlaps import reassemble
-from .pool import PARTS, TEST, TRAIN, VALID, Indices, Members, Pool, listed
+from .pool import PARTS, TEST, TRAIN, VALID, Indices, Members, Pool, distinct, listed
 from .windows import Spans, ranks_within, split_by_time
 
 SplitBy = Literal["auto", "group", "recording", "time"]
@@ -83,7 +83,7 @@ def draw(pool: Pool, cut: Cut, splitting: Splitting, wanted: Wanted) -> Drawn:
             f"The samples overlap, as windows of {recordings.max() + 1:,} longer recordings do. "
             "Those that share steps stay in one part."
         )
-    is_cut = len(np.unique(recordings)) < len(pool)
+    is_cut = len(distinct(recordings)) < len(pool)
     if by == "time" and not is_cut and splitting.by == "auto" and not splitting.is_in_steps:
         by = "recording"  # Each is just long enough for one forecast.
     by = by or ("time" if is_cut and _has_few(pool, recordings, wanted) else "recording")
@@ -134,9 +134,9 @@ def _has_few(pool: Pool, recordings: Indices, wanted: Wanted) -> bool:
     needed = 1 + sum(not len(pool.given(part)) for part in (VALID, TEST))
     rows = pool.labels[np.isin(pool.labels[:, 0], own)]
     if wanted.fold or not len(rows):
-        return len(np.unique(recordings[own])) < needed
+        return len(distinct(recordings[own])) < needed
     width = len(pool.class_names)
-    classes = np.unique(recordings[rows[:, 0]] * width + rows[:, 1]) % width
+    classes = distinct(recordings[rows[:, 0]] * width + rows[:, 1]) % width
     return bool(np.median(np.unique(classes, return_counts=True)[1]) < needed)
 
 

@@ -36,8 +36,11 @@ class Spans(NamedTuple):
 
     def covered(self, total: int) -> NDArray[np.bool_]:
         """Mark which of `total` steps are in any span."""
-        opened, closed = (np.bincount(ends, minlength=total + 1) for ends in self)
-        return np.cumsum(opened - closed)[:total] > 0
+        ends = np.concatenate(self)
+        order = np.argsort(ends, kind="stable")
+        depths = np.cumsum(np.where(order < len(self.starts), 1, -1))
+        lengths = np.diff(ends[order], prepend=0, append=total)
+        return np.repeat(np.append(False, depths > 0), lengths)
 
     def marked_in(self, marked: NDArray[np.bool_]) -> Indices:
         """Return the number of marked steps in each span."""

@@ -1,5 +1,6 @@
 """From a reader's recordings to splits: classes, windows, groups, copies, folds and scaling."""
 
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -11,6 +12,10 @@ import neurobench_temporal as ntb
 from neurobench_temporal.datasets.classes import number_classes
 from neurobench_temporal.datasets.display import paragraphs
 from neurobench_temporal.datasets.drawing import Fold
+from neurobench_temporal.datasets.fingerprints import SpanHashes, span_hashes
+from neurobench_temporal.datasets.overlaps import reassemble
+from neurobench_temporal.datasets.scaling import fit_scaling
+from neurobench_temporal.datasets.windows import Spans
 
 
 def task_of(inputs, targets, **more):
@@ -152,6 +157,47 @@ def test_windows_that_the_user_cut_share_no_step_between_parts(recordings):
     windows = random.permutation(windows)
     data = load(task_of(windows, [str(n % 2) for n in range(len(windows))]))
     assert are_apart(values_in(data)) and "overlap" in data.summary["notes"][0]
+
+
+def test_overlaps_and_hashes_are_found_all_along_a_long_array():
+    recording = np.random.default_rng(0).normal(size=(80_005, 1))
+    steps = np.concatenate([recording[n : n + 10] for n in range(0, 80_000, 5)])
+    samples = Spans.in_a_row(np.full(16_000, 10))
+    recordings, places = reassemble(steps, samples)
+    assert not recordings.any() and (places.starts == np.arange(0, 80_000, 5)).all()
+    windows = Spans.in_a_row(np.array([len(steps)])).windows(7, 1)
+    assert (span_hashes(steps, "a", windows) == SpanHashes(steps, "a").of(windows)).all()
+
+
+def test_samples_that_only_share_a_hash_are_no_copies():
+    thue_morse = np.array([n.bit_count() % 2 for n in range(4096)])
+    inputs = [thue_morse, 1 - thue_morse, *(thue_morse + n for n in range(1, 9))]
+    first, second = (
+        span_hashes(x[:, None], ["c0"], Spans.in_a_row(np.array([4096]))) for x in inputs[:2]
+    )
+    assert first == second
+    assert load(task_of(inputs, ["a", "b"] * 5)).summary["repeats"] == 0
+
+
+def test_a_column_is_binary_or_constant_only_if_its_last_rows_are_too():
+    values = np.ones((400, 4))
+    values[:, 2:], values[-1] = 5, [0, 3, 5, 9]
+    offsets, divisors = fit_scaling(values, keep_binary=True)
+    assert offsets == (0, values[:, 1].mean(), 5, values[:, 3].mean())
+    assert divisors == pytest.approx((1, values[:, 1].std(), 1, values[:, 3].std()))
+
+
+def test_joined_arrays_give_the_data_of_a_list():
+    values, lengths = np.arange(60.0).reshape(30, 2), np.array([2, 3, 4, 3] * 2 + [1, 5])
+    joined = ntb.Joined(values, lengths)
+    assert joined[-1].tolist() == values[-5:].tolist() and len(joined[1:3]) == 2
+    listed = task_of(joined, ["a", "b"] * 5)
+    found = replace(listed(path=__file__).recordings(None, None), inputs=joined)
+    task = type("Other", (listed,), {"recordings": lambda *_: found})
+    assert load(task).describe() == load(listed).describe()
+    found = replace(found, inputs=ntb.Joined(values, np.array([30] + [0] * 9)))
+    with pytest.raises(ntb.UserError, match=r"recording 1 has the shape \[0, 2\]"):
+        load(type("Third", (task,), {}))
 
 
 def test_samples_of_few_symbols_are_not_taken_for_windows():

@@ -8,6 +8,7 @@ import pytest
 
 import neurobench_temporal as ntb
 from ntb_tasks.own_data import OwnData
+from ntb_tasks.own_data.tables.table import load_table
 
 COUNT, STEPS = 24, 6
 VALUES = np.random.default_rng(0).normal(3, 2, (COUNT, STEPS, 2)).round(4)
@@ -146,3 +147,13 @@ BROKEN = [
 def test_error_for_a_broken_file_gives_its_name_and_line(read, name, content, message):
     with pytest.raises(ntb.UserError, match=f"{name}.*{message}"):
         read(content, name)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_the_text_of_numbers_is_never_taken_from_a_changed_file(line_end, tmp_path):
+    (path := tmp_path / "a.csv").write_text(NAMED, newline=line_end)
+    columns = load_table(path, ()).columns
+    assert columns[1].text.at(0) == str(VALUES[0, 0, 0])
+    path.write_text(f"{NAMED}\n{ROWS[0]}")
+    with pytest.raises(ntb.UserError, match="changed while it was read"):
+        columns[2].text.at(0)

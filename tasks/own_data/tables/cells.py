@@ -3,8 +3,10 @@
 import math
 import re
 
+import numpy as np
+
 from ..layout import SOUND_SUFFIX
-from ..samples import MISSING
+from ..samples import MISSING, Array, Floats
 
 TRUTH = {
     **dict.fromkeys(("true", "yes", "on", "wahr", "ja", "verdadero", "sí", "si", "oui", "是"), 1.0),
@@ -24,6 +26,12 @@ def value(cell: str) -> float:
     if _NUMBER.fullmatch(cell):
         return float(cell.replace(",", ".").replace("−", "-"))
     return TRUTH.get(cell.lower(), math.nan)
+
+
+def values(words: Array) -> Floats:
+    """Return the `value` of each cell."""
+    are_digits = all(map(str.isdecimal, words))
+    return np.fromiter(map(float if are_digits else value, words), np.float64, len(words))
 
 
 def kind(cell: str) -> str:

@@ -1,5 +1,6 @@
 """One column of a table, as numbers and as the text that was written."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -87,14 +88,19 @@ class Column:
         """The numbers, with truth as 0 and 1, and NaN for any other cell."""
         if self._parsed is not None:
             return self._parsed.astype(np.float64, copy=False)
-        values: Floats = np.array([cells.value(word) for word in self.text.words])[self.text.codes]
+        values: Floats = cells.values(self.text.words)[self.text.codes]
         return values
+
+    @property
+    def numbers(self) -> Array:
+        """`values`, or the same as integers, which spares a copy."""
+        return self.values if self._parsed is None else self._parsed
 
     @cached_property
     def kind(self) -> str:
         """What most filled cells are: number, truth, date, sound or word. Else missing."""
         if not self.is_text:
-            is_empty = np.isnan(self.values[0]) and np.isnan(self.values).all()
+            is_empty = math.isnan(self.numbers[0]) and np.isnan(self.values).all()
             return "missing" if is_empty else "number"
         codes, words = self.text
         counts = Counter(map(cells.kind, words[thinned(codes)]))

@@ -116,9 +116,9 @@ def _separator(text: str) -> str:
     """Return the first of `_SEPARATORS` that occurs in most lines."""
     lines = _last_lines(text)
     found = [mark for mark in _SEPARATORS if 2 * sum(mark in line for line in lines) > len(lines)]
-    if found and found[0] != " " and "," in found:  # A label may have a semicolon or a bar.
-        pieces = [piece for line in lines for piece in line.split(found[0])]
-        if any(re.search(r",[-+\d.]+,|[^\d\s],[-+\d]|\d,[^\W\d]", piece) for piece in pieces):
+    if "," in found[1:]:  # A label may have a semicolon or a bar.
+        pieces = "\n".join(lines).replace(found[0], "\n")
+        if re.search(r",([-+\d.]+,|(?<=[^\d\s],)[-+\d]|(?<=\d,)[^\W\d])", pieces):
             top = text.lstrip().partition("\n")[0]
             return found[0] if top.count(found[0]) == lines[-1].count(found[0]) > 1 else ","
     return found[0] if found else ","
@@ -129,7 +129,7 @@ def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
     line = 1
     try:
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
+            cells = list(map(str.strip, cells))
             if any(cells):
                 yield Row(line, list(filter(None, cells)) if separator == " " else cells)
             line = reader.line_num + 1

@@ -1,7 +1,6 @@
 """Sorts a table's rows into sequences, and gathers their inputs and targets."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from .table import Table
 from .times import jumps
 
 _LARGEST = float(np.finfo(np.float32).max)
+_TILE_COLUMNS, _TILE_VALUES = 16, 1 << 16
 
 
 class Rows(NamedTuple):
@@ -41,8 +41,8 @@ class Rows(NamedTuple):
         """The first row of each sequence."""
         return self.starts if isinstance(self.order, slice) else self.order[self.starts]
 
-    def split(self, ordered: Array) -> list[Array]:
-        return [ordered[a:b] for a, b in pairwise([*self.starts.tolist(), len(ordered)])]
+    def split(self, ordered: Array) -> ntb.Joined:
+        return ntb.Joined(ordered, np.diff(self.starts, append=len(ordered)))
 
     def varies(self, column: Column) -> Array:
         """Return for each step whether a column changes there, within a sequence."""
@@ -70,7 +70,7 @@ def _require_filled(table: Table, column: Column) -> None:
 
 
 def name_of(keys: Sequence[Column], rows: Array) -> list[str]:
-    return ["/".join(own) for own in zip(*(c.text.at(rows) for c in keys), strict=True)]
+    return list(map("/".join, zip(*(c.text.at(rows).tolist() for c in keys), strict=True)))
 
 
 def by_key(key: Array) -> Rows:
@@ -109,41 +109,58 @@ def arrange(table: Table, keys: Sequence[Column], times: Floats | None, cut: Cut
     return Rows(order, inside & ~breaks, int(breaks.sum()))
 
 
-def step_inputs(table: Table, columns: Sequence[Column], rows: Rows) -> list[Array]:
+def _side_by_side(columns: Sequence[Column], order: Array | slice) -> Floats:
+    """Return the values [rows, columns], copied in tiles that stay in the processor's cache."""
+    values = np.empty((len(columns[0].numbers), len(columns)))
+    height = _TILE_VALUES // min(_TILE_COLUMNS, len(columns))
+    for first in range(0, len(columns), _TILE_COLUMNS):
+        group = slice(first, first + _TILE_COLUMNS)
+        for start in range(0, len(values), height):
+            rows = slice(start, start + height)
+            chosen = rows if isinstance(order, slice) else order[rows]
+            values[rows, group] = np.array([column.numbers[chosen] for column in columns[group]]).T
+    return values
+
+
+def _are_in_range(values: Floats) -> bool:
+    return bool(-_LARGEST <= values.min() <= values.max() <= _LARGEST)
+
+
+def step_inputs(table: Table, columns: Sequence[Column], rows: Rows) -> ntb.Joined:
     """Return each sequence's [steps, channels], from a row for each step."""
     table.require_numbers(columns)
-    values = np.empty((len(table), len(columns)))
-    for n, column in enumerate(columns):
-        if not -_LARGEST <= column.values.min() <= column.values.max() <= _LARGEST:
+    values = _side_by_side(columns, rows.order)
+    for column in () if _are_in_range(values) else columns:
+        if not _are_in_range(column.values):
             row = int((np.abs(column.values) <= _LARGEST).argmin())
             state = "missing" if np.isnan(column.values[row]) else "infinite or too large"
             raise ntb.UserError(
                 f"{table.place(row)}: a value is {state} in {column}. Fill it in, or leave the "
                 "column out with --set input_columns=..."
             )
-        values[:, n] = column.values[rows.order]
     return rows.split(values)
 
 
-def row_inputs(table: Table, channels: Sequence[Sequence[Column]]) -> list[Array]:
+def row_inputs(table: Table, channels: Sequence[Sequence[Column]]) -> ntb.Joined:
     """Return each sequence's [steps, channels], from a row for each sample."""
     table.require_numbers([column for own in channels for column in own])
-    values = np.array([[c.values for c in step] for step in zip(*channels, strict=True)])
-    filled = ~np.isnan(values).all(1)
-    lengths = len(values) - filled[::-1].argmax(0)
-    sound = ((values <= _LARGEST) & (values >= -_LARGEST)).all(1).sum(0) == lengths
-    values = values.transpose(2, 0, 1)
+    in_order = [column for step in zip(*channels, strict=True) for column in step]
+    values = _side_by_side(in_order, slice(None)).reshape(len(table), -1, len(channels))
+    steps = values.shape[1]
+    if _are_in_range(values):
+        return ntb.Joined(values.reshape(-1, len(channels)), np.full(len(table), steps))
+    filled = ~np.isnan(values).all(2)
+    lengths = steps - filled[:, ::-1].argmax(1)
+    sound = ((values <= _LARGEST) & (values >= -_LARGEST)).all(2).sum(1) == lengths
     for row in np.flatnonzero(~sound)[:1]:
         without_padding(values[row], table.place(row))  # Raises, and names the value.
-    short = np.flatnonzero(lengths < values.shape[1])
+    short = np.flatnonzero(lengths < steps)
     if len(short) == 1 < len(table) and str(channels[0][-1].text.at(short[0])).lower() != "nan":
         raise ntb.UserError(
             f"{table.place(short[0])}: the last value is missing, in this row alone. "
             "Fill it in, or write NaN where this sequence has ended."
         )
-    if not len(short):
-        return list(values)
-    return [one[:length] for one, length in zip(values, lengths.tolist(), strict=True)]
+    return ntb.Joined(values[filled], lengths)
 
 
 def label_changes(labels: Labels, rows: Rows) -> tuple[Array, Array]:
@@ -171,7 +188,7 @@ def is_per_step(labels: Labels, rows: Rows, windowed: bool) -> bool:
     return windowed or bool(np.mean(counts < lengths) > 0.5)
 
 
-def targets(table: Table, labels: Labels, rows: Rows, plan: Plan, is_new: bool) -> list[Array]:
+def targets(table: Table, labels: Labels, rows: Rows, plan: Plan, is_new: bool) -> ntb.Joined:
     """Return each sequence's targets. A new file may lack some."""
     if plan.per_step:
         values = labels.at(rows.order)
@@ -192,10 +209,11 @@ def targets(table: Table, labels: Labels, rows: Rows, plan: Plan, is_new: bool) 
     if missing.any() and not is_new:
         place = table.place(chosen[missing.argmax()])
         raise ntb.UserError(f"{place}: the label is missing. Add it, or remove the sample.")
-    return list(values)
+    return ntb.Joined(values.ravel(), np.full(len(values), values.shape[1]))
 
 
 def sequence_words(table: Table, column: Column, rows: Rows) -> list[str]:
     """Return the cell that all rows of each sequence share in a column."""
     _require_filled(table, column)
-    return list(column.text.at(rows.firsts))
+    words: list[str] = column.text.at(rows.firsts).tolist()
+    return words

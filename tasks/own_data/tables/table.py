@@ -20,7 +20,7 @@ import neurobench_temporal as ntb
 from ..samples import MISSING, Array
 from . import cells
 from .column import Column, Text
-from .dialect import Dialect, at_edges, ends_rows_with_semicolons, find_dialect, opening
+from .dialect import at_edges, ends_rows_with_semicolons, find_dialect, opening
 from .names import folded, hint
 
 _MEMORY_PER_BYTE = 10
@@ -96,28 +96,26 @@ class Table:
 
 def load_table(path: Path, known: Collection[str]) -> Table:
     """Parse a file. `known` are the folded names of columns that it is expected to have."""
-    data = _content(path)
-    if ends_rows_with_semicolons(opening(data)):
-        data = data.replace(b";\n", b"\n").removesuffix(b";")
-    dialect = find_dialect(opening(data), path, known)
-    parser = _Parser(path, data, dialect)
-    columns = parser.columns()
-    lines = parser.lines
+    parser = _Parser(path, known)
+    columns, lines, dialect = parser.columns(), parser.lines, parser.dialect
+    parser.release()
     last = str(columns[0].text.at(-1)) if columns[0].is_text else ""
     if folded(last) in _SUMMARIES and columns[0].text.first(last.__eq__) == len(lines) - 1 > 0:
         raise ntb.UserError(f"{path}, line {lines[-1]}: {last!r} sums up the table. Remove it.")
     return Table(path, columns, lines, dialect.header is not None, dialect.decimal)
 
 
-def _content(path: Path) -> bytes:
-    """Return a file's UTF-8 text as bytes, without a BOM and with plain line ends."""
+def _content(path: Path) -> tuple[bytes, bool]:
+    """Return a file's UTF-8 text without a BOM and with plain line ends, and if it was so."""
     try:
         size = path.stat().st_size
         ntb.require_memory(_MEMORY_PER_BYTE * size, f"Reading {path}", "Save it as .npz.")
-        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        data = (saved := path.read_bytes()).removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise ntb.UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if b"\r" in data:
+    is_plain = len(data) == len(saved) and b"\r" not in data
+    del saved
+    if not is_plain:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
         data.isascii() or data.decode()
@@ -127,14 +125,26 @@ def _content(path: Path) -> bytes:
     if fault >= 0:
         line = data.count(b"\n", 0, fault) + 1
         raise ntb.UserError(f"{path}, line {line}: {what}. Save it as UTF-8 text.")
-    return data
+    if ends_rows_with_semicolons(opening(data)):
+        return data.replace(b";\n", b"\n").removesuffix(b";"), False
+    return data, is_plain
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    """Return what changes with a file's content, or None if it cannot be read twice."""
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
 
 
 class _Parser:
     """Runs pandas' parser over the rows of data, and again for a column's text if that is asked."""
 
-    def __init__(self, path: Path, data: bytes, dialect: Dialect) -> None:
-        self.path, self.data, self.dialect = path, data, dialect
+    def __init__(self, path: Path, known: Collection[str]) -> None:
+        self.path, self.version = path, _version(path)
+        data, is_plain = _content(path)
+        self.data = data
+        # Given a path, pandas 3.1 parses on several threads. A quote could hide a line to skip.
+        self.by_path = is_plain and bool(self.version) and b'"' not in data
+        self.dialect = dialect = find_dialect(opening(data), path, known)
         self.first_line = dialect.rows[0].line
         # pandas does not check the first row of each block for extra cells: a spare column does.
         self.slots = max(len(row.cells) for row in dialect.rows) + 1
@@ -177,6 +187,11 @@ class _Parser:
                 columns.append(Column(title, number, own[self.kept], partial(self._reread, n)))
         return columns
 
+    def release(self) -> None:
+        """Free the file's content, which is seldom needed again."""
+        if self.version:
+            self.data = b""
+
     def _titles(self) -> list[str]:
         header, width = self.dialect.header, self.dialect.width
         if not header:
@@ -205,16 +220,20 @@ class _Parser:
         return texts
 
     def _read(self, texts: Sequence[int], *, only: bool = False) -> pd.DataFrame:
-        stream = io.BytesIO(self.data)
+        stream = io.BytesIO(b"" if self.by_path else self.data or _content(self.path)[0])
+        skipped = self.first_line - 1 if self.by_path else 0
         for _ in range(self.first_line - 1):
             stream.readline()
+        if _version(self.path) != self.version:
+            raise ntb.UserError(f"{self.path} changed while it was read. Try again.")
         separator, width = self.dialect.separator, self.dialect.width
         numbers = set() if only else set(range(self.slots)) - set(texts)
         missing: dict[Any, list[str]] = {n: self.missing if n < width else [""] for n in numbers}
         try:
             with warnings.catch_warnings(action="ignore"):  # Of mixed types, which are read again.
                 frame: pd.DataFrame = pd.read_csv(
-                    stream,
+                    self.path if self.by_path else stream,
+                    skiprows=skipped,
                     sep=r"\s+" if separator == " " else separator,
                     decimal=self.dialect.decimal,
                     header=None,
@@ -229,7 +248,8 @@ class _Parser:
                 )
         except pd.errors.ParserError as error:
             if found := re.search(r"in line (\d+), saw (\d+)", str(error)):
-                raise self._ragged(self.first_line + int(found[1]) - 1, int(found[2])) from None
+                number = self.first_line - skipped + int(found[1]) - 1
+                raise self._ragged(number, int(found[2])) from None
             found = re.search(r"inside string starting at row (\d+)", str(error))
             line = f", line {self.first_line + int(found[1])}" if found else ""
             cause = "a quote is left open" if found else str(error).strip()
@@ -290,7 +310,9 @@ class _Parser:
 def _text(parsed: Array) -> Text:
     """Number the cells. Only the first of each run of equal cells needs to be looked up."""
     starts = np.flatnonzero(np.r_[True, parsed[1:] != parsed[:-1]])
-    codes, words = pd.factorize(parsed[starts])
+    words = parsed[starts]
+    ascends = all((own[1:] > own[:-1]).all() for own in (words[:200], words))  # As dates do.
+    codes, words = (np.arange(len(words)), words) if ascends else pd.factorize(words)
     codes = np.repeat(codes.astype(np.int32), np.diff(starts, append=len(parsed)))
     return Text(codes, words).merged(str.strip)
 

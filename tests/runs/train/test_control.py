@@ -138,9 +138,9 @@ def test_workers_log_through_the_command(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_plain_run_imports_neither_scikit_learn_nor_tensorboard(tmp_path):
+def test_a_plain_run_imports_no_library_that_it_does_not_need(tmp_path):
     code = (
         f"import sys, neurobench_temporal as ntb; ntb.run('binary-adding', epochs=1, **{SMALL}); "
-        "assert not {'sklearn', 'tensorboard'} & sys.modules.keys()"
+        "assert not {'pandas', 'sklearn', 'tensorboard'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
