@@ -13,8 +13,8 @@ from typing import Any
 import llvmlite
 import numba
 from llvmlite import binding, ir
-from numba.core import compiler
 from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Flags, compile_extra
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing.ctypes_utils import to_ctypes
@@ -55,12 +55,12 @@ class _Kernel(JITCodeLibrary):
 @functools.cache
 def lowered(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
     """Return Numba's `CompileResult` of a function that is to be inlined. It cannot allocate."""
-    flags, target = compiler.Flags(), cpu_target.target_context
+    flags, target = Flags(), cpu_target.target_context
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.forceinline = flags.no_rewrites = True
     flags.error_model = "numpy"
     library = _Unoptimized(target.codegen(), function.__name__)
-    return compiler.compile_extra(
+    return compile_extra(
         cpu_target.typing_context, target, function, argument_types, None, flags, {}, library
     )
 
