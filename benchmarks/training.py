@@ -136,7 +136,7 @@ def _differing(ours: Trainer, peer: Any, batch: ntb.Batch) -> list[str]:
     sizes = {name: value.abs().max() for name, value in found.items()}
     largest = max(size for name, size in sizes.items() if name != "output")
     # A batch norm cancels the bias before it, whose gradient is then rounding alone.
-    for name in [name for name in sizes if name.endswith("input.bias")]:
+    for name in [name for name in sizes if name.endswith(("input.bias", "conv.bias"))]:
         sizes[name] = sizes[name].maximum(sizes[name.replace("bias", "weight")])
     return [
         name

@@ -126,6 +126,7 @@ def _read_left(args: _Operands, masks: Any, corner: Any, shape: Any) -> Any:
 
 @helper
 def _read_right(args: _Operands, block: Any, k: int, depth: int, edge: int, width: int) -> None:
+    """Copy `depth` rows of one panel of `right` to the block."""
     right, stored = as_record(integers(args.right), _MATRIX), local(types.float32, _BLOCK_FLOATS)
     target, row = (stored, DEPTH) if right.transposed else (block, PANEL)
     _gather(target, row, right, (k, edge), (depth, width))
