@@ -31,6 +31,7 @@ class Kind(StrEnum):
 
     # Integers.
     START = auto()  # The index of the call's first time step.
+    STEPS = auto()  # The length of the call's sequence.
     LAGS = auto()  # The number of taps, and of rows in the ring buffer.
     STEP_STRIDE = auto()  # A signal's Field.
     SAMPLE_STRIDE = auto()  # A signal's Field.
@@ -39,16 +40,15 @@ class Kind(StrEnum):
     WIDTH = auto()  # The number of a pass, a label, and the width.
     PADDED_WIDTH = auto()  # The same.
     INPUT_LEAD = auto()  # The floats to skip, for each sample, at the start of the input buffer.
-    STRIP = auto()  # The steps in a strip.
     WANTS_INPUT_GRADIENT = auto()
-    MULTIPLY = auto()  # The address of that function.
-    ADD_OUTER = auto()  # The same.
+    MULTIPLY = auto()  # The number of a pass, and the matrix's shape. The address of a function.
+    ADD_OUTER = auto()  # The address of that function.
     DELAY = auto()  # The same.
+    FUNCTION = auto()  # The same, for the pointwise function of an Op.
     RANK = auto()  # The same.
     TIMES_ONES = auto()  # The same.
 
     # CUDA only.
-    STEPS = auto()
     BATCH = auto()
     ARRIVALS = auto()  # The address of the counters at which blocks wait for one another.
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,13 @@ def poisoned_workspace(monkeypatch):
     reserve = workspace.reserve
     monkeypatch.setattr(workspace, "reserve", lambda *args: reserve(*args).fill_(torch.nan))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def short_windows(request, monkeypatch):
+    """Cut the short sequences of half the tests into several windows, as long ones are cut."""
+    if zlib.crc32(request.node.name.encode()) % 2:
+        monkeypatch.setattr("ntb_backends.numba_cpu.sweep._WINDOW_ROWS", 22)
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ A *buffer* lies in a thread's workspace and holds one tile as [step, sample, pad
 from typing import Any, NamedTuple
 
 from .compilation import Tile, command, helper
-from .products import DEPTH, low_bits, padded
+from .masks import low_bits
+from .products import DEPTH, padded
 from .simd import (
     LANES,
     absolute,
@@ -54,6 +55,7 @@ class Transfer(NamedTuple):
     column_stride: int
     ahead: int  # For `write_sequence`: the buffer's row of the tile's first step.
     last_step: int  # The window's length for `read_state`, the sequence's for its gradient.
+    page: int  # That of the section. For `read_state`, 0 unless the buffer is paged.
 
 
 @helper
@@ -98,7 +100,7 @@ def read_state(args: Transfer, tile: Tile) -> None:
         _copy_step(args, tile, 0, 0, True)
     else:
         buffer, size = floats(args.buffer), tile.samples * _padded(args.width)
-        copy(buffer, 1, at(buffer, _row_of(args, args.last_step) * size), 1, size)
+        copy(buffer, 1, at(buffer, _row_of(args, args.last_step) * size - args.page), 1, size)
 
 
 @command
@@ -108,14 +110,18 @@ def write_state(args: Transfer, tile: Tile) -> None:
 
 @command
 def read_state_gradient(args: Transfer, tile: Tile) -> None:
-    """Take the final state's gradient from the tensor, if there is one; else start from zero."""
-    row = _row_of(args, tile.steps)
-    if args.tensor and tile.first_step + tile.steps == args.last_step:
+    """Take the final state's gradient from the tensor, or from the start of the next window.
+
+    It is zero without that tensor, and before the last window if no gradient crosses time.
+    """
+    row, is_last = _row_of(args, tile.steps), tile.first_step + tile.steps == args.last_step
+    buffer, size = floats(args.buffer), tile.samples * _padded(args.width)
+    if is_last and args.tensor:
         _copy_step(args, tile, row, 0, True)
     else:
-        buffer, size = floats(args.buffer), tile.samples * _padded(args.width)
         for n in range(0, size, LANES):
-            store(buffer, row * size + n, splat(0.0, LANES))
+            later = load(buffer, n, LANES) if args.page and not is_last else splat(0.0, LANES)
+            store(buffer, row * size + n, later)
 
 
 @command

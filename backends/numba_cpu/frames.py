@@ -14,16 +14,13 @@ from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Product, Program
 
 from ..kernel_arguments import Kind, signal_stride
-from . import across_neurons, commands, products, ring
+from . import across_neurons, commands, products, ring, vector_math
 from .commands import Transfer
 from .compilation import Native, load_generated
-from .plan import Allocator, Command, Offset
+from .plan import Allocator, Command, Offset, Paged
 from .products import PANEL, padded
-from .render import render, spans_one_strip
+from .render import Lifetime, lifetime_of, render
 from .simd import LANES
-
-_STRIP_ROWS = 512
-_KEPT_LAYOUTS = 16
 
 
 class _Kernels:
@@ -31,13 +28,10 @@ class _Kernels:
 
     def __init__(self, program: Program) -> None:
         source, self.arguments = render(program)
+        used = (key for kind, key in self.arguments if kind is Kind.BUFFER)
+        self.buffers = {buffer: lifetime_of(buffer) for buffer in (*program.buffers, *used)}
         self.functions = load_generated(source)
         self.constants = torch.tensor(program.constants, dtype=torch.float32)
-        self.varying = [
-            (n, *found) for n, found in enumerate(self.arguments) if found.kind in _OF_A_CALL
-        ]
-        self.words: dict[Any, list[int]] = {}
-        """For each of the latest layouts of the workspace, the arguments that follow from it."""
 
 
 _kernels = weakref.WeakKeyDictionary[Program, _Kernels]()
@@ -75,12 +69,13 @@ def transfer(
     kept: bool = True,
     ahead: int = 0,
     last_step: int = 0,
+    page: int = 0,
 ) -> Transfer:
     """Describe a copy between a buffer and a tensor [T, B, N] or [B, N]."""
     address, strides = (0, (0, 0)) if tensor is None else (tensor.data_ptr(), tensor.stride())
     per_step, per_sample, per_column = (0, *strides)[-3:]
     return Transfer(
-        buffer, width, kept, address, per_step, per_sample, per_column, ahead, last_step
+        buffer, width, kept, address, per_step, per_sample, per_column, ahead, last_step, page
     )
 
 
@@ -88,7 +83,7 @@ class BoundLayer:
     """A layer's kernels and the values of one call. It keeps alive the tensors that they read."""
 
     def __init__(self, program: Program, call: ntb.LayerCall, steps: int) -> None:
-        self.program = program
+        self.program, self.steps = program, steps
         self.call = call = compiler.kernel_call(program, call, steps)
         self.taps = [] if call.taps is None else [call.taps]
         self.blocked_taps = [_in_blocks(pad_rows(taps.detach()), LANES) for taps in self.taps]
@@ -121,7 +116,7 @@ class Frame:
         self.bound, self.program = bound, bound.program
         self.wants_input_gradient = wants_input_gradient
         self.size = self.program.output.buffer.width
-        self.input_lead = self.strip = 0
+        self.input_lead = 0
         self.buffers: dict[Buffer, Offset] = {}
         self.outers: dict[int, Offset] = {}
         self.signal_gradients: dict[Field, Offset] = {}
@@ -136,17 +131,19 @@ class Frame:
         for taps in bound.blocked_taps:
             self.tap_gradient = totals.take(taps.numel())
         self.sums = totals.take(self.program.sum_count * self.sum_row)
-        for number, (height, width) in enumerate(self.program.outer_shapes):
-            self.outers[number] = totals.take(height * padded(width))
+        for number, shape in enumerate(self.program.outer_shapes):
+            self.outers[number] = totals.take(products.outer_floats(*shape))
         for field in self.program.differentiable_signals:
             self.signal_gradients[field] = totals.take(bound.signals[field].numel())
 
-    def connect_to(self, below: "Frame") -> None:
+    def connect_to(self, below: "Frame", lifetime: Lifetime) -> None:
         """Take as input what the layer below passes on, and share the buffer of its gradient."""
         (field,) = self.program.inputs
-        self.buffers[self.program.inputs[field]] = below.passed
-        self.buffers[self.program.input_gradients[field]] = below.output_gradient
         self.input_lead = padded(below.size)
+        if lifetime == "page":
+            self.buffers[self.program.inputs[field]] = below.passed
+        else:
+            self.buffers[self.program.input_gradients[field]] = below.output_gradient
 
     @property
     def output(self) -> Offset:
@@ -156,14 +153,12 @@ class Frame:
     def output_gradient(self) -> Offset:
         return self.buffers[self.program.output_gradient]
 
-    def allocate(self, memory: Allocator, window: int, samples: int, *, lasting: bool) -> None:
-        self.strip = min(window, max(1, _STRIP_ROWS // samples))
-        for taps in self.bound.blocked_taps if lasting else ():
+    def allocate(self, memory: Allocator, window: int, samples: int, lifetime: Lifetime) -> None:
+        for taps in self.bound.blocked_taps if lifetime == "sweep" else ():
             self.ring = memory.take(samples * taps.numel())
-        for buffer in self.program.buffers:
-            if buffer.lasting == lasting and buffer not in self.buffers:
+        for buffer, own in self.bound.kernels.buffers.items():
+            if own == lifetime and buffer not in self.buffers:
                 steps = window + 1 if buffer.kept else 2
-                steps = self.strip if spans_one_strip(buffer) else steps
                 self.buffers[buffer] = memory.take(steps * samples * padded(buffer.width))
 
     def transfers(
@@ -171,36 +166,36 @@ class Frame:
         command: Native,
         buffers: Mapping[Field, Buffer],
         tensors: Mapping[str, Tensor | None],
-        last_step: int = 0,
+        **fields: int,
     ) -> list[Command]:
         """Return `command` once for each buffer, with the tensor that has its field's name."""
         found: list[Command] = []
         for field, buffer in buffers.items():
             place = self.buffers[buffer], buffer.width, _row(tensors, field)
-            found.append((command, transfer(*place, kept=buffer.kept, last_step=last_step)))
+            found.append((command, transfer(*place, kept=buffer.kept, **fields)))
         return found
 
-    def forward(self, window: int) -> list[Command]:
-        loads = self.transfers(
-            commands.read_state, self.program.states, self.bound.call.state, window
-        )
-        return [
-            *loads,
-            (self.bound.kernels.functions.forward, self._arguments(self.program.forward)),
-        ]
+    def forward(self, window: int, page: int) -> list[Command]:
+        found: list[Command] = []
+        for field, buffer in self.program.states.items():
+            back = page if isinstance(self.buffers[buffer], Paged) else 0
+            given = {field: buffer}, self.bound.call.state
+            found += self.transfers(commands.read_state, *given, last_step=window, page=back)
+        kernel = self.bound.kernels.functions.forward
+        return [*found, (kernel, self._arguments(self.program.forward))]
 
     def write_state(self, final: Mapping[str, Tensor]) -> list[Command]:
         return self.transfers(commands.write_state, self.program.states, final)
 
-    def backward(self, steps: int, final_gradients: Mapping[str, Tensor | None]) -> list[Command]:
-        state = self.bound.call.state
+    def backward(self, page: int, final_gradients: Mapping[str, Tensor | None]) -> list[Command]:
+        state, read = self.bound.call.state, commands.read_state_gradient
         self.state_gradients = {
             n: v.new_empty(v.shape) for n, v in state.items() if v.requires_grad
         }
         buffers = self.program.state_gradients
         wanted = {f: buffer for f, buffer in buffers.items() if f.name in self.state_gradients}
         return [
-            *self.transfers(commands.read_state_gradient, buffers, final_gradients, steps),
+            *self.transfers(read, buffers, final_gradients, last_step=self.bound.steps, page=page),
             (self.bound.kernels.functions.backward, self._arguments(self.program.backward)),
             *self.transfers(commands.write_state_gradient, wanted, self.state_gradients),
         ]
@@ -212,7 +207,7 @@ class Frame:
             return totals[start : start + math.prod(shape)].view(shape)
 
         outers = [
-            totals.as_strided(shape, (padded(shape[1]), 1), self.outers[number])
+            products.outer_total(totals, self.outers[number], *shape)
             for number, shape in enumerate(self.program.outer_shapes)
         ]
         count = self.program.sum_count
@@ -236,48 +231,28 @@ class Frame:
         ]
 
     def _arguments(self, loop: compiler.Loop) -> list[int]:
-        kernels = self.bound.kernels
-        totals = (
-            self.sums,
-            self.tap_gradient,
-            *self.outers.values(),
-            *self.signal_gradients.values(),
-        )
-        switches = self.trains, self.wants_input_gradient, self.strip, self.input_lead, self.ring
-        layout = (*switches, *totals, *self.buffers.values())
-        if (words := kernels.words.get(layout)) is None:
-            if len(kernels.words) > _KEPT_LAYOUTS:
-                kernels.words.clear()
-            words = kernels.words[layout] = [
-                0 if kind in _OF_A_CALL else _OF_A_LAYOUT[kind](self, key)
-                for kind, key in kernels.arguments
-            ]
         used = {
             step.matrix
             for step in loop.passes
             if isinstance(step, Product) and (self.wants_input_gradient or not step.optional)
         }
-        words = words.copy()
-        for number, kind, key in kernels.varying:
-            # A matrix is packed when its address is asked for, so unused ones keep a null pointer.
-            if kind is not Kind.MATRIX or key in used:
-                words[number] = _OF_A_CALL[kind](self.bound, key)
-        return words
+        # A matrix is packed when its address is asked for, so unused ones keep a null pointer.
+        return [
+            0 if kind is Kind.MATRIX and key not in used else _VALUES[kind](self, key)
+            for kind, key in self.bound.kernels.arguments
+        ]
 
 
-_OF_A_CALL: dict[Kind, Callable[[BoundLayer, Any], int]] = {
-    Kind.VECTOR: lambda bound, _: bound.vectors.data_ptr(),
-    Kind.MATRIX: lambda bound, number: bound.matrix(number).data_ptr(),
-    Kind.SIGNAL: lambda bound, field: bound.signals[field].data_ptr(),
-    Kind.STEP_STRIDE: lambda bound, field: signal_stride(bound.signals[field], 0),
-    Kind.SAMPLE_STRIDE: lambda bound, field: signal_stride(bound.signals[field], 1),
-    Kind.TAPS: lambda bound, _: bound.blocked_taps[0].data_ptr(),
-    Kind.LAGS: lambda bound, _: len(bound.taps[0]),
-    Kind.START: lambda bound, _: bound.call.start,
-}
-"""How to get the value of each kind of argument that changes from call to call, given its key."""
-
-_OF_A_LAYOUT: dict[Kind, Callable[[Frame, Any], int]] = {
+_VALUES: dict[Kind, Callable[[Frame, Any], int]] = {
+    Kind.VECTOR: lambda frame, _: frame.bound.vectors.data_ptr(),
+    Kind.MATRIX: lambda frame, number: frame.bound.matrix(number).data_ptr(),
+    Kind.SIGNAL: lambda frame, field: frame.bound.signals[field].data_ptr(),
+    Kind.STEP_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 0),
+    Kind.SAMPLE_STRIDE: lambda frame, field: signal_stride(frame.bound.signals[field], 1),
+    Kind.TAPS: lambda frame, _: frame.bound.blocked_taps[0].data_ptr(),
+    Kind.LAGS: lambda frame, _: len(frame.bound.taps[0]),
+    Kind.START: lambda frame, _: frame.bound.call.start,
+    Kind.STEPS: lambda frame, _: frame.bound.steps,
     Kind.BUFFER: lambda frame, buffer: frame.buffers[buffer],
     Kind.CONSTANTS: lambda frame, _: frame.bound.kernels.constants.data_ptr(),
     Kind.SIGNAL_GRADIENT: lambda frame, field: frame.signal_gradients.get(field, 0),
@@ -286,14 +261,14 @@ _OF_A_LAYOUT: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.TAP_GRADIENT: lambda frame, _: frame.tap_gradient,
     Kind.RING: lambda frame, _: frame.ring,
     Kind.DELAY: lambda *_: ring.delay.address,
+    Kind.FUNCTION: lambda _, op: vector_math.IN_PLACE[op].address,
     Kind.RANK: lambda *_: across_neurons.rank.address,
     Kind.TIMES_ONES: lambda *_: across_neurons.times_ones.address,
     Kind.WIDTH: lambda _, key: key[-1],
     Kind.PADDED_WIDTH: lambda _, key: padded(key[-1]),
     Kind.INPUT_LEAD: lambda frame, _: frame.input_lead,
-    Kind.STRIP: lambda frame, _: frame.strip,
     Kind.WANTS_INPUT_GRADIENT: lambda frame, _: frame.wants_input_gradient,
-    Kind.MULTIPLY: lambda *_: products.multiply.address,
+    Kind.MULTIPLY: lambda _, key: products.multiplier(*key[1:]).address,
     Kind.ADD_OUTER: lambda *_: products.add_outer.address,
 }
-"""The same for all other kinds."""
+"""How to get the value of each kind of argument, given its key."""

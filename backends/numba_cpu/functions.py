@@ -16,10 +16,9 @@ import neurobench_temporal as ntb
 from neurobench_temporal.compiler import compile_layer, first_order_only, output_names, with_history
 
 from . import commands
-from .commands import Transfer
 from .frames import BoundLayer, pad_rows, panels, transfer
 from .plan import Command, Offset
-from .products import add_outer, multiply, padded
+from .products import add_outer, multiply, outer_floats, outer_total
 from .sweep import Counter, Sweep, bind_stack, differentiable
 
 _EXACT_SUMS = 1 << 22
@@ -49,8 +48,9 @@ class _Layer(torch.autograd.Function):
         final = {name: value.new_empty(value.shape) for name, value in layer.call.state.items()}
         write = (commands.write_sequence, transfer(frame.output, frame.size, spikes, ahead=1))
         recorded = {n: x.new_empty(len(x), *final[n].shape) for n in layer.call.layer.recorded}
-        copies = frame.transfers(commands.write_sequence, frame.program.recorded, recorded)
-        records = [(copy, Transfer(*words)._replace(ahead=1)) for copy, words in copies]
+        records = frame.transfers(
+            commands.write_sequence, frame.program.recorded, recorded, ahead=1
+        )
         sweep.run(sweep.over_time([*sweep.forward(), write, *records, *frame.write_state(final)]))
         return spikes, *final.values(), *recorded.values()
 
@@ -74,7 +74,7 @@ class _Layer(torch.autograd.Function):
         }
         reads = frame.transfers(commands.read_sequence, frame.program.recorded_gradients, recorded)
         backward = sweep.backward({0: [read, *reads]}, dict(zip(state, final, strict=False)))
-        return None, *sweep.run(sweep.over_time([*sweep.forward(), *backward]))
+        return None, *sweep.run(*sweep.both_ways(sweep.forward(), backward))
 
 
 def pool_stack(stack: ntb.Stack) -> Sequence[Tensor]:
@@ -110,8 +110,8 @@ class _Pools(torch.autograd.Function):
         for pool, gradient in zip(stack.pools, rows, strict=True):
             adds = pool.layer < len(ctx.layers) - 1 or bool(sources[pool.layer] or reads)
             sources[pool.layer].append(sweep.pool_gradient(pool, gradient, adds=adds))
-        both_ways = [*sweep.forward(), *reads, *sweep.backward(sources, {})]
-        return None, None, *sweep.run(sweep.over_time(both_ways))
+        backward = [*reads, *sweep.backward(sources, {})]
+        return None, None, *sweep.run(*sweep.both_ways(sweep.forward(), backward))
 
 
 def stack_covariance(calls: Sequence[ntb.LayerCall], x: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -136,15 +136,14 @@ class _Gram(torch.autograd.Function):
         x, size = inputs[0], layers[-1].call.layer.spec.size
         ctx.layers, ctx.pool = layers, ntb.Pool(len(layers) - 1, x.new_ones(1).expand(x.shape[:2]))
         ctx.save_for_backward(x, *(tensor for tensor in inputs if tensor.requires_grad))
-        sweep = Sweep(layers, x, trains=False, own_totals=size * padded(size))
+        sweep = Sweep(layers, x, trains=False, own_totals=outer_floats(size, size))
         pooled = sweep.pooled(ctx.pool)
         arguments = commands.Gram(
             output=sweep.frames[-1].output, width=size, total=Offset(0), add_outer=add_outer.address
         )
         gram = (commands.add_gram, arguments)
         sweep.run(sweep.over_time([*sweep.forward(), sweep.pool(ctx.pool, pooled), gram]))
-        total = sweep.totals[: size * padded(size)].view(size, -1)
-        return pooled[:, :size].sum(0), total[:, :size].clone()
+        return pooled[:, :size].sum(0), outer_total(sweep.totals, 0, size, size)
 
     @staticmethod
     @first_order_only
@@ -162,5 +161,5 @@ class _Gram(torch.autograd.Function):
             (commands.gram_gradient, arguments),
             sweep.pool_gradient(ctx.pool, rows, adds=True),
         ]
-        both_ways = [*sweep.forward(), *sweep.backward({ctx.pool.layer: sources}, {})]
-        return None, *sweep.run(sweep.over_time(both_ways))
+        backward = sweep.backward({ctx.pool.layer: sources}, {})
+        return None, *sweep.run(*sweep.both_ways(sweep.forward(), backward))

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from .commands import copy
 from .compilation import Tile, command, helper, record_type
+from .masks import find_nonzero, transpose_bits
 from .plan import Allocator, Section, execute, share_count
-from .products import DEPTH, PANEL, find_nonzero, multiply_block, padded, transpose_bits
+from .products import DEPTH, PANEL, multiply_block, padded
 from .simd import CACHE_LINE_FLOATS, as_record, at, floats, integers, load, load_first, local, store
 
 _TILE_ROWS, _TILE_PANELS = 8 * DEPTH, 8

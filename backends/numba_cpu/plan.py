@@ -30,7 +30,11 @@ class Offset(int):
     """An address in each thread's own workspace, counted in floats."""
 
     def plus(self, floats: int) -> "Offset":
-        return Offset(self + floats)
+        return type(self)(self + floats)
+
+
+class Paged(Offset):
+    """An `Offset` that moves on by its section's `page` with each window of steps."""
 
 
 Command = tuple[Native, Sequence[int]]
@@ -44,23 +48,27 @@ class Section(NamedTuple):
     stop: int
     window: int
     commands: Sequence[Command]
+    page: int = 0
+    backwards: bool = False
+    """Whether the last window comes first."""
 
 
 class Allocator:
     """Hands out consecutive parts of the workspace."""
 
-    def __init__(self, start: int = 0) -> None:
-        self.end = start
+    def __init__(self, start: int = 0, kind: type[Offset] = Offset) -> None:
+        self.end, self.kind = start, kind
 
     def take(self, floats: int) -> Offset:
         start = self.end
         # The extra line keeps equally long buffers out of the same cache sets.
         self.end += (floats // CACHE_LINE_FLOATS + 2) * CACHE_LINE_FLOATS
-        return Offset(start)
+        return self.kind(start)
 
 
 # A thread reads its plan from a table of integers: a share's header, and then each section's
-# header followed by its commands. A command is a header followed by its arguments.
+# header followed by its commands. A command is a header followed by its arguments. The table has
+# three such rows: the words for the first window, what each window adds, and room for their sum.
 
 
 class _ShareHeader(NamedTuple):
@@ -68,13 +76,15 @@ class _ShareHeader(NamedTuple):
     stop_sample: int
     tile_samples: int
     sections: int
+    words: int
 
 
 class _SectionHeader(NamedTuple):
-    commands: int
+    words: int  # Of its commands.
     start: int
     stop: int
     window: int
+    backwards: int
 
 
 class _CommandHeader(NamedTuple):
@@ -96,14 +106,21 @@ def _run_share(table: Any) -> None:
         tile.first_sample, tile.samples = first, min(share.tile_samples, share.stop_sample - first)
         position = at(table, _SHARE_WORDS)
         for _ in range(share.sections):
-            section, commands = as_record(position, _SECTION), at(position, _SECTION_WORDS)
-            for step in range(section.start, section.stop, section.window):
-                tile.first_step, tile.steps = step, min(section.window, section.stop - step)
-                position = commands
-                for _ in range(section.commands):
-                    command, arguments = as_record(position, _COMMAND), at(position, _COMMAND_WORDS)
-                    call(command.function, (arguments, tile))
-                    position = at(arguments, command.arguments)
+            section, words = as_record(position, _SECTION), at(position, _SECTION_WORDS)
+            moves, moved = at(words, share.words), at(words, 2 * share.words)
+            windows = -((section.start - section.stop) // section.window)
+            for done in range(windows):
+                number = windows - 1 - done if section.backwards else done
+                tile.first_step = section.start + number * section.window
+                tile.steps = min(section.window, section.stop - tile.first_step)
+                for n in range(section.words):
+                    moved[n] = words[n] + number * moves[n]
+                n = 0
+                while n < section.words:
+                    command = as_record(at(moved, n), _COMMAND)
+                    call(command.function, (at(moved, n + _COMMAND_WORDS), tile))
+                    n += _COMMAND_WORDS + command.arguments
+            position = at(words, section.words)
     swap_float_mode(caller_mode)
 
 
@@ -148,19 +165,22 @@ class _Run:
         self, sections: Sequence[Section], batch: int, tile: int, floats: int, zeroed: int
     ) -> None:
         shares = share_count(batch)
-        words = [0] * _SHARE_WORDS
-        for start, stop, window, commands in sections:
-            words += _SectionHeader(len(commands), start, stop, window)
+        words, moves = [0] * _SHARE_WORDS, [0] * _SHARE_WORDS
+        for start, stop, window, commands, page, backwards in sections:
+            listed: list[int] = []
             for function, arguments in commands:
-                words += _CommandHeader(function.address, len(arguments))
-                words += arguments
+                listed += _CommandHeader(function.address, len(arguments))
+                listed += arguments
+            listed[:0] = _SectionHeader(len(listed), start, stop, window, backwards)
+            words += listed
+            moves += [page * _FLOAT_BYTES if type(word) is Paged else 0 for word in listed]
         self.size = shares, floats + PANEL  # Kernels load whole panels, also from the last row.
-        self.relative = np.array([n for n, word in enumerate(words) if type(word) is Offset], int)
-        self.tables = np.array(words, dtype=np.int64)[None].repeat(shares, 0)
+        self.relative = np.flatnonzero([isinstance(word, Offset) for word in words])
+        self.tables = np.array([*words, *moves, *moves], dtype=np.int64)[None].repeat(shares, 0)
         for share, own in enumerate(self.tables):
             own[self.relative] = (own[self.relative] + share * self.size[1]) * _FLOAT_BYTES
             first, stop = share * batch // shares, (share + 1) * batch // shares
-            own[:_SHARE_WORDS] = _ShareHeader(first, stop, tile, len(sections))
+            own[:_SHARE_WORDS] = _ShareHeader(first, stop, tile, len(sections), len(words))
         self.zeroed, self.address = zeroed, 0
         self.totals = torch.empty(zeroed, dtype=torch.float32, device="cpu")
 

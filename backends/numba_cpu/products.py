@@ -9,11 +9,21 @@ changes a result.
 from typing import Any
 
 from numba import types
+from torch import Tensor
 
-from .compilation import helper, native
+from .compilation import Native, helper, native
+from .masks import find_nonzero, row_mask, transpose_bits
 from .row_sums import DEPTH as DEPTH
 from .row_sums import MASK_STRIDE, row_sums
-from .simd import FLOATS, LANES, at, count_bits, load, load_first, local, nonzero_bits, splat, store
+from .simd import (
+    FLOATS,
+    LANES,
+    at,
+    count_bits,
+    load,
+    local,
+    store,
+)
 
 _PANEL_VECTORS = 8
 PANEL = _PANEL_VECTORS * LANES
@@ -25,6 +35,7 @@ _MOST_WORDS = 4
 _BLOCK_FLOATS = _WORDS * DEPTH * PANEL
 _MASK_COUNT = _MOST_WORDS * MASK_STRIDE
 _SHARED_VECTORS = 4 if LANES == 16 else 3  # As many sums as the registers hold.
+_SAMPLED_EVERY = 61
 _LATENCY = 8
 """The time of one addition that the next waits for, in loads of a vector."""
 
@@ -39,30 +50,6 @@ def padded(width: int) -> int:
 
 
 _padded = helper(padded)
-
-
-@helper
-def low_bits(count: int) -> int:
-    return -1 if count >= DEPTH else (1 << count) - 1
-
-
-@helper
-def find_nonzero(masks: Any, left: Any, row: int, rows: int, depth: int) -> bool:
-    """Mark what is not 0 in the first `depth` values of each row. Say if all of that is 1."""
-    others = splat(0.0, LANES)
-    for r in range(rows):
-        bits = 0
-        for n in range(0, DEPTH, LANES):
-            if n + LANES <= depth:
-                values = load(left, r * row + n, LANES)
-            elif n < depth:
-                values = load_first(left, r * row + n, depth - n, LANES)
-            else:
-                break
-            bits |= nonzero_bits(values) << n
-            others = others | (values * values - values)
-        masks[r] = bits
-    return nonzero_bits(others) == 0
 
 
 @helper
@@ -141,25 +128,45 @@ def multiply(out: Any, left: Any, panels: Any, rows: int, inner: int, columns: i
                 )
 
 
+@native(FLOATS, FLOATS, FLOATS, types.int64, types.int64, types.int64)
+def _multiply_narrow(out: Any, left: Any, panel: Any, rows: int, inner: int, columns: int) -> None:
+    masks = local(types.int64, DEPTH)
+    left_row, out_row = _padded(inner), _padded(columns)
+    for first in range(0, rows, DEPTH):
+        source, target = at(left, first * left_row), at(out, first * out_row)
+        shape = (min(DEPTH, rows - first), 1, out_row)
+        spikes = find_nonzero(masks, source, left_row, shape[0], inner)
+        multiply_block(
+            target, out_row, source, left_row, 1, panel, PANEL, masks, shape, spikes, True
+        )
+
+
+def multiplier(inner: int, columns: int) -> Native:
+    """Return `multiply`, or for a matrix of one block its twin that is quicker to call."""
+    return _multiply_narrow if inner <= DEPTH and columns <= PANEL else multiply
+
+
 @helper
-def transpose_bits(words: Any, count: int) -> None:
-    """Transpose `count` rows of 64 bits, by swapping ever smaller off-diagonal squares."""
-    for i in range(count, DEPTH):
-        words[i] = 0
-    size, low = 32, 0xFFFFFFFF
-    while size:
-        for corner in range(0, DEPTH, 2 * size):
-            for i in range(corner, corner + size):
-                difference = ((words[i] >> size) ^ words[i + size]) & low
-                words[i] ^= difference << size
-                words[i + size] ^= difference
-        size >>= 1
-        low ^= low << size
+def _cost(left: Any, rows: int, height: int, columns: int) -> int:
+    """Estimate the loads of `add_outer` from a few rows."""
+    found = 0
+    for r in range(0, rows, _SAMPLED_EVERY):
+        for i in range(0, height, DEPTH):
+            values = at(left, r * _padded(height) + i)
+            found += count_bits(row_mask(values, height - i))
+    return found * _padded(columns)
 
 
 @native(FLOATS, FLOATS, FLOATS, types.int64, types.int64, types.int64)
 def add_outer(total: Any, left: Any, right: Any, rows: int, height: int, columns: int) -> None:
-    """total[height, columns] += left[rows, height]ᵀ · right[rows, columns]."""
+    """Add left[rows, height]ᵀ · right[rows, columns] to a total of `outer_floats`.
+
+    That holds one matrix [height, columns] and a transposed one, whose sum `outer_total` gives.
+    The product goes to whichever lets it skip more zeros.
+    """
+    if 2 * _cost(right, rows, columns, height) < _cost(left, rows, height, columns):
+        total = at(total, height * _padded(columns))
+        left, right, height, columns = right, left, columns, height
     masks = local(types.int64, _MASK_COUNT)
     packed = local(types.float32, _BLOCK_FLOATS)
     left_row, out_row = _padded(height), _padded(columns)
@@ -188,3 +195,14 @@ def add_outer(total: Any, left: Any, right: Any, rows: int, height: int, columns
                 multiply_block(
                     target, out_row, source, 1, left_row, block, stride, masks, shape, spikes, False
                 )
+
+
+def outer_floats(height: int, columns: int) -> int:
+    return height * padded(columns) + columns * padded(height)
+
+
+def outer_total(totals: Tensor, start: int, height: int, columns: int) -> Tensor:
+    """Return the matrix that `add_outer` has summed at `start`."""
+    plain = totals.as_strided((height, columns), (padded(columns), 1), start)
+    start += height * padded(columns)
+    return plain + totals.as_strided((height, columns), (1, padded(height)), start)

@@ -79,6 +79,9 @@ class Decoding(NamedTuple):
     product: int  # z without the bias.
     logits: int  # y, with one step before the first.
     multiply: int  # The address of that function.
+    page: int = 0  # The floats back to the previous window's `logits`.
+    carried: int = 0  # The gradient of y at the first step of the next window.
+    carried_until: int = 0  # The step at which that is 0.
     gradient: int = 0  # Of y on entry, and then of z.
     feature_gradient: int = 0
     weight_total: int = 0
@@ -94,9 +97,9 @@ def decode(args: Decoding, tile: Tile) -> None:
     features = at(floats(args.features), samples * _padded(args.width))
     rows, matrix = tile.steps * samples, floats(args.matrix)
     call(args.multiply, (product, features, matrix, rows, args.width, args.classes))
+    before = at(logits, args.window * size - args.page)
     for n in range(0, size, LANES):
-        before = load(logits, args.window * size + n, LANES)
-        store(logits, n, before if tile.first_step else splat(0.0, LANES))
+        store(logits, n, load(before, n, LANES) if tile.first_step else splat(0.0, LANES))
     for n in range(0, row, LANES):
         bias, decay = load(floats(args.bias), n, LANES), load(floats(args.decay), n, LANES)
         gain = splat(1.0, LANES) - decay
@@ -107,7 +110,8 @@ def decode(args: Decoding, tile: Tile) -> None:
 
 @command
 def decode_gradient(args: Decoding, tile: Tile) -> None:
-    """With a decay other than 0, the tile must have all steps."""
+    """With a decay other than 0, the windows must come in reverse."""
+    goes_on = tile.first_step + tile.steps < args.carried_until
     samples, row = tile.samples, _padded(args.classes)
     gradient, size = floats(args.gradient), samples * row
     for n in range(0, row, LANES):
@@ -115,13 +119,15 @@ def decode_gradient(args: Decoding, tile: Tile) -> None:
         gain = splat(1.0, LANES) - decay
         of_bias = of_decay = splat(0.0, LANES)
         for b in range(samples):
-            carried = splat(0.0, LANES)
+            own = at(floats(args.carried), b * row + n)
+            carried = load(own, 0, LANES) if goes_on else splat(0.0, LANES)
             for i in range((tile.steps - 1) * size + b * row + n, -1, -size):
                 carried = multiply_add(decay, carried, load(gradient, i, LANES))
                 z = load(floats(args.product), i, LANES) + bias
                 of_decay = multiply_add(carried, load(floats(args.logits), i, LANES) - z, of_decay)
                 of_bias = of_bias + gain * carried
                 store(gradient, i, gain * carried)
+            store(own, 0, carried)
         store(floats(args.bias_total), n, load(floats(args.bias_total), n, LANES) + of_bias)
         store(floats(args.decay_total), n, load(floats(args.decay_total), n, LANES) + of_decay)
     features = at(floats(args.features), samples * _padded(args.width))

@@ -1,14 +1,13 @@
 """Writes a program as the source of two Numba functions, `forward` and `backward`.
 
 Both take an array of arguments, and the tile of samples and steps to work on. Since the widths are
-among the arguments, one compiled kernel serves layers of every size. Time is cut into strips, so
-that what passes between the time loop and the products before and after it stays in cache.
+among the arguments, one compiled kernel serves layers of every size.
 """
 
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from neurobench_temporal.compiler import (
     Buffer,
@@ -27,10 +26,12 @@ from neurobench_temporal.compiler import (
 )
 
 from ..kernel_arguments import FLOATS, Argument, Kind, Parameters
+from .fission import Apply, split
 
-_IMPORTS = {"compilation": "generated_command", "simd": "*", "vector_math": "exp"}
+_IMPORTS = {"compilation": "generated_command", "simd": "*"}
 _TILE_FIELDS = ("first_sample", "samples", "first_step", "steps")
-_STEPS_PREFETCHED = 3
+_FLOATS_PREFETCHED = 512
+_FUSED = (Op.ADD, Op.SUB, Op.MUL)
 _INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
 _INFIX |= {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 
@@ -40,9 +41,14 @@ class Rendered(NamedTuple):
     arguments: list[Argument]
 
 
-def spans_one_strip(buffer: Buffer) -> bool:
-    """Whether a buffer only links a pass over a strip of steps with the time loop."""
-    return buffer.kept and not buffer.lasting and buffer.field is None
+Lifetime = Literal["page", "sweep", "kernel"]
+
+
+def lifetime_of(buffer: Buffer) -> Lifetime:
+    """Whether each window needs a buffer of its own, each layer does, or all may share one."""
+    if buffer.lasting and buffer.kept and not buffer.role.endswith("gradient"):
+        return "page"
+    return "sweep" if buffer.lasting or buffer.field is not None else "kernel"
 
 
 def render(program: Program) -> Rendered:
@@ -62,46 +68,24 @@ class _Renderer:
         self.program = program
         self.parameters = Parameters()
         self.preamble: dict[str, None] = {}
-        self.pass_numbers = {
-            id(step): n for n, step in enumerate(program.forward.passes + program.backward.passes)
-        }
+        self.is_forward, self.pass_number = True, 0
+        steps = (step for step in program.forward.passes if isinstance(step, Pointwise))
+        self.forward_nodes = {node for step in steps for node in step.nodes}
+        """The backward pass recomputes these, and must get the same bits."""
 
     def function(self, name: str, loop: Loop) -> list[str]:
         self.preamble = {}
-        is_forward = name == "forward"
+        self.is_forward = name == "forward"
         inside = [line for step in loop.inside for line in self.guarded(step, whole=False)]
-        inside += self.prefetches(loop, _STEPS_PREFETCHED * (1 if is_forward else -1))
-        steps = "range(start, stop)" if is_forward else "range(stop - 1, start - 1, -1)"
-        strip = self.argument(Kind.STRIP)
-        last_start = f"(steps - 1) // {strip} * {strip}"
-        starts = f"range(0, steps, {strip})" if is_forward else f"range({last_start}, -1, -{strip})"
-        one_strip = [
-            f"stop = min(start + {strip}, steps)",
-            "rows = (stop - start) * samples",
+        steps = "range(steps)" if self.is_forward else "range(steps - 1, -1, -1)"
+        body = [
             *(line for step in loop.before for line in self.guarded(step, whole=True)),
             *([f"for t in {steps}:", *_indented(inside)] if inside else []),
             *(line for step in loop.after for line in self.guarded(step, whole=True)),
         ]
-        body = [f"for start in {starts}:", *_indented(one_strip)]
         unpack = [f"{field} = tile.{field}" for field in _TILE_FIELDS]
         head = ["", "", "@generated_command", f"def {name}(arguments, tile):"]
-        return head + _indented([*unpack, *self.preamble, *body])
-
-    def prefetches(self, loop: Loop, ahead: int) -> list[str]:
-        """A product between two steps makes the hardware prefetcher lose track of the rows."""
-        passes = loop.inside if any(isinstance(step, Product) for step in loop.inside) else []
-        used = {
-            place.buffer: (step, place)
-            for step in passes
-            if isinstance(step, Pointwise)
-            for place in (*step.loads.values(), *(place for _, place in step.stores))
-            if place.buffer.lasting and place.buffer.kept
-        }
-        lines = []
-        for step, place in used.values():
-            size = f"samples * {self.size(Kind.PADDED_WIDTH, 'layer', step, step.width)}"
-            lines.append(f"prefetch({self.buffer(place)}, (t + {ahead}) * {size}, {size})")
-        return lines
+        return head + _indented([*unpack, "rows = steps * samples", *self.preamble, *body])
 
     def argument(self, kind: Kind, key: Any = None) -> str:
         """Return the variable for an argument, which the function's preamble then reads."""
@@ -115,14 +99,15 @@ class _Renderer:
         self.preamble[f"{name} = {value}"] = None
         return name
 
-    def size(self, kind: Kind, label: str, step: Pass, width: int) -> str:
+    def size(self, kind: Kind, label: str, width: int) -> str:
         # Keyed by where it is used, so that the source is the same whether or not widths coincide.
-        return self.argument(kind, (self.pass_numbers[id(step)], label, width))
+        return self.argument(kind, (self.pass_number, label, width))
 
     def buffer(self, place: Place) -> str:
         return self.argument(Kind.BUFFER, place.buffer)
 
     def guarded(self, step: Pass, *, whole: bool) -> list[str]:
+        self.pass_number += 1
         if isinstance(step, Delay):
             lines = [self.delay(step)]
         elif isinstance(step, Rank):
@@ -130,44 +115,47 @@ class _Renderer:
         elif not isinstance(step, Pointwise):
             lines = [self.product(step, whole=whole)]
         elif whole:
-            lines = ["for t in range(start, stop):", *_indented(self.pointwise(step))]
+            lines = ["for t in range(steps):", *_indented(self.pointwise(step))]
         else:
             lines = self.pointwise(step)
         if step.optional:
             return [f"if {self.argument(Kind.WANTS_INPUT_GRADIENT)}:", *_indented(lines)]
         return lines
 
-    def rows(self, step: Pass, place: Place, label: str, *, whole: bool = False) -> str:
-        """Return the address of a place's rows: at step t, or if `whole` from the strip's start."""
-        row = self.size(Kind.PADDED_WIDTH, label, step, place.buffer.width)
-        time = _time(place, "start" if whole else "t")
+    def rows(self, place: Place, label: str, *, whole: bool = False) -> str:
+        """Return the address of a place's rows: at step t, or if `whole` from step 0."""
+        row = self.size(Kind.PADDED_WIDTH, label, place.buffer.width)
+        time = _time(place, "0" if whole else "t")
         return f"at({self.buffer(place)}, {time} * samples * {row})"
 
     def delay(self, step: Delay) -> str:
-        # A gradient that crosses time makes the backward loop take all steps as one tile.
-        learns, done = ("1", "steps - 1 - t") if step.sent else ("0", "first_step + t")
+        learns, done = "0", "first_step + t"
+        if step.sent:
+            learns, done = "1", f"{self.argument(Kind.STEPS)} - 1 - ({done})"
         args = [
-            *(self.rows(step, place, "layer") for place in (step.out, step.left)),
+            *(self.rows(place, "layer") for place in (step.out, step.left)),
             *map(self.argument, (Kind.RING, Kind.TAPS)),
-            self.rows(step, step.sent or step.left, "layer"),
+            self.rows(step.sent or step.left, "layer"),
             *(self.argument(Kind.TAP_GRADIENT), learns, self.argument(Kind.LAGS), done, "samples"),
-            self.size(Kind.WIDTH, "layer", step, step.out.buffer.width),
+            self.size(Kind.WIDTH, "layer", step.out.buffer.width),
         ]
         return f"call({self.argument(Kind.DELAY)}, ({', '.join(args)}))"
 
     def rank(self, step: Rank, *, whole: bool) -> str:
-        args = [self.rows(step, place, "layer", whole=whole) for place in (step.out, step.left)]
+        args = [self.rows(place, "layer", whole=whole) for place in (step.out, step.left)]
         args.append("rows" if whole else "samples")
-        args.append(self.size(Kind.WIDTH, "layer", step, step.out.buffer.width))
+        args.append(self.size(Kind.WIDTH, "layer", step.out.buffer.width))
         return f"call({self.argument(Kind.RANK)}, ({', '.join(args)}))"
 
     def product(self, step: Product | Outer, *, whole: bool) -> str:
-        rows = functools.partial(self.rows, step, whole=whole)
+        rows = functools.partial(self.rows, whole=whole)
         if isinstance(step, Product) and step.matrix in self.program.ones:
             function, wide = self.argument(Kind.TIMES_ONES), step.out
             args = [rows(wide, "out"), rows(step.left, "left")]
         elif isinstance(step, Product):
-            function, wide = self.argument(Kind.MULTIPLY), step.out
+            wide = step.out
+            shape = self.pass_number, step.left.buffer.width, wide.buffer.width
+            function = self.argument(Kind.MULTIPLY, shape)
             args = [
                 rows(wide, "out"),
                 rows(step.left, "left"),
@@ -181,12 +169,26 @@ class _Renderer:
                 rows(wide, "right"),
             ]
         args.append("rows" if whole else "samples")
-        args.append(self.size(Kind.WIDTH, "inner", step, step.left.buffer.width))
-        args.append(self.size(Kind.WIDTH, "columns", step, wide.buffer.width))
+        args.append(self.size(Kind.WIDTH, "inner", step.left.buffer.width))
+        args.append(self.size(Kind.WIDTH, "columns", wide.buffer.width))
         return f"call({function}, ({', '.join(args)}))"
 
     def pointwise(self, step: Pointwise) -> list[str]:
-        row = self.size(Kind.PADDED_WIDTH, "layer", step, step.width)
+        row, lines = self.size(Kind.PADDED_WIDTH, "layer", step.width), []
+        # What the backward pass reads again has left the cache, and so has the memory for it.
+        moved = [place for _, place in step.stores] if self.is_forward else step.loads.values()
+        distant = {p.buffer: p for p in moved if lifetime_of(p.buffer) == "page"}
+        for part in split(step):
+            if isinstance(part, Apply):
+                function, values = self.argument(Kind.FUNCTION, part.op), part.place
+                lines.append(f"call({function}, ({self.rows(values, 'layer')}, samples * {row}))")
+            else:
+                used = [*part.loads.values(), *(place for _, place in part.stores)]
+                fetched = [distant.pop(p.buffer) for p in used if p.buffer in distant]
+                lines += self.over_vectors(part, row, fetched)
+        return lines
+
+    def over_vectors(self, step: Pointwise, row: str, prefetched: list[Place]) -> list[str]:
         offsets: dict[str, str] = {}
 
         def offset(expression: str) -> str:
@@ -213,6 +215,8 @@ class _Renderer:
             if expression.isidentifier():
                 values[node] = expression
             else:
+                if node.op in _FUSED and node not in self.forward_nodes and node not in step.loads:
+                    expression = f"fused_{node.op}({', '.join(values[arg] for arg in node.args)})"
                 values[node] = f"x{len(body)}"
                 body.append(f"{values[node]} = {expression}")
         body += [f"store({address(place)}, {values[node]})" for node, place in step.stores]
@@ -221,7 +225,9 @@ class _Renderer:
                 total = signal(Kind.SIGNAL_GRADIENT, target)
             else:
                 total = f"{self.argument(Kind.SUM)}, {_interleaved(target, self.program.sum_count)}"
-            body.append(f"store({total}, load({total}, LANES) + {values[node]})")
+            body.append(f"store({total}, fused_add(load({total}, LANES), {values[node]}))")
+        ahead = f"{'+' if self.is_forward else '-'} (samples * {row} + {_FLOATS_PREFETCHED})"
+        body += [f"prefetch_line({address(place)} {ahead})" for place in prefetched]
         lines = [f"{name} = {expression}" for expression, name in offsets.items()]
         lines += [f"for n in range(0, {row}, LANES):", *_indented(body)]
         return ["for b in range(samples):", *_indented(lines)]
@@ -246,8 +252,6 @@ class _Renderer:
 
 def _time(place: Place, step: str = "t") -> str:
     """Return the row that holds a place at this step."""
-    if spans_one_strip(place.buffer):
-        return f"({step} - start)"
     step = f"({step} + 1)" if place.ahead else step
     return step if place.buffer.kept else f"({step} & 1)"
 

@@ -21,6 +21,18 @@ MASK_STRIDE = 256
 _INT64, _VECTOR = ir.IntType(64), ir.VectorType(ir.FloatType(), LANES)
 
 
+def each_case(builder: Any, count: Any, most: int) -> Iterator[int]:
+    """Emit a switch, and yield each of 1 to `most` while the builder is in its case."""
+    end = builder.append_basic_block()
+    switch = builder.switch(count, end)
+    for value in range(1, most + 1):
+        switch.add_case(value, case := builder.append_basic_block())
+        builder.position_at_end(case)
+        yield value
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
 def row_sums(outputs: int, most_vectors: int, *, weighted: bool) -> Any:
     """Return a kernel that adds Σ_k left[r·row + k·step] · block[k] to out[r], for r < `outputs`.
 
@@ -30,14 +42,8 @@ def row_sums(outputs: int, most_vectors: int, *, weighted: bool) -> Any:
 
     def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
         *operands, vectors = args
-        end = builder.append_basic_block()
-        switch = builder.switch(vectors, end)
-        for count in range(1, most_vectors + 1):
-            switch.add_case(count, case := builder.append_basic_block())
-            builder.position_at_end(case)
+        for count in each_case(builder, vectors, most_vectors):
             _emit(builder, outputs, count, weighted, *operands)
-            builder.branch(end)
-        builder.position_at_end(end)
 
     @intrinsic
     def kernel(

@@ -122,17 +122,21 @@ def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
     return Vector(lanes.literal_value)(pointer, types.int64, lanes), generate
 
 
+def masked_load(builder: Any, pointer: Any, count: Any, vector: Any) -> Any:
+    numbers = ir.Constant(ir.VectorType(_INT32, vector.count), list(range(vector.count)))
+    end = broadcast(builder, builder.trunc(count, _INT32), numbers.type)
+    address = builder.bitcast(pointer, vector.as_pointer())
+    operands = [address, _INT32(4), builder.icmp_signed("<", numbers, end), vector(None)]
+    return llvm_call(builder, f"llvm.masked.load.v{vector.count}f32.p0", vector, operands)
+
+
 @intrinsic(prefer_literal=True)
 def load_first(_: Any, pointer: Any, offset: Any, count: Any, lanes: Any) -> Typed:
     """Load `count` values and fill the other lanes with 0, reading no further memory."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
-        numbers = ir.Constant(ir.VectorType(_INT32, vector.count), list(range(vector.count)))
-        end = broadcast(builder, builder.trunc(args[2], _INT32), numbers.type)
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer())
-        operands = [address, _INT32(4), builder.icmp_signed("<", numbers, end), vector(None)]
-        return llvm_call(builder, f"llvm.masked.load.v{vector.count}f32.p0", vector, operands)
+        return masked_load(builder, builder.gep(args[0], [args[1]]), args[2], vector)
 
     return Vector(lanes.literal_value)(pointer, types.int64, types.int64, lanes), generate
 
@@ -163,6 +167,16 @@ def store(_: Any, pointer: Any, offset: Any, value: Any) -> Typed:
     return types.void(pointer, types.int64, value), generate
 
 
+def _prefetch(builder: Any, pointer: Any, offset: Any) -> None:
+    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
+    llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(_INT32, (0, 3, 1))])
+
+
+@intrinsic
+def prefetch_line(_: Any, pointer: Any, offset: Any) -> Typed:
+    return types.void(pointer, types.int64), lambda _, builder, __, args: _prefetch(builder, *args)
+
+
 @intrinsic
 def prefetch(_: Any, pointer: Any, offset: Any, count: Any) -> Typed:
     """Start bringing `count` floats into the second-level cache. Any address is allowed."""
@@ -170,10 +184,7 @@ def prefetch(_: Any, pointer: Any, offset: Any, count: Any) -> Typed:
     def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
         end, line = builder.add(args[1], args[2]), _INT64(CACHE_LINE_FLOATS)
         with cgutils.for_range_slice(builder, args[1], end, line, _INT64) as (index, _):
-            address = builder.bitcast(builder.gep(args[0], [index]), cgutils.voidptr_t)
-            llvm_call(
-                builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(_INT32, (0, 2, 1))]
-            )
+            _prefetch(builder, args[0], index)
 
     return types.void(pointer, types.int64, types.int64), generate
 
@@ -186,6 +197,14 @@ def splat(_: Any, value: Any, lanes: Any) -> Typed:
         return broadcast(builder, args[0], context.get_value_type(signature.return_type))
 
     return Vector(lanes.literal_value)(types.float32, lanes), generate
+
+
+@intrinsic
+def like(_: Any, vector: Any, value: Any) -> Typed:
+    """A vector as wide as that one, with `value` in every lane."""
+    return vector(vector, types.float32), lambda _, builder, __, args: broadcast(
+        builder, args[1], args[0].type
+    )
 
 
 def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
@@ -207,18 +226,10 @@ def _comparison(symbol: str) -> Callable[[Any, Any, Any], Any]:
     )
 
 
-def _either_bit(builder: Any, left: Any, right: Any) -> Any:
-    words = ir.VectorType(_INT32, left.type.count)
-    joined = builder.or_(builder.bitcast(left, words), builder.bitcast(right, words))
-    return builder.bitcast(joined, left.type)
-
-
-# No fast-math flags: the backward pass recomputes forward values and must get the same bits.
 _define_operator(operator.add, ir.IRBuilder.fadd)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
-_define_operator(operator.or_, _either_bit)
 _define_operator(operator.lt, _comparison("<"))
 _define_operator(operator.le, _comparison("<="))
 _define_operator(operator.eq, _comparison("=="))
@@ -253,6 +264,14 @@ def _binary(generate: Callable[..., Any]) -> Any:
     return intrinsic(lambda _, x, y: (x(x, y), generate))
 
 
+def _fusing(emit: Callable[..., Any]) -> Any:
+    """Return an operation that LLVM may merge with another such into a multiply-add."""
+    return _binary(lambda _, builder, __, args: emit(builder, *args, flags=["contract"]))
+
+
+fused_add = _fusing(ir.IRBuilder.fadd)
+fused_sub = _fusing(ir.IRBuilder.fsub)
+fused_mul = _fusing(ir.IRBuilder.fmul)
 absolute = _unary(_llvm_function("fabs"))
 floor = _unary(_llvm_function("floor"))
 nearest = _unary(_llvm_function("rint"))
@@ -313,15 +332,14 @@ def where(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Typed:
 
 
 @intrinsic
-def power_of_two(_: Any, exponent: Any) -> Typed:
-    """2 ** exponent, for whole exponents from -126 to 127."""
+def as_exponent(_: Any, vector: Any) -> Typed:
+    """The floats without a fraction whose exponent fields are each lane's last eight bits."""
 
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        whole = builder.fptosi(args[0], ir.VectorType(_INT32, exponent.lanes))
-        bits = builder.shl(builder.add(whole, _filled(whole, 127)), _filled(whole, 23))
-        return builder.bitcast(bits, args[0].type)
+        bits = builder.bitcast(args[0], ir.VectorType(_INT32, vector.lanes))
+        return builder.bitcast(builder.shl(bits, _filled(bits, 23)), args[0].type)
 
-    return exponent(exponent), generate
+    return vector(vector), generate
 
 
 @intrinsic

@@ -9,7 +9,8 @@ import neurobench_temporal as ntb
 from . import commands, readout
 from .frames import pad_rows, panels, transfer
 from .plan import Allocator, Command, Offset
-from .products import add_outer, multiply, padded
+from .products import add_outer, multiplier, outer_floats, outer_total, padded
+from .render import Lifetime
 
 
 class DecoderFrame:
@@ -22,24 +23,29 @@ class DecoderFrame:
         self.crosses_time = decoder.decay.requires_grad or bool(decay.any())
         if totals is not None:
             self.backward_matrix = panels(weight)
-            # The gradients of the weights, and then one row each for the bias and the decay.
-            self.totals = totals.take((self.width + 2) * padded(self.classes))
+            self.weight_total = totals.take(outer_floats(self.width, self.classes))
+            self.bias_total, self.decay_total = (totals.take(len(self.bias)) for _ in range(2))
 
-    def allocate(self, memory: Allocator, window: int, samples: int) -> None:
-        size, self.window = (window + 1) * samples * padded(self.classes), window
-        self.product, self.logits, self.gradient = (memory.take(size) for _ in range(3))
+    def allocate(self, memory: Allocator, window: int, samples: int, lifetime: Lifetime) -> None:
+        size, self.window = samples * padded(self.classes), window
+        if lifetime == "page":
+            self.product, self.logits = (memory.take((window + 1) * size) for _ in range(2))
+        else:
+            self.gradient, self.carried = memory.take(window * size), memory.take(size)
 
-    def forward(self, features: Offset) -> Command:
-        return readout.decode, self._arguments(features, self.matrix)
+    def forward(self, features: Offset, page: int) -> Command:
+        return readout.decode, self._arguments(features, self.matrix)._replace(page=page)
 
-    def backward(self, features: Offset, feature_gradient: Offset) -> Command:
-        row = padded(self.classes)
+    def backward(self, features: Offset, feature_gradient: Offset, steps: int) -> Command:
         return readout.decode_gradient, self._arguments(features, self.backward_matrix)._replace(
+            carried=self.carried,
+            carried_until=steps if self.crosses_time else 0,
             gradient=self.gradient,
             feature_gradient=feature_gradient,
-            weight_total=self.totals,
-            bias_total=self.totals.plus(self.width * row),
-            decay_total=self.totals.plus((self.width + 1) * row),
+            weight_total=self.weight_total,
+            bias_total=self.bias_total,
+            decay_total=self.decay_total,
+            multiply=multiplier(self.classes, self.width).address,
             add_outer=add_outer.address,
         )
 
@@ -51,9 +57,8 @@ class DecoderFrame:
 
     def gradients(self, totals: Tensor) -> Sequence[Tensor]:
         """Return the gradients of the weight, the bias and the decay."""
-        shape = (self.width + 2, self.classes)
-        rows = totals.as_strided(shape, (padded(self.classes), 1), self.totals)
-        return rows[:-2].T, rows[-2], rows[-1]
+        weight = outer_total(totals, self.weight_total, self.width, self.classes).T
+        return weight, *(totals[n : n + self.classes] for n in (self.bias_total, self.decay_total))
 
     def _arguments(self, features: Offset, matrix: Tensor) -> readout.Decoding:
         return readout.Decoding(
@@ -66,5 +71,5 @@ class DecoderFrame:
             decay=self.decay.data_ptr(),
             product=self.product,
             logits=self.logits,
-            multiply=multiply.address,
+            multiply=multiplier(self.width, self.classes).address,
         )

@@ -14,12 +14,14 @@ from neurobench_temporal.compiler import Product, planned_program
 from ..kernel_arguments import signal_stride
 from . import commands, readout
 from .frames import BoundLayer, Frame
-from .plan import Allocator, Command, Offset, Section, execute, share_count
+from .plan import Allocator, Command, Offset, Paged, Section, execute, share_count
 from .products import DENSE_ROWS, DEPTH, padded
+from .render import Lifetime
 from .step_decoder import DecoderFrame
 
 _CACHED_WEIGHTS = 1 << 16
 _COPIED_AT_ONCE = 1 << 17
+_WINDOW_ROWS = 512
 
 
 def bind_stack(stack: ntb.Stack) -> list[BoundLayer]:
@@ -68,41 +70,54 @@ class Sweep:
         # Unless a gradient runs back through time, a window of steps is all that needs keeping.
         parts: list[Any] = [*(layer.program for layer in layers), *filter(None, [self.decoder])]
         keeps_all = trains and any(part.crosses_time for part in parts)
-        self.window = self.steps if keeps_all else min(self.steps, DEPTH)
-        self.samples = self._tile_samples(layers)
-        for n, frame in enumerate(self.frames):
-            if n:
-                frame.connect_to(self.frames[n - 1])
-            frame.allocate(memory, self.window, self.samples, lasting=True)
-            size = (self.window + 1) * self.samples * padded(frame.size)
-            frame.passed = memory.take(size) if n in dropped else frame.output
-        if self.decoder is not None:
-            self.decoder.allocate(memory, self.window, self.samples)
+        self.samples = self._tile_samples(layers, self.steps if keeps_all else DEPTH)
+        self.window = min(self.steps, max(1, _WINDOW_ROWS // self.samples))
+        self.window = self.window if keeps_all else min(self.window, DEPTH)
+        pages = -(-self.steps // self.window) if keeps_all else 1
+
+        first_page = Allocator(memory.end, Paged)
+        self._allocate(first_page, "page")
+        self.page = first_page.end - memory.end if pages > 1 else 0
+        """The floats between what two windows keep for the backward pass, or 0 if they share."""
+        memory.end = first_page.end + (pages - 1) * self.page
+        self._allocate(memory, "sweep")
         # One layer runs at a time, so all use the same memory for what no other kernel reads.
         self.floats = memory.end
         for frame in self.frames:
             scratch = Allocator(memory.end)
-            frame.allocate(scratch, self.window, self.samples, lasting=False)
+            frame.allocate(scratch, self.window, self.samples, "kernel")
             self.floats = max(self.floats, scratch.end)
+
+    def _allocate(self, memory: Allocator, lifetime: Lifetime) -> None:
+        for n, frame in enumerate(self.frames):
+            if n:
+                frame.connect_to(self.frames[n - 1], lifetime)
+            frame.allocate(memory, self.window, self.samples, lifetime)
+            if lifetime == "page":
+                size = (self.window + 1) * self.samples * padded(frame.size)
+                frame.passed = memory.take(size) if n in self.dropped else frame.output
+        if self.decoder is not None:
+            self.decoder.allocate(memory, self.window, self.samples, lifetime)
 
     @classmethod
     def of(cls, stack: ntb.Stack, layers: Sequence[BoundLayer], **options: Any) -> "Sweep":
         return cls(layers, stack.x, dropped=stack.dropped, decoder=stack.decoder, **options)
 
-    def _tile_samples(self, layers: Sequence[BoundLayer]) -> int:
+    def _tile_samples(self, layers: Sequence[BoundLayer], held_steps: int) -> int:
         """Return the samples in a tile: the fewest that keep the matrix products efficient."""
+        held_steps = min(held_steps, self.steps)
         looped = [
             step.left.buffer.width * step.out.buffer.width
             for layer in layers
             for step in layer.program.forward.inside
             if isinstance(step, Product) and step.matrix not in layer.program.ones
         ]
-        wanted = max(1, DEPTH // self.window)
+        wanted = max(1, DEPTH // held_steps)
         passes = (step for layer in layers for step in layer.program.forward.passes)
         if not any(isinstance(step, Product) for step in passes):
             # Copying then dominates, and neighbouring samples lie together in memory.
             widest = max(layer.program.widest for layer in layers)
-            wanted = max(wanted, _COPIED_AT_ONCE // (self.window * padded(widest)))
+            wanted = max(wanted, _COPIED_AT_ONCE // (held_steps * padded(widest)))
         if looped:
             # Larger tiles amortise short calls, and weights that do not stay in cache.
             is_large = sum(looped) > _CACHED_WEIGHTS or len(looped) > len(layers)
@@ -114,9 +129,11 @@ class Sweep:
         first = self.frames[0]
         found = first.transfers(commands.read_sequence, first.program.inputs, {"x": self.x})
         for number, frame in enumerate(self.frames):
-            found += frame.forward(self.window)
+            found += frame.forward(self.window, self.page)
             found += self._drop(number, frame.passed, frame.output, ahead=1)
-        return found if self.decoder is None else [*found, self.decoder.forward(frame.passed)]
+        if self.decoder is not None:
+            found.append(self.decoder.forward(frame.passed, self.page))
+        return found
 
     def _drop(self, layer: int, out: Offset, source: Offset, *, ahead: int) -> list[Command]:
         if layer not in self.dropped:
@@ -141,11 +158,11 @@ class Sweep:
         found: list[Command] = []
         if self.decoder is not None:
             last = self.frames[-1]
-            found.append(self.decoder.backward(last.passed, last.output_gradient))
+            found.append(self.decoder.backward(last.passed, last.output_gradient, self.steps))
         for number, frame in reversed(list(enumerate(self.frames))):
             found += sources.get(number, ())
             found += self._drop(number, frame.output_gradient, frame.output_gradient, ahead=0)
-            found += frame.backward(self.steps, final_gradients)
+            found += frame.backward(self.page, final_gradients)
         if self.x_gradient is not None:
             first = self.frames[0]
             buffers = first.program.input_gradients
@@ -181,7 +198,13 @@ class Sweep:
         return [(commands.count_activity, counting) for counting in arguments], tallies
 
     def over_time(self, steps: Sequence[Command], start: int = 0) -> Section:
-        return Section(start, self.steps, self.window, steps)
+        return Section(start, self.steps, self.window, steps, self.page)
+
+    def both_ways(self, forward: Sequence[Command], backward: Sequence[Command]) -> list[Section]:
+        """Return the sections that run `backward` on each window after `forward`."""
+        if not self.page:
+            return [self.over_time([*forward, *backward])]
+        return [self.over_time(forward), self.over_time(backward)._replace(backwards=True)]
 
     def run(self, *sections: Section) -> list[Tensor | None]:
         """Run the sections. If training, return the gradients of `self.inputs()`."""

@@ -43,7 +43,9 @@ def backward_pooled(stack: ntb.Stack, head: ntb.CrossEntropyHead) -> Tensor:
         source = sweep.pool_gradient(pool, gradient, adds=False)
         backward = sweep.backward({pool.layer: [source]}, {})
         last_window = (sweep.steps - 1) // sweep.window * sweep.window
-        if last_window and (sweep.x_gradient is not None or pool.weights[:last_window].any()):
+        if sweep.page:
+            returning = sweep.over_time(backward)._replace(backwards=True)
+        elif last_window and (sweep.x_gradient is not None or pool.weights[:last_window].any()):
             returning = sweep.over_time([*forward, *backward])
         else:  # The workspace still holds every step that gets a gradient.
             returning = sweep.over_time(backward, last_window)
@@ -77,8 +79,8 @@ def backward_steps(stack: ntb.Stack, targets: Tensor, label_smoothing: float) ->
             loss=_LOSS,
         )
         counter = Counter(stack, sweep)
-        forward = [*sweep.forward(), *counter.commands, (readout.step_cross_entropy, loss)]
-        gradients = sweep.run(sweep.over_time([*forward, *sweep.backward({}, {})]))
+        backward = [(readout.step_cross_entropy, loss), *sweep.backward({}, {})]
+        gradients = sweep.run(*sweep.both_ways([*sweep.forward(), *counter.commands], backward))
         counter.record()
     _back_propagate(sweep.inputs(), gradients)
     return sweep.totals[_LOSS].clone()

@@ -11,7 +11,7 @@ from ..layers.placement import placed
 from .cache import compile_layer, kernel_refusal, planned_program
 from .calls import kernel_call, output_names, with_history
 from .first_order import first_order_only
-from .ir import Field, Node, Op, Unsupported, join_branches
+from .ir import Field, Node, Op, Unsupported, in_order, join_branches
 from .program import Binding, Program
 from .schedule import Buffer, Delay, Loop, Outer, Pass, Place, Pointwise, Product, Rank
 
@@ -34,6 +34,7 @@ __all__ = [
     "compile_layer",
     "first_order_only",
     "in_each_replay",
+    "in_order",
     "is_transformed",
     "join_branches",
     "kernel_call",
