@@ -1,5 +1,6 @@
 """Every use of a private PyTorch API, so that a new release can break this file only."""
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +14,7 @@ from torch.fx._pytree import register_pytree_flatten_spec
 from torch.nn.utils import parametrizations, prune, stateless
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.utils import _pytree, checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -104,6 +104,13 @@ def run_backward(tensors: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> 
     )
 
 
+def gradients_of(outputs: list[Tensor], inputs: list[Tensor], incoming: list[Tensor]) -> Any:
+    """`torch.autograd.grad` with `allow_unused`, without its checks, which import SymPy."""
+    return torch.autograd.graph._engine_run_backward(
+        (*outputs,), (*incoming,), False, False, (*inputs,), True, accumulate_grad=False
+    )
+
+
 def tensor_version(tensor: Tensor) -> int:
     """A counter that operations in place raise."""
     return 0 if tensor.is_inference() else tensor._version
@@ -136,6 +143,47 @@ def pytorch_modes() -> tuple[int, int]:
     return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
 
 
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """PyTorch's, except that it does not import `torch.compile` in order to hide from it."""
+
+    has_values = True
+    """False for a mode whose operators give `Hollow` tensors."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if dispatch := vars(cls).get("__torch_dispatch__"):
+            cls.__torch_dispatch__ = lambda *given: outside_dynamo(dispatch, *given)  # type: ignore[method-assign, assignment]
+
+
+class Hollow(Tensor):
+    """A tensor with the shape, type and device of another, and no values that Python could read."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, like: Tensor) -> "Hollow":
+        layout = like.shape, like.stride(), like.storage_offset()
+        made = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=like.device)
+        torch._C._set_conj(made, like.is_conj())
+        torch._C._set_neg(made, like.is_neg())
+        torch._C._set_throw_on_mutable_data_ptr(made)
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, *_: Any) -> Any:  # type: ignore[override]
+        raise TypeError(f"{operator} needs values, and this tensor has none")
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """The definition of an ATen operator that only calls others, or None if it has none."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    has_one = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    return functools.partial(operator._op_dk, key) if has_one else None
+
+
 class QuietDispatchMode(TorchDispatchMode):
     """A mode that `is_transformed` does not see, so that code takes its usual way under it."""
 
@@ -162,12 +210,14 @@ def is_captured() -> bool:
 
 
 def has_no_values() -> bool:
-    """Whether Python must not read tensors: `is_captured`, or they are fake or in `make_fx`."""
+    """Whether Python must not read tensors: `is_captured`, or they are fake or being traced."""
     if not is_in_torch_dispatch_mode():
         return is_captured()
     keys = torch._C._TorchDispatchModeKey
     modes = map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY))
-    return any(mode is not None for mode in modes) or is_captured()
+    others = _python_dispatch._get_current_dispatch_mode_stack()
+    is_hollow = not all(getattr(mode, "has_values", True) for mode in others)
+    return is_hollow or any(mode is not None for mode in modes) or is_captured()
 
 
 @torch._disable_dynamo

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -243,9 +244,8 @@ class Lowering:
     def _map(self, operands: Sequence[Any], rule: Callable[..., Node]) -> Tensor:
         """Apply `rule` to each row of the operands: codes, or graph nodes of either kind."""
         values = [self.codes.get(o, o) if isinstance(o, fx.Node) else o for o in operands]
-        shape = torch.broadcast_shapes(
-            *((self.result.hoisted[v] if isinstance(v, fx.Node) else v).shape for v in values)
-        )
+        tensors = [self.result.hoisted[v] if isinstance(v, fx.Node) else v for v in values]
+        shape = torch.Size(np.broadcast_shapes(*(t.shape for t in tensors)))  # Needs no SymPy.
         batched = [
             self.across.broadcast(v, shape).flatten() for v in values if isinstance(v, Tensor)
         ]

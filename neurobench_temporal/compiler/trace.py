@@ -1,5 +1,6 @@
 """Records a layer's step, and the backward step that PyTorch derives from it, as one graph."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,7 +13,8 @@ from torch import Tensor, fx
 
 from ..base.blame import PluginError
 from ..base.devices import isolated
-from ..base.torch_private import layer_tensors, record_graph, schema, swapped
+from ..base.quick_trace import quick_graph
+from ..base.torch_private import gradients_of, layer_tensors, record_graph, schema, swapped
 from ..contracts.state import HISTORY, State
 from ..layers.history import ARRIVING
 from ..layers.layer import SpikingLayer
@@ -101,7 +103,9 @@ class ExampleStep:
         marker = _marking_lines(self.reads) if with_lines else nullcontext()
         try:
             with isolated(self.like.device), fx.traceback.preserve_node_meta():
-                module = self._record(lambda values: self._run(values, marker, nullcontext()))
+                module = self._record(
+                    lambda values: self._run(values, marker, nullcontext()), with_lines
+                )
         except Unsupported:
             raise
         except Exception as error:
@@ -141,21 +145,22 @@ class ExampleStep:
             for name, gradient in of("output_gradient").items():
                 incoming[name or "s"] = incoming[name or "s"] + gradient
             if names := [name for name, value in after.items() if value.requires_grad]:
-                gradients = torch.autograd.grad(
+                gradients = gradients_of(
                     [after[name] for name in names],
                     [given[slot] for slot in self.variables],
                     [incoming[name] for name in names],
-                    allow_unused=True,
                 )
         return [*(after[name] for name in state), *gradients]
 
-    def _record(self, function: Callable[..., Any]) -> fx.GraphModule:
+    def _record(self, function: Callable[..., Any], with_lines: bool) -> fx.GraphModule:
         def record(target: Any) -> fx.GraphModule:
-            return record_graph(target, list(self.examples.values()), decompositions())
+            given = target, list(self.examples.values()), decompositions()
+            return (not with_lines and quick_graph(*given)) or record_graph(*given)
 
         module = record(function)
         if any(map(mutates, module.graph.nodes)):
-            module = record(torch.func.functionalize(lambda values: module(values)))
+            run = functools.partial(fx.Interpreter(module).run, enable_io_processing=False)
+            module = record(torch.func.functionalize(lambda values: run(*values)))
         if any(map(mutates, module.graph.nodes)):
             raise Unsupported("its step changes an argument or a buffer in place")
         if in_pairs := real_graph(module, len(layer_tensors(self.layer))):
