@@ -10,6 +10,7 @@ import torch
 
 from .draws import separate_sequences
 from .errors import UserError
+from .tape import recorder
 from .torch_private import outside_dispatch_modes, without_saved_tensor_hooks
 
 AUTO_DEVICE = "auto"
@@ -49,6 +50,8 @@ def forked_random(device: torch.device = _CPU) -> Iterator[None]:
 @contextmanager
 def isolated(device: torch.device, seed: int | None = None) -> Iterator[None]:
     """Run a trial with gradients on, without autocast, and on a fork of the random state."""
+    if recording := recorder.get():
+        recording.refuse("a layer had to be compiled again during the recording")
     with (
         forked_random(device),
         separate_sequences(),

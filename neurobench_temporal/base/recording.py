@@ -1,5 +1,6 @@
 """Records a `Tape` while code runs as usual, and notices what a tape could not repeat."""
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
+from .snapshot import Snapshot
 from .tape import Call, Operation, Tape, recorder, tensors_in
 from .torch_private import (
     QuietDispatchMode,
@@ -39,10 +41,13 @@ class Recording:
         """The memory that the tape keeps to itself."""
         self.entries: list[Operation | Call] = []
         self.exposed: set[UntypedStorage] = set()
-        self.literals = self.numbers = 0
-        """How many tensors were made from Python's values, and how many were read as numbers."""
-        self._known = {tensor.untyped_storage() for tensor in learned}
-        self._random_state = torch.get_rng_state()
+        self.guards: list[Snapshot] = []
+        self.operators = self.literals = self.numbers = 0
+        """How many operators ran, tensors were made from Python's values, and numbers read."""
+        self._learned = {tensor.untyped_storage() for tensor in learned}
+        self._made: set[UntypedStorage] = set()
+        self._before: list[tuple[Tensor, Tensor]] = []
+        self._first_random_state = self._random_state = torch.get_rng_state()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -55,34 +60,39 @@ class Recording:
         self._require_same_random_state()
 
     def tape(self, results: Iterable[Tensor]) -> Tape:
-        """The tape, whose caller may overwrite `results` between replays."""
-        return Tape(self.entries, self.exposed | {result.untyped_storage() for result in results})
+        """The tape, which can undo this run too. Its caller may overwrite `results`."""
+        exposed = self.exposed | {result.untyped_storage() for result in results}
+        return Tape(self.entries, exposed, self._before, self._first_random_state)
 
     def refuse(self, fault: str) -> None:
         self.fault = self.fault or fault
-        self.entries.clear()
-        self.exposed.clear()
-        self._known.clear()
+        for held in (self.entries, self.exposed, self._made, self._before):
+            held.clear()
 
     def add_call(self, work: Call) -> None:
         with _unfollowed(), outside_dispatch_modes():
             self._require_same_random_state()
             work()
             self._random_state = torch.get_rng_state()
-        self.entries.append(work)
+        if not self.fault:
+            self.entries.append(work)
 
     def add_operation(self, operator: Any, args: Any, kwargs: Any) -> Any:
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if is_random:
             self._require_same_random_state()
+        for tensor in () if self.fault else _written(operator, args, kwargs):
+            if tensor.layout == torch.strided and tensor.untyped_storage() not in self._made:
+                self._before.append((tensor.detach(), tensor.detach().clone()))
         result = operator(*args, **kwargs)
+        self.operators += 1
         if is_random:
             self._random_state = torch.get_rng_state()
         if fault := self.fault or self._fault(operator, args, kwargs, result):
             self.refuse(fault)
         elif operation := self._operation(operator, args, kwargs, result):
             self.entries.append(operation)
-            self._known |= operation.makes
+            self._made |= operation.makes
             self.numbers += not (operation.makes or operation.overwrites)
             self.bytes += sum(memory.nbytes() for memory in operation.makes)
             if self.bytes > MOST_BYTES:
@@ -109,23 +119,21 @@ class Recording:
             is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
             if not (is_plain and tensor.is_cpu):
                 return "it uses a tensor that is not a plain one on the CPU"
-        if any(t.requires_grad and t.untyped_storage() not in self._known for t in given):
+        if _memory([t for t in given if t.requires_grad]) - self._learned - self._made:
             return "a tensor that is no parameter of the network needs a gradient"
         return None
 
     def _operation(self, operator: Any, args: Any, kwargs: Any, result: Any) -> Operation | None:
         """The call on aliases of its tensors, whose shapes cannot change later. None for a view."""
         name = operator.overloadpacket.__name__
+        if operator.is_view and name != "lift_fresh" and _memory(result) <= _memory(args):
+            return None
         args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
         if name == "lift_fresh":
             self.literals += 1
             operator, none = torch.ops.aten.clone.default, frozenset[UntypedStorage]()
             return Operation(operator, (result.clone(),), {}, result, none, _memory(result), ())
-        declared = schema(operator).arguments
-        named = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-        written = [a.name for a in declared if a.alias_info and a.alias_info.is_write]
-        overwrites = tensors_in([named.get(key) for key in (*written, *_UNDECLARED_WRITES)])
-        reads = _memory((args, kwargs))
+        overwrites, reads = _written(operator, args, kwargs), _memory((args, kwargs))
         makes = _memory(result) - reads
         is_view = tensors_in(result) and not (makes or overwrites)
         if is_view or torch.Tag.inplace_view in operator.tags:
@@ -178,6 +186,23 @@ class _Functions(TorchFunctionMode):
 def _is_plain_backward(loss: Tensor, options: dict[str, Any]) -> bool:
     has_options = any(value is not None and value is not False for value in options.values())
     return loss.requires_grad and loss.numel() == 1 and not has_options
+
+
+def _written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors whose values a call changes."""
+    places = () if torch.Tag.inplace_view in operator.tags else _written_places(operator)
+    found = [args[number] if number < len(args) else kwargs.get(name) for number, name in places]
+    return tensors_in(found)
+
+
+@functools.cache
+def _written_places(operator: Any) -> list[tuple[int, str]]:
+    return [
+        (number, argument.name)
+        for number, argument in enumerate(schema(operator).arguments)
+        if argument.name in _UNDECLARED_WRITES
+        or (argument.alias_info and argument.alias_info.is_write)
+    ]
 
 
 def _memory(values: Any) -> frozenset[UntypedStorage]:

@@ -245,7 +245,7 @@ class Snapshot:
             self.add(array.tolist() if array.dtype.hasobject else None, label)
         elif not array.requires_grad and array.layout == torch.strided:
             copy = array.clone() if self.undoable else array
-            self._watch(label, lambda: _tensor_state(array), lambda _: array.copy_(copy))
+            self._watch(label, lambda: tensor_state(array), lambda _: array.copy_(copy))
 
     def _add_object(self, value: Any, label: str) -> Iterable[Any]:
         kind = type(value)
@@ -300,10 +300,11 @@ def _same(first: Any, second: Any) -> bool:
     return first is second or (is_value and bool(first == second))
 
 
-def _tensor_state(tensor: Tensor) -> tuple[Any, ...]:
+def tensor_state(tensor: Tensor) -> tuple[Any, ...]:
+    """What compares equal for as long as a tensor keeps its very bits."""
     if not tensor.is_cpu:  # Reading the values would wait for the device.
         return tensor.data_ptr(), tensor_version(tensor)
-    values = tensor.resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+    values = tensor.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
     return tensor.shape, values.view(torch.uint8).numpy().tobytes()
 
 

@@ -5,21 +5,27 @@ no replay, kernels keep their arguments, and what depends on constants alone is 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, ValuesView
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .torch_private import python_binding, pytorch_modes, tree_leaves
+from .snapshot import Snapshot, tensor_state
+from .torch_private import out_overload, python_binding, pytorch_modes
 
 Call = Callable[[], object]
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 
 
 class Recorder(Protocol):
+    guards: list[Snapshot]
+    """Values on which the recorded code depends, though no line of it reads them."""
+
     def add_call(self, work: Call) -> None: ...
+
+    def refuse(self, fault: str) -> None: ...
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
@@ -65,18 +71,19 @@ class Tape:
     """Repeats a recording's entries on the present values of the tensors that it did not make.
 
     `exposed` is the memory that may change between operations, as a kernel's output does.
+    `before` has each tensor from outside that the recording overwrote, with its earlier values.
     """
 
-    def __init__(self, entries: Sequence[Operation | Call], exposed: set[UntypedStorage]) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Operation | Call],
+        exposed: set[UntypedStorage],
+        before: Sequence[tuple[Tensor, Tensor]],
+        random_state: Tensor,
+    ) -> None:
         operations = [entry for entry in entries if isinstance(entry, Operation)]
-        made = {memory for operation in operations for memory in operation.makes}
-        written = [tensor for operation in operations for tensor in operation.overwrites]
-        self._kept = entries, exposed
-        self._outside = [tensor for tensor in written if tensor.untyped_storage() not in made]
-        """Such as the running statistics of a batch norm."""
-        self._before = [tensor.clone() for tensor in self._outside]
-        self._random_state = torch.get_rng_state()
-        changing = exposed | {tensor.untyped_storage() for tensor in written}
+        self._kept, self._before, self._random_state = (entries, exposed), before, random_state
+        changing = exposed | {t.untyped_storage() for own in operations for t in own.overwrites}
         constant: set[UntypedStorage] = set()
         self.calls: list[Call] = []
         for entry in entries:
@@ -88,12 +95,15 @@ class Tape:
                 self.calls += _refilling(entry)
             elif "empty" not in _name(entry):
                 constant |= entry.makes
+        copying = [call for call in self.calls if isinstance(call, _RunAndCopy)]
+        self.copied_bytes = sum(out.nbytes for call in copying for out in call.outs)
+        """The size of the results that a replay cannot compute in their place."""
 
     def play(self) -> bool:
         """Replay. If the recorded code would have gone another way, change nothing and say so."""
         self._random_state = torch.default_generator.get_state()
         with torch.no_grad():
-            for copy, tensor in zip(self._before, self._outside, strict=True):
+            for tensor, copy in self._before:
                 copy.copy_(tensor)
             try:
                 for call in self.calls:
@@ -105,18 +115,23 @@ class Tape:
 
     @torch.no_grad()
     def undo(self) -> None:
-        """Take back what the last replay did to the random state and to tensors from outside."""
+        """Take back what the last run did to the random state and to tensors from outside."""
         torch.set_rng_state(self._random_state)
-        for copy, tensor in zip(self._before, self._outside, strict=True):
+        for tensor, copy in reversed(self._before):
             tensor.copy_(copy)
 
     def effects(self) -> list[Tensor]:
         """The present values of all that `undo` restores."""
-        return [torch.get_rng_state(), *self._outside]
+        return [torch.get_rng_state(), *(tensor for tensor, _ in self._before)]
 
 
 def tensors_in(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    """The tensors in nested lists, tuples and dictionaries."""
+    if isinstance(values, Tensor):
+        return [values]
+    values = values.values() if isinstance(values, dict) else values
+    is_nested = isinstance(values, list | tuple | ValuesView)
+    return [tensor for part in values for tensor in tensors_in(part)] if is_nested else []
 
 
 def _name(operation: Operation) -> str:
@@ -144,39 +159,60 @@ def _repeating(operation: Operation) -> list[Call]:
         return [functools.partial(operation.operator, *args, **kwargs)]
     if not operation.makes:
         return [functools.partial(_require_same_value, operation)]
-    if name == "constant_pad_nd" and min(args[1], default=0) >= 0:
-        return _padding(out, *args)
-    if isinstance(out, Tensor) and not (_is_random(operation) or operation.overwrites):
+    if (inner := _inner_part(operation)) is not None:
+        border = args[2] if name == "constant_pad_nd" and args[2:] else 0
+        return [functools.partial(out.fill_, border), functools.partial(inner.copy_, args[0])]
+    outs = tensors_in(out)
+    if not (_is_random(operation) or operation.overwrites):
         if name in _ARITHMETIC and out.dtype == args[0].dtype == torch.float32:
             # PyTorch would wrap and convert the number at every call.
             other = args[1] if isinstance(args[1], Tensor) else out.new_tensor(args[1])
-            args = (other, args[0], *args[2:]) if name == "rsub" else (args[0], other, *args[2:])
-            name = name.removeprefix("r")
-        if _takes_out(function := python_binding(name), args, kwargs, out):
-            return [functools.partial(function, *args, **kwargs, out=out)]
-    return [functools.partial(_run_and_copy, operation, tensors_in(out))]
+            quick = (other, args[0], *args[2:]) if name == "rsub" else (args[0], other, *args[2:])
+            ways = [(functools.partial(python_binding(name.removeprefix("r")), *quick), ["out"])]
+        else:
+            binding = python_binding(name) if len(outs) == 1 else None
+            ways = [(functools.partial(binding, *args), ["out"])] if binding else []
+        if found := out_overload(operation.operator):
+            ways.append((functools.partial(found[0], *args), found[1]))
+        for function, names in ways:
+            if _agrees(operation, function, names):
+                kwargs = kwargs | dict(zip(names, outs, strict=True))
+                return [functools.partial(function, **kwargs)]
+    return [_RunAndCopy(operation, outs)]
 
 
-def _padding(out: Tensor, source: Tensor, widths: Sequence[int], value: float = 0) -> list[Call]:
-    inner = out
-    for axis, start in enumerate(widths[::2], 1):
-        inner = inner.narrow(-axis, start, source.shape[-axis])
-    return [functools.partial(out.fill_, value), functools.partial(inner.copy_, source)]
+def _inner_part(operation: Operation) -> Tensor | None:
+    """Where the first argument lies in a result that is otherwise filled with one value."""
+    name, args, out = _name(operation), operation.args, operation.result
+    if name in ("slice_backward", "select_backward"):
+        return getattr(torch.ops.aten, name.removesuffix("_backward"))(out, *args[2:])
+    if name != "constant_pad_nd" or min(args[1], default=0) < 0:
+        return None
+    for axis, start in enumerate(args[1][::2], 1):
+        out = out.narrow(-axis, start, args[0].shape[-axis])
+    return out
 
 
-def _takes_out(function: Any, args: Any, kwargs: Any, like: Tensor) -> bool:
+def _agrees(operation: Operation, function: Callable[..., Any], names: Sequence[str]) -> bool:
+    """Whether a function that writes to its arguments `names` gives the operation's very bits."""
+    outs = [torch.empty_like(out) for out in tensors_in(operation.result)]
     try:
-        function(*args, **kwargs, out=torch.empty_like(like))
-    except (TypeError, RuntimeError, IndexError):
+        function(**operation.kwargs, **dict(zip(names, outs, strict=True)))
+        expected = tensors_in(operation.run())
+    except (TypeError, ValueError, RuntimeError, IndexError):
         return False
-    return True
+    return [*map(tensor_state, outs)] == [*map(tensor_state, expected)]
 
 
-def _run_and_copy(operation: Operation, outs: Sequence[Tensor]) -> None:
-    found = operation.run()
-    found = [found] if isinstance(found, Tensor) else tensors_in(found)
-    for out, values in zip(outs, found, strict=True):
-        out.copy_(values)
+class _RunAndCopy(NamedTuple):
+    operation: Operation
+    outs: Sequence[Tensor]
+
+    def __call__(self) -> None:
+        found = self.operation.run()
+        found = [found] if isinstance(found, Tensor) else [t for t in found if t is not None]
+        for out, values in zip(self.outs, found, strict=True):
+            out.copy_(values)
 
 
 def _require_same_value(operation: Operation) -> None:

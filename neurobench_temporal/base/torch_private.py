@@ -5,6 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -232,6 +233,11 @@ def outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
+def enters_compiled_code(code: CodeType) -> bool:
+    """Whether this is the code of a function that `torch.compile` has returned."""
+    return code.co_qualname.startswith("_TorchDynamoContext.__call__.<locals>")
+
+
 def while_tracing(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
     function._dynamo_marked_constant = True
@@ -307,6 +313,19 @@ def record_graph(function: Any, tensors: list[Tensor], decompositions: Any) -> t
 def schema(operator: Any) -> Any:
     """The signature of an ATen operator, or None for any other callable."""
     return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
+
+
+@functools.cache
+def out_overload(operator: Any) -> tuple[Any, list[str]] | None:
+    """The form of an ATen operator that writes to given tensors, and those arguments' names."""
+    wanted = [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
+    for name in operator.overloadpacket.overloads():
+        other = getattr(operator.overloadpacket, name)
+        outs = [argument.name for argument in other._schema.arguments if argument.is_out]
+        rest = [(a.name, str(a.type)) for a in other._schema.arguments if not a.is_out]
+        if outs and rest == wanted and torch.Tag.generated not in other.tags:  # Such a one copies.
+            return other, outs
+    return None
 
 
 def decomposition_table() -> dict[Any, Any]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..base.devices import isolated
-from ..base.snapshot import Opaque, Snapshot
+from ..base.snapshot import Opaque
+from ..base.tape import recorder
 from ..contracts.backend import Backend
 from ..layers.agreement import FAILED_TRIAL, trial
 from ..layers.layer import SpikingLayer
@@ -89,6 +90,8 @@ def _pure_step(
     kept = layer.programs.setdefault((layer.input_place, device, dtype), [])
     step = next((step for step in kept if not step.snapshot.changed()), None)
     if step is not None and (batch is None or batch in step.batches or not step.reads.shapes):
+        if recording := recorder.get():
+            recording.guards.append(step.snapshot)
         if step is not kept[0]:
             kept.insert(0, kept.pop(kept.index(step)))
         return step
@@ -140,11 +143,6 @@ def compile_layer(layer: SpikingLayer, device: torch.device) -> Program:
 def planned_program(layer: SpikingLayer, device: torch.device) -> Program:
     """Return the program that `kernel_refusal` has just accepted, without checking it again."""
     return _program(layer.programs[layer.input_place, device, torch.float32][0])
-
-
-def planned_snapshot(layer: SpikingLayer, device: torch.device) -> Snapshot:
-    """Return the values on which the program of `planned_program` depends."""
-    return layer.programs[layer.input_place, device, torch.float32][0].snapshot
 
 
 def has_drawn(layer: SpikingLayer) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from ..base.snapshot import ANY_ATTRIBUTE, Opaque, Snapshot, is_library
-from ..base.torch_private import TorchDispatchMode, schema
+from ..base.torch_private import TorchDispatchMode, enters_compiled_code, schema
 from .ir import Unsupported
 
 _CORE = __name__.partition(".")[0]
@@ -28,11 +28,7 @@ _PURE_MODULES = {
     *("collections_abc", "weakref", "weakrefset", "numpy", "torch", _CORE),
     "typing_extensions",
 }
-_MACHINERY = (
-    *("importlib", "_frozen_importlib", "lazy_loader"),
-    *("torch._compile", "torch._dynamo", "torch._ops", f"{_CORE}.base.tape"),
-)
-"""What these modules call is no part of the step."""
+_IMPORTING = ("importlib", "_frozen_importlib", "lazy_loader")
 _IMPURE_BUILTINS = {"print", "input", "open", "breakpoint", "eval", "exec", "globals"}
 _READS_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "attrgetter", "modules", "children"}
 _READS_SHAPES = {"shape", "size", "len", "numel", "nelement"}
@@ -75,8 +71,10 @@ class Reads:
 class _Follower:
     """Follows the Python lines that run in a `with` block, and adds what they use to `reads`."""
 
-    core = (f"{_CORE}.layers", f"{_CORE}.contracts")
+    core: tuple[str, ...] = (f"{_CORE}.layers", f"{_CORE}.contracts")
     """The parts of this package whose lines count too."""
+    machinery: tuple[str, ...] = (*_IMPORTING, "torch._compile", "torch._dynamo", "torch._ops")
+    """What these modules call is no part of the step."""
 
     def __init__(self, reads: Reads) -> None:
         self.reads = reads
@@ -106,7 +104,7 @@ class _Follower:
         module = str(frame.f_globals.get("__name__"))
         if self._paused:
             return None
-        if module.startswith(_MACHINERY):
+        if module.startswith(self.machinery):
             self._paused, frame.f_trace_lines = True, False
             return self._resume
         if module.startswith(self.core) or self._is_users(frame):
@@ -211,6 +209,7 @@ class Reader(_Follower):
     """
 
     core = (*_Follower.core, f"{_CORE}.network.model", f"{_CORE}.network.filters")
+    machinery = (*_IMPORTING, f"{_CORE}.base.tape")
 
     def __init__(self, reads: Reads, trusted: Iterable[str]) -> None:
         super().__init__(reads)
@@ -232,6 +231,8 @@ class Reader(_Follower):
         # A tape keeps only tensors alive.
         if is_backend and not self._paused and "ctypes" in frame.f_code.co_names:
             self.fault = self.fault or f"{frame.f_code.co_qualname} takes an array's address"
+        elif enters_compiled_code(frame.f_code):
+            self._object("calls a function from `torch.compile`")
         return super()._on_call(frame)
 
     def _object(self, fault: str) -> None:

@@ -91,7 +91,7 @@ def plan_step(model: Model, batch: Batch, rule: LearningRule | None, carries: bo
     if getattr(rule, "update_every_step", False):
         time = "steps"
     elif takes(STACK, facts.stack_refusal):
-        body, facts.is_stack = STACK, True
+        body = STACK
         loss = "fused" if rule is not None and takes(FUSED_LOSS, facts.fused_loss_refusal) else loss
     elif takes(LAST_STEP, facts.last_step_refusal):
         body = LAST_STEP
@@ -170,13 +170,16 @@ class _Facts:
         self.layers = {name: plan_layer(layer, self.like) for name, layer in self.modules.items()}
         self.stacked: dict[str, LayerPlan] = {}
         self.chain: Sequence[nn.Module] = ()
-        self.is_stack = False
+
+    @cached_property
+    def hook(self) -> str | None:
+        return _hook(self.model)
 
     @cached_property
     def skipped_code(self) -> str | None:
         """User code that only the network's own `forward` would call."""
-        if reason := _hook(self.model):
-            return reason
+        if self.hook:
+            return self.hook
         if not runs_as(self.model, Model):
             return "the network has a forward of its own"
         decoder = self.model.decoder
@@ -269,16 +272,20 @@ class _Facts:
         return self.own_loss or self.unusual_logits or self.leaky_readout or self.skipped_code
 
     def tape_refusal(self) -> str | None:
-        if self.rule is None or not (self.is_stack and self.like.is_cpu):
-            return "it needs an NVIDIA GPU, or a stack in training"
-        for name, plan in self.stacked.items():
-            if not plan.backend.replayable:
+        if not self.like.is_cpu or self.rule is None:
+            return "it needs an NVIDIA GPU, or training on the CPU"
+        if self.carries and self.task.per_step:
+            return "the state is carried from one batch to the next"
+        if getattr(self.rule, "update_every_step", False):
+            return "the weights are updated at every step"
+        for name, plan in self.layers.items():
+            if not (plan.backend.replayable and plan.backend.device_type == "cpu"):
                 return f"{name} runs on {plan.backend.name}"
             if plan.layer.activity is not None:
                 return f"the spikes of {name} are being counted"
         if self.input_count > _MOST_TAPED_INPUTS:
             return "copying so large a batch would cost more than a replay saves"
-        return self.own_step or self.model.replay_fault
+        return self.own_step or self.hook or self.model.replay_fault
 
     def graph_refusal(self) -> str | None:
         if self.batch.lengths is not None:
@@ -290,7 +297,7 @@ class _Facts:
                 return f"{name} runs on {plan.backend.name}"
             if reason := impurity(plan.layer, self.like):
                 return f"{name}: {reason}"
-        return _hook(self.model)
+        return self.hook
 
     @property
     def needs_rates(self) -> bool:

@@ -25,7 +25,7 @@ from ..train.runner import prepare
 from ..workers.pool import Call, Slot, run_in_pool
 
 _TIMED_BATCHES = 3
-_LONGEST_REPLAYED_SECONDS = 0.015
+_LONGEST_REPLAYED_SECONDS, _TO_REPLAY = 0.015, 5
 
 
 def estimate(
@@ -103,9 +103,9 @@ def _seconds_left(
 
         short_epoch(1)  # A warm-up, which compiles the kernels.
         per_step, per_scoring = short_epoch(_TIMED_BATCHES)
-        if trainer.recorder and per_step < _LONGEST_REPLAYED_SECONDS:
-            # A few batches end before a CUDA graph takes over, which may be ten times faster.
-            per_step, _ = short_epoch(_TIMED_BATCHES * trainer.steps_ahead)
+        if (trainer.recorder or trainer.tapes) and per_step < _LONGEST_REPLAYED_SECONDS:
+            # A few batches end before a replay takes over, which may be ten times faster.
+            per_step, _ = short_epoch(_TIMED_BATCHES * max(trainer.steps_ahead, _TO_REPLAY))
     scorings = data.valid.batch_count(size) + data.test.batch_count(size)
     per_epoch = per_step * data.train.batch_count(size) + per_scoring * scorings
     return [per_epoch * (trainer.keys.epochs - folder.epochs_done()) for folder in folders]

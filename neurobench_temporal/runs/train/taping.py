@@ -11,34 +11,43 @@ from typing import Any
 from torch import Tensor
 
 from ...base.recording import MOST_BYTES, Recording
-from ...base.snapshot import Opaque, Snapshot
+from ...base.snapshot import Opaque, Snapshot, tensor_state
 from ...base.torch_private import pytorch_modes
-from ...compiler.cache import planned_snapshot
 from ...compiler.purity import Reader, Reads
 from ...contracts.rule import LearningRule
 from ...data.batches import Batch
+from ...layers.backend_choice import AUTO, candidates
 from ...network.network import Network
 from ...network.plan import StepPlan
 from .guard import Guard
 from .replay import host_randomness
 
+SHORTEST_RUN = 64
+"""In fewer steps, a recording would not pay."""
 PLAIN_STEPS = 4
 """How often a shape of batch comes before it is recorded, and again after its tape has lapsed."""
 _REPLAYS_THAT_PAY = 32
 _MOST_TAPES, _MOST_UNUSED = 16, 3
+_BYTES_PER_OPERATOR = 1 << 16
+"""Copying as many takes about as long as a replay saves on one operator."""
 
 
 class _Step:
     """A recorded step: its tape, the batch that this reads, and the results that it writes."""
 
     def __init__(
-        self, recording: Recording, batch: Batch, loss: Tensor, parameters: list[Tensor]
+        self,
+        recording: Recording,
+        guard: Guard,
+        batch: Batch,
+        loss: Tensor,
+        parameters: list[Tensor],
     ) -> None:
         self.batch, self.loss, self.parameters = batch, loss, parameters
         self.gradients = [parameter.grad for parameter in parameters]
         self.tape = recording.tape([loss, *(g for g in self.gradients if g is not None)])
         self.bytes = recording.bytes + batch.inputs.nbytes
-        self.guards: list[Snapshot] = []
+        self.guards: list[Snapshot] = [guard, *dict.fromkeys(recording.guards)]
         self.replays = 0
 
     def play(self, batch: Batch) -> str | None:
@@ -51,10 +60,10 @@ class _Step:
                 fixed.copy_(given)
         return None if self.tape.play() else "a value that Python reads from a tensor"
 
-    def outcome(self, loss: Tensor, gradients: list[Tensor | None]) -> list[bytes | None]:
+    def outcome(self, loss: Tensor, gradients: list[Tensor | None]) -> list[Any]:
         """The bits of all that a step leaves behind."""
         found = (loss, *gradients, *self.tape.effects())
-        return [None if t is None else t.detach().resolve_conj().numpy().tobytes() for t in found]
+        return [None if t is None else tensor_state(t) for t in found]
 
 
 class Tapes:
@@ -132,23 +141,25 @@ class Tapes:
                 return self._plain(fixed)
 
         loss = self._followed(plan, record)
-        changed = guard.changed()
-        if (
-            fault := network.replay_fault
-            or recording.fault
-            or (changed and f"it changes {changed}")
-        ):
+        if changed := guard.changed():
+            recording.refuse(f"it changes {changed}")
+        if fault := network.replay_fault or recording.fault:
             self._refuse(fault)
-        elif self.reads.count() == known:
-            step = self.steps[shape] = _Step(recording, fixed, loss, parameters)
-            layers = (planned_snapshot(own.layer, loss.device) for own in plan.layers.values())
-            step.guards = [guard, *layers]
-        return loss.clone()
+        if fault or self.reads.count() > known:
+            return loss
+        step = self.steps[shape] = _Step(recording, guard, fixed, loss, parameters)
+        if step.tape.copied_bytes > _BYTES_PER_OPERATOR * recording.operators:
+            self._refuse("its tensors are too large for a replay to save time")
+        # PyTorch computes a few derivatives in another way under a mode, so this step is not used.
+        step.tape.undo()
+        network.zero_grad()
+        return None
 
     def _followed(self, plan: StepPlan, step: Callable[[], Tensor]) -> Tensor:
-        backends = {type(own.backend).__module__ for own in plan.layers.values()}
+        backends = {*candidates(AUTO), *(own.backend for own in plan.layers.values())}
+        trusted = {type(b).__module__ for b in backends if b.replayable and b.device_type == "cpu"}
         before = host_randomness()[:2]
-        with Reader(self.reads, trusted=backends) as reader:
+        with Reader(self.reads, trusted) as reader:
             loss = step()
         if reader.fault:
             self._refuse(reader.fault)

@@ -35,7 +35,7 @@ from .optimization import follow_schedule, make_optimizer
 from .progress import Progress
 from .replay import CudaRecorder, Replayed
 from .solving import learns_from_valid, solve
-from .taping import Tapes
+from .taping import SHORTEST_RUN, Tapes
 from .targets import balance_classes, chosen_metric
 
 _STEPS_AHEAD_ON_CUDA = 32
@@ -89,7 +89,8 @@ class Trainer:
             self.steps_ahead = _STEPS_AHEAD_ON_CUDA
             self.recorder = CudaRecorder(self.device) if self.plan().replayable else None
             self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
-        self.tapes = Tapes(network, rule) if self.device.type == "cpu" else None
+        is_long = keys.epochs * data.train.batch_count(keys.batch_size) >= SHORTEST_RUN
+        self.tapes = Tapes(network, rule) if self.device.type == "cpu" and is_long else None
         self._diverged = torch.zeros((), device=self.device)
         """1 once a queued step has had a gradient that is not finite."""
         delays = [module for module in network.modules() if isinstance(module, SynapseModel)]

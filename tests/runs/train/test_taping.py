@@ -17,10 +17,11 @@ from neurobench_temporal.base import recording
 from neurobench_temporal.base.torch_private import quick_step
 from neurobench_temporal.network.plan import REPLAY
 from neurobench_temporal.plugin.registry import installed
-from neurobench_temporal.runs.train import taping
+from neurobench_temporal.runs.train import taping, training
 from neurobench_temporal.runs.train.progress import Progress
 from neurobench_temporal.runs.train.training import seed_everything
 from ntb_backends.numba_cpu.plan import workspace
+from ntb_plugins.architectures.mlp import MLP
 from ntb_plugins.neurons.lif import LIF
 from ntb_tasks.binary_adding import BinaryAdding
 
@@ -34,6 +35,7 @@ SETTINGS = {"gain": 1.0}
 def early_tapes(monkeypatch):
     """Step 2 is followed, step 3 recorded and step 4 compared, so that step 5 is a replay."""
     monkeypatch.setattr(taping, "PLAIN_STEPS", 1)
+    monkeypatch.setattr(training, "SHORTEST_RUN", 0)
 
 
 def pair(plugins=(), task="binary-adding", **settings):
@@ -130,10 +132,62 @@ def test_replayed_steps_equal_plain_ones(settings):
         if getattr(method, "stepwise", True)
     ],
 )
-def test_every_built_in_stack_is_replayed(plugin):
-    taped, plain = pair([plugin], hidden=(8, 8), steps=16)
-    if taped.plan().body == "stack":
-        assert_replayed_alike(taped, plain)
+def test_every_stepwise_built_in_is_replayed(plugin):
+    assert_replayed_alike(*pair([plugin], hidden=(8, 8), steps=16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "plugins",
+    [["tcn"], ["spiking-tcn"], ["transformer"], ["ssm"], ["lif", "axonal"], ["adlif"]],
+    ids="-".join,
+)
+def test_other_bodies_are_replayed(plugins):
+    assert_replayed_alike(*pair(plugins, hidden=(8, 8)))
+
+
+class Product(MLP):
+    name = "product"
+
+    def forward(self, x, state, lengths):
+        features, state = super().forward(x, state, lengths)
+        return (features / 3 + 0.9).cumprod(0), state
+
+
+def test_a_body_with_its_own_forward_is_replayed():
+    assert_replayed_alike(*pair([Product], **LIVELY))
+
+
+@pytest.mark.parametrize("plugins", [[], [Product]], ids=["stack", "layers"])
+def test_what_a_first_state_reads_is_guarded(plugins):
+    class Driven(LIF):
+        name = "driven"
+
+        def initial_state(self, batch):
+            return {"v": SETTINGS["gain"] / 20}
+
+    def run(trainer):
+        try:
+            return outcome(trainer, 6, CHANGES["global"])
+        finally:
+            SETTINGS["gain"] = 1.0
+
+    (found, replayed), (expected, _) = map(run, pair([Driven, *plugins], **LIVELY))
+    assert (found, replayed) == (expected, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wrap", "reason"),
+    [
+        (torch.compiler.disable, "the module `time`"),
+        (lambda f: torch.compile(lambda *_: 1.0, backend="eager"), "torch.compile"),
+    ],
+)
+def test_code_under_dynamo_is_not_overlooked(wrap, reason):
+    taped, _ = pair(task=with_loss(wrap(lambda *_: 1 + 0 * time.time())))
+    outcome(taped)
+    assert reason in taped.plan().declined[REPLAY]
 
 
 def test_samples_with_lengths_are_replayed():
@@ -270,6 +324,7 @@ def test_a_change_between_steps_has_its_usual_effect(change):
     assert (found, replayed) == (expected, 1)
 
 
+@pytest.mark.slow
 def test_a_schedule_in_after_update_is_followed():
     class Fading(LIF):
         name = "fading"
