@@ -1,6 +1,7 @@
 """Every use of a private PyTorch API, so that a new release can break this file only."""
 
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -349,53 +350,65 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors, 2.0)), 2.0)
 
 
-def quick_step(optimizer: Any) -> None:
-    """`step()` of a fused `Adam`, `AdamW` or `SGD` on the CPU, whose Python is most of its time.
+class _Unwrapped:
+    """Lets a fused optimiser work without importing `torch.compile`, which takes a second."""
 
-    A parameter's first step, which makes its state, takes the usual way.
-    """
-    groups, states, every = optimizer.param_groups, optimizer.state, sys.modules[_OPTIMIZER]
-    learning = [[p for p in group["params"] if p.grad is not None] for group in groups]
-    is_usual = (
-        all(group["fused"] and not group.get("amsgrad") for group in groups)
-        and not (every._global_optimizer_pre_hooks or every._global_optimizer_post_hooks)
-        and all(
-            group.get("momentum") == 0 or all(map(states.get, parameters))
-            for group, parameters in zip(groups, learning, strict=True)
-        )
-    )
-    if not is_usual or "step" in vars(optimizer):
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
+
+
+class Adam(_Unwrapped, torch.optim.Adam):
+    """PyTorch's, for `quick_step`."""
+
+
+class AdamW(_Unwrapped, torch.optim.AdamW):
+    """PyTorch's, for `quick_step`."""
+
+
+class SGD(_Unwrapped, torch.optim.SGD):
+    """PyTorch's, for `quick_step`."""
+
+
+def quick_step(optimizer: Any) -> None:
+    """`step()` of a fused `Adam`, `AdamW` or `SGD` on the CPU, whose Python is most of its time."""
+    every = sys.modules[_OPTIMIZER]
+    has_global_hooks = every._global_optimizer_pre_hooks or every._global_optimizer_post_hooks
+    if has_global_hooks or not all(group["fused"] for group in optimizer.param_groups):
         optimizer.step()
         return
     for hook in optimizer._optimizer_step_pre_hooks.values():
         hook(optimizer, (optimizer,), {})
+    step = _sgd_step if isinstance(optimizer, torch.optim.SGD) else _adam_step
     with torch.no_grad():
-        for group, parameters in zip(groups, learning, strict=True):
-            if parameters:
-                _step_group(optimizer, group, parameters)
+        for group in optimizer.param_groups:
+            if parameters := [p for p in group["params"] if p.grad is not None]:
+                step(optimizer, group, parameters)
     for hook in optimizer._optimizer_step_post_hooks.values():
         hook(optimizer, (optimizer,), {})
 
 
-def _step_group(optimizer: Any, group: dict[str, Any], parameters: list[Any]) -> None:
-    def kept(name: str) -> list[Tensor]:
-        return [optimizer.state[parameter][name] for parameter in parameters]
-
-    tensors = parameters, [parameter.grad for parameter in parameters]
-    options = {name: group[name] for name in ("lr", "weight_decay", "maximize")}
-    if isinstance(optimizer, torch.optim.SGD):
-        options |= {name: group[name] for name in ("momentum", "dampening", "nesterov")}
-        buffers = kept("momentum_buffer") if group["momentum"] else []
-        torch._fused_sgd_(*tensors, buffers, **options, is_first_step=False)
-        return
-    steps, (beta1, beta2) = kept("step"), group["betas"]
+def _adam_step(optimizer: Any, group: dict[str, Any], parameters: list[Any]) -> None:
+    states = [optimizer.state[parameter] for parameter in parameters]
+    if not all(states):
+        optimizer._init_group(group, *([] for _ in range(6)))
+    names = ("exp_avg", "exp_avg_sq", "step")
+    means, squares, steps = ([state[name] for state in states] for name in names)
     torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
-    is_decoupled = isinstance(optimizer, torch.optim.AdamW)
-    (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
-        *(*tensors, kept("exp_avg"), kept("exp_avg_sq"), [], steps),
-        **options,
-        beta1=beta1,
-        beta2=beta2,
-        eps=group["eps"],
-        amsgrad=False,
+    (torch._fused_adamw_ if isinstance(optimizer, torch.optim.AdamW) else torch._fused_adam_)(
+        *(parameters, [parameter.grad for parameter in parameters], means, squares, [], steps),
+        **{name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
     )
+
+
+def _sgd_step(optimizer: Any, group: dict[str, Any], parameters: list[Any]) -> None:
+    names = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
+    options = {name: group[name] for name in names}
+    for parameter in parameters:
+        state = optimizer.state[parameter] if group["momentum"] else None
+        if is_first := state is not None and not state:
+            state["momentum_buffer"] = torch.empty_like(parameter.grad)
+        buffers = [state["momentum_buffer"]] if state else []
+        torch._fused_sgd_([parameter], [parameter.grad], buffers, **options, is_first_step=is_first)

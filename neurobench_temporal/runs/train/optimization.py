@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...base.torch_private import SGD, Adam, AdamW
 from ...contracts.architecture import ParameterGroup
 from ..config.keys import RunKeys
 
@@ -14,7 +15,7 @@ from ..config.keys import RunKeys
 _RISING_SHARE, _FIRST_FACTOR, _LAST_FACTOR = 0.3, 1 / 25, 1 / 250_000
 _BETA_AT_ENDS, _BETA_AT_PEAK = 0.95, 0.85
 _LEAST_GAIN = 1e-4  # Relative, as in PyTorch's ReduceLROnPlateau.
-_OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_OPTIMIZERS = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
 
 
 def make_optimizer(

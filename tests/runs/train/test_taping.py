@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import itertools
 import random
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -14,7 +16,7 @@ from twins import tiny_trainer
 
 import neurobench_temporal as ntb
 from neurobench_temporal.base import recording
-from neurobench_temporal.base.torch_private import quick_step
+from neurobench_temporal.base.torch_private import SGD, quick_step
 from neurobench_temporal.network.plan import REPLAY
 from neurobench_temporal.plugin.registry import installed
 from neurobench_temporal.runs.train import taping, training
@@ -376,3 +378,23 @@ def test_the_quick_step_of_an_optimiser_equals_its_own(settings):
 
     quick, plain = pair(weight_decay=0.1, weight_bits=4, **settings)
     assert run(quick, quick_step) == run(plain, lambda optimizer: optimizer.step())
+
+
+def test_momentum_starts_when_a_parameter_first_has_a_gradient():
+    early, late = (nn.Parameter(torch.zeros(1)) for _ in range(2))
+    optimizer = SGD([early, late], 1.0, momentum=0.5, fused=True)
+    for learning in ([early], [early, late]):
+        for parameter in learning:
+            parameter.grad = torch.ones(1)
+        quick_step(optimizer)
+    assert (early.item(), late.item()) == (-2.5, -1)
+
+
+@pytest.mark.slow
+def test_a_run_does_not_import_torch_compile(tmp_path):
+    code = (
+        "import sys, neurobench_temporal as ntb\n"
+        f"ntb.run('binary-adding', 'lif', out='runs', epochs=4, steps=12, **{SMALL})\n"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
