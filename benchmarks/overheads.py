@@ -30,11 +30,12 @@ from neurobench_temporal.runs.studies.timing import advance, peak_bytes, trainin
 from neurobench_temporal.runs.train.evaluation import metric_and_loss
 
 _FIRST_STEP = """
-import os
-from timing import trainer_for, advance
-from neurobench_temporal.runs.studies.timing import training_steps
-advance(training_steps(trainer_for("binary-adding", ["tclif"], device="cpu")), 1)
-os._exit(0)
+import os, sys
+from neurobench_temporal.cli import main
+main.callback()  # The command's settings, which precede its imports.
+from neurobench_temporal.runs.train.progress import Progress
+Progress.advance = lambda self: os._exit(0)
+main(["run", "--task=binary-adding", "--plugin=tclif", "--set=device=cpu", f"--out={sys.argv[1]}"])
 """
 _STEPS, _CHANNELS = 100, 6
 
@@ -59,9 +60,11 @@ def help_time(session: Session) -> Iterator[Row]:
 
 def first_step(session: Session, *, cached: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as empty:
-        runs = _python("-c", _FIRST_STEP, **({} if cached else {"NTB_CACHE_DIR": empty}))
+        cache = {} if cached else {"NTB_CACHE_DIR": empty}
+        # An installed package has its bytecode.
+        runs = _python("-c", _FIRST_STEP, empty, PYTHONDONTWRITEBYTECODE="", **cache)
         advance(runs, cached)
-        yield Row({"ntb": advance(runs, 1), "limit": 4 if cached else 15}, "s", "one new process")
+        yield Row({"ntb": advance(runs, 1), "limit": 4 if cached else 15}, "s", "a new `ntb run`")
 
 
 def _peak_megabytes(task: str, plugin: str, side: str, settings: dict[str, Any]) -> float:

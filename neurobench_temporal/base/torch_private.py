@@ -158,13 +158,13 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if dispatch := vars(cls).get("__torch_dispatch__"):
-            cls.__torch_dispatch__ = lambda *given: outside_dynamo(dispatch, *given)  # type: ignore[method-assign, assignment]
+            cls.__torch_dispatch__ = lambda *given: outside_dynamo(dispatch, *given)  # type: ignore[method-assign]
 
 
 class Hollow(Tensor):
     """A tensor with the shape, type and device of another, and no values that Python could read."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: Tensor) -> "Hollow":
         layout = like.shape, like.stride(), like.storage_offset()
@@ -175,7 +175,7 @@ class Hollow(Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, *_: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, *_: Any) -> Any:
         raise TypeError(f"{operator} needs values, and this tensor has none")
 
 

@@ -1,5 +1,8 @@
 """The quick tracer gives the program of PyTorch's own, or leaves the step to that."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -69,3 +72,13 @@ def test_a_graph_computes_the_function_on_other_values():
 
     graph = quick_graph(function, [torch.zeros(3)], {})
     assert graph(x := torch.tensor([2.0, 5, 7])) == function([x])
+
+
+@pytest.mark.slow
+def test_a_fused_layer_imports_neither_dynamo_nor_sympy():
+    code = (
+        "import sys, torch, neurobench_temporal as ntb; "
+        "ntb.spiking_layer('tclif', 5, backend='numba')(torch.ones(3, 1, 5)); "
+        "assert not {'torch._dynamo', 'sympy'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -114,8 +114,8 @@ def _recordings(
     if plan.rows != "steps":
         return to_forecast(recordings, replace(reading, label_column=()))
     columns = found.present(plan.labels)
-    own = step_inputs(table, columns, rows) if len(columns) == len(plan.labels) else None
-    return replace(recordings, targets=own, target_names=tuple(plan.labels))
+    ahead = step_inputs(table, columns, rows) if len(columns) == len(plan.labels) else None
+    return replace(recordings, targets=ahead, target_names=tuple(plan.labels))
 
 
 def _sound_paths(table: Table, column: Column) -> list[Path]:

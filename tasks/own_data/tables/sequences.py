@@ -149,7 +149,7 @@ def row_inputs(table: Table, channels: Sequence[Sequence[Column]]) -> ntb.Joined
     steps = values.shape[1]
     if _are_in_range(values):
         return ntb.Joined(values.reshape(-1, len(channels)), np.full(len(table), steps))
-    filled = ~np.isnan(values).all(2)
+    filled = np.asarray(~np.isnan(values).all(2))
     lengths = steps - filled[:, ::-1].argmax(1)
     sound = ((values <= _LARGEST) & (values >= -_LARGEST)).all(2).sum(1) == lengths
     for row in np.flatnonzero(~sound)[:1]:

@@ -1,0 +1,14 @@
+"""A command changes the garbage collector only while it starts."""
+
+import gc
+
+from neurobench_temporal.cli.startup import postpone_full_collection
+
+
+def test_only_the_first_full_collection_is_postponed():
+    gc.collect()
+    usual = gc.get_threshold()
+    postpone_full_collection()
+    assert gc.get_threshold()[:2] == usual[:2] and gc.get_threshold() != usual
+    gc.collect()
+    assert gc.get_threshold() == usual
