@@ -4,12 +4,14 @@ A thread takes a few samples at a time through every section, in a workspace of 
 small enough to stay in cache. The shares depend on the thread count alone, so sums are repeatable.
 """
 
+import ctypes
 import threading
+from array import array
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 import torch
 from numba import types
 from torch import Tensor
@@ -18,7 +20,7 @@ from neurobench_temporal.compiler import in_each_replay
 
 from .compilation import TILE, Native, Tile, native, record_type
 from .products import PANEL
-from .simd import CACHE_LINE_FLOATS, INTEGERS, as_record, at, call, local, swap_float_mode
+from .simd import CACHE_LINE_FLOATS, INTEGERS, as_record, at, call, floats, local, swap_float_mode
 from .threads import launch
 
 _FLOAT_BYTES = 4
@@ -68,7 +70,8 @@ class Allocator:
 
 # A thread reads its plan from a table of integers: a share's header, and then each section's
 # header followed by its commands. A command is a header followed by its arguments. The table has
-# three such rows: the words for the first window, what each window adds, and room for their sum.
+# three such rows: the words, the kind of each, and room for them with offsets made addresses.
+_PLAIN, _KINDS = 0, {Offset: 1, Paged: 2}
 
 
 class _ShareHeader(NamedTuple):
@@ -77,6 +80,8 @@ class _ShareHeader(NamedTuple):
     tile_samples: int
     sections: int
     words: int
+    zeroed: int
+    workspace: int
 
 
 class _SectionHeader(NamedTuple):
@@ -84,6 +89,7 @@ class _SectionHeader(NamedTuple):
     start: int
     stop: int
     window: int
+    page: int
     backwards: int
 
 
@@ -95,6 +101,7 @@ class _CommandHeader(NamedTuple):
 _SHARE, _SHARE_WORDS = record_type(_ShareHeader), len(_ShareHeader._fields)
 _SECTION, _SECTION_WORDS = record_type(_SectionHeader), len(_SectionHeader._fields)
 _COMMAND, _COMMAND_WORDS = record_type(_CommandHeader), len(_CommandHeader._fields)
+_WORKSPACE = _ShareHeader._fields.index("workspace")
 _TILE_WORDS = len(Tile._fields)
 
 
@@ -102,19 +109,24 @@ _TILE_WORDS = len(Tile._fields)
 def _run_share(table: Any) -> None:
     caller_mode = swap_float_mode(_FLUSH_DENORMALS)
     share, tile = as_record(table, _SHARE), as_record(local(types.int64, _TILE_WORDS), TILE)
+    totals = floats(share.workspace)
+    for n in range(share.zeroed):
+        totals[n] = 0
     for first in range(share.first_sample, share.stop_sample, share.tile_samples):
         tile.first_sample, tile.samples = first, min(share.tile_samples, share.stop_sample - first)
         position = at(table, _SHARE_WORDS)
         for _ in range(share.sections):
             section, words = as_record(position, _SECTION), at(position, _SECTION_WORDS)
-            moves, moved = at(words, share.words), at(words, 2 * share.words)
+            kinds, moved = at(words, share.words), at(words, 2 * share.words)
             windows = -((section.start - section.stop) // section.window)
             for done in range(windows):
                 number = windows - 1 - done if section.backwards else done
                 tile.first_step = section.start + number * section.window
                 tile.steps = min(section.window, section.stop - tile.first_step)
                 for n in range(section.words):
-                    moved[n] = words[n] + number * moves[n]
+                    offset = words[n] + (kinds[n] - 1) * number * section.page
+                    address = share.workspace + _FLOAT_BYTES * offset
+                    moved[n] = words[n] if kinds[n] == _PLAIN else address
                 n = 0
                 while n < section.words:
                     command = as_record(at(moved, n), _COMMAND)
@@ -131,11 +143,11 @@ class _Workspace:
         self.lock = threading.Lock()
         self.memory = torch.empty(0)
 
-    def reserve(self, shares: int, floats: int) -> Tensor:
-        if self.memory.numel() < shares * floats:
+    def reserve(self, shares: int, size: int) -> Tensor:
+        if self.memory.numel() < shares * size:
             with torch.inference_mode(False):
-                self.memory = torch.zeros(shares * floats, dtype=torch.float32, device="cpu")
-        return self.memory[: shares * floats].view(shares, floats)
+                self.memory = torch.zeros(shares * size, dtype=torch.float32, device="cpu")
+        return self.memory.as_strided((shares, size), (size, 1))
 
 
 workspace = _Workspace()
@@ -146,14 +158,14 @@ def share_count(batch: int) -> int:
     return min(batch, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
-def execute(sections: Sequence[Section], batch: int, tile: int, floats: int, zeroed: int) -> Tensor:
-    """Run the sections on `tile` samples at a time, with `floats` of workspace for each thread.
+def execute(sections: Sequence[Section], batch: int, tile: int, size: int, zeroed: int) -> Tensor:
+    """Run the sections on `tile` samples at a time, with `size` floats of workspace a thread.
 
     The first `zeroed` floats are accumulators that start at 0. Returns their sums over the threads.
     Every address in the sections must come from a tensor's `data_ptr()`, as a replay keeps only
     those alive.
     """
-    run = _Run(sections, batch, tile, floats, zeroed)
+    run = _Run(sections, batch, tile, size, zeroed)
     in_each_replay(run)
     return run.totals
 
@@ -162,41 +174,40 @@ class _Run:
     """The threads' tables. A call runs them, wherever the workspace then is."""
 
     def __init__(
-        self, sections: Sequence[Section], batch: int, tile: int, floats: int, zeroed: int
+        self, sections: Sequence[Section], batch: int, tile: int, size: int, zeroed: int
     ) -> None:
         shares = share_count(batch)
-        words, moves = [0] * _SHARE_WORDS, [0] * _SHARE_WORDS
+        words = [0] * _SHARE_WORDS
         for start, stop, window, commands, page, backwards in sections:
             listed: list[int] = []
             for function, arguments in commands:
-                listed += _CommandHeader(function.address, len(arguments))
+                listed += function.address, len(arguments)
                 listed += arguments
-            listed[:0] = _SectionHeader(len(listed), start, stop, window, backwards)
+            words += _SectionHeader(len(listed), start, stop, window, page, backwards)
             words += listed
-            moves += [page * _FLOAT_BYTES if type(word) is Paged else 0 for word in listed]
-        self.size = shares, floats + PANEL  # Kernels load whole panels, also from the last row.
-        self.relative = np.flatnonzero([isinstance(word, Offset) for word in words])
-        self.tables = np.array([*words, *moves, *moves], dtype=np.int64)[None].repeat(shares, 0)
-        for share, own in enumerate(self.tables):
-            own[self.relative] = (own[self.relative] + share * self.size[1]) * _FLOAT_BYTES
+        kinds = [*map(_KINDS.get, map(type, words), repeat(_PLAIN))]
+        self.tables, self.length = array("q", [*words, *kinds, *kinds]) * shares, 3 * len(words)
+        for share in range(shares):
             first, stop = share * batch // shares, (share + 1) * batch // shares
-            own[:_SHARE_WORDS] = _ShareHeader(first, stop, tile, len(sections), len(words))
-        self.zeroed, self.address = zeroed, 0
+            header = _ShareHeader(first, stop, tile, len(sections), len(words), zeroed, 0)
+            place = share * self.length
+            self.tables[place : place + _SHARE_WORDS] = array("q", header)
+        # Kernels load whole panels, also from the last row.
+        self.shares, self.size, self.zeroed = shares, size + PANEL, zeroed
         self.totals = torch.empty(zeroed, dtype=torch.float32, device="cpu")
 
     def __call__(self) -> None:
-        tables = self.tables
+        tables, shares, size = self.tables, self.shares, self.size
+        first, _ = tables.buffer_info()
         with workspace.lock:
-            memory = workspace.reserve(*self.size)
-            if (address := memory.data_ptr()) != self.address:
-                tables[:, self.relative] += address - self.address
-                self.address = address
-            if self.zeroed:
-                memory.numpy()[:, : self.zeroed] = 0
-            if len(tables) == 1:
+            memory = workspace.reserve(shares, size)
+            start = memory.data_ptr()
+            for share in range(shares):
+                tables[share * self.length + _WORKSPACE] = start + share * size * _FLOAT_BYTES
+            if shares == 1:
                 run = _run_share.compiled.ctypes
-                run(tables.ctypes.data_as(run.argtypes[0]))
+                run(ctypes.cast(first, run.argtypes[0]))
             else:
-                launch(_run_share.address, tables.ctypes.data, tables.strides[0], len(tables))
+                launch(_run_share.address, first, self.length * tables.itemsize, shares)
             if self.zeroed:
-                torch.sum(memory[:, : self.zeroed], 0, out=self.totals)
+                torch.sum(memory.narrow(1, 0, self.zeroed), 0, out=self.totals)

@@ -53,7 +53,7 @@ def layer_tensors(layer: nn.Module) -> dict[str, Tensor]:
     return dict(found.values())
 
 
-def module_tree(root: nn.Module) -> dict[nn.Module, str]:
+def module_tree(root: nn.Module | None) -> dict[nn.Module, str]:
     """Each module's path, as `named_modules` gives it but in a fraction of the time."""
     found: dict[nn.Module, str] = {}
 

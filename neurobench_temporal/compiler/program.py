@@ -97,7 +97,7 @@ class Binding:
         self._values = values = dict(zip(program._hoisted, hoisted, strict=True))
         device = program._vector_index.device
         flat = [values[s].flatten().to(device, torch.float32) for s in program._vector_sources]
-        self.vectors = torch.cat(flat)[program._vector_index] if flat else torch.empty(0, 0)
+        self.vectors = torch.cat(flat).take(program._vector_index) if flat else torch.empty(0, 0)
         """[vectors, program.widest]"""
         self.matrices = [
             self._matrix(b)

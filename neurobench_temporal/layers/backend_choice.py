@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..base.errors import UserError
-from ..base.torch_private import has_hooks, has_no_values
+from ..base.torch_private import has_hooks, has_no_values, module_tree
 from ..contracts.backend import Backend
 from ..contracts.handles import SpikingLayer
 from ..plugin.registry import installed, logger
@@ -76,11 +76,11 @@ def _ruled_out(backend: Backend, layer: SpikingLayer) -> str | None:
 
 def _hook_in_step(layer: SpikingLayer) -> str | None:
     for name in ("neuron", "surrogate", "recurrent"):
-        part = getattr(layer, name)
-        for path, module in () if part is None else part.named_modules(prefix=name):
+        for module, path in module_tree(getattr(layer, name)).items():
             # A profiler's global hooks are no reason to refuse a backend that the user has named.
             if has_hooks(module, or_global=layer.backend == AUTO):
-                return f"`{path}` has a hook, which must be called at every step"
+                where = f"{name}.{path}" if path else name
+                return f"`{where}` has a hook, which must be called at every step"
     return None
 
 

@@ -16,6 +16,7 @@ from ..base.torch_private import (
     has_no_values,
     has_other_hooks,
     layer_tensors,
+    module_tree,
     registered,
     swapped,
     weight_hooks,
@@ -48,7 +49,7 @@ def run_on_present_weights(
     with layer.handle.lock, ExitStack() as stack:
         if halves := {k: v for k, v in layer_tensors(layer).items() if v.dtype in HALVES}:
             stack.enter_context(_in_float32(layer, halves))
-        for module in layer.modules():
+        for module in module_tree(layer):
             for hook in weight_hooks(module):
                 hook(module, ())
         for name in ("input", "recurrent"):
