@@ -78,7 +78,9 @@ def plain_copy(ours: Trainer) -> Trainer:
     for module in network.modules():
         if isinstance(module, ntb.SpikingLayer | ntb.Synapses | ntb.ConvSynapses):
             module.backend = "torch"
-    return Trainer(network, rule, ours.data, ours.keys.model_copy(update={"backend": "torch"}))
+    plain = Trainer(network, rule, ours.data, ours.keys.model_copy(update={"backend": "torch"}))
+    plain.tapes = None
+    return plain
 
 
 def _race(ours: Trainer, steps: Iterator[Any], peers: Any, session: Session) -> dict[str, float]:

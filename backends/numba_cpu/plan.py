@@ -8,7 +8,6 @@ import ctypes
 import threading
 from array import array
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numba
@@ -71,7 +70,8 @@ class Allocator:
 # A thread reads its plan from a table of integers: a share's header, and then each section's
 # header followed by its commands. A command is a header followed by its arguments. The table has
 # three such rows: the words, the kind of each, and room for them with offsets made addresses.
-_PLAIN, _KINDS = 0, {Offset: 1, Paged: 2}
+_PLAIN = 0
+_KINDS: dict[type, int] = {Offset: 1, Paged: 2}
 
 
 class _ShareHeader(NamedTuple):
@@ -185,7 +185,7 @@ class _Run:
                 listed += arguments
             words += _SectionHeader(len(listed), start, stop, window, page, backwards)
             words += listed
-        kinds = [*map(_KINDS.get, map(type, words), repeat(_PLAIN))]
+        kinds = [_KINDS.get(type(word), _PLAIN) for word in words]
         self.tables, self.length = array("q", [*words, *kinds, *kinds]) * shares, 3 * len(words)
         for share in range(shares):
             first, stop = share * batch // shares, (share + 1) * batch // shares

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
-from .snapshot import Snapshot
+from .snapshot import Opaque, Snapshot
 from .tape import Call, Operation, Tape, recorder, tensors_in
 from .torch_private import (
     QuietDispatchMode,
@@ -44,7 +44,7 @@ class Recording:
         self.guards: list[Snapshot] = []
         self.operators = self.literals = self.numbers = 0
         """How many operators ran, tensors were made from Python's values, and numbers read."""
-        self._learned = {tensor.untyped_storage() for tensor in learned}
+        self._learned = {t.untyped_storage() for t in learned if t.layout == torch.strided}
         self._made: set[UntypedStorage] = set()
         self._before: list[tuple[Tensor, Tensor]] = []
         self._first_random_state = self._random_state = torch.get_rng_state()
@@ -59,10 +59,22 @@ class Recording:
             recorder.reset(token)
         self._require_same_random_state()
 
-    def tape(self, results: Iterable[Tensor]) -> Tape:
-        """The tape, which can undo this run too. Its caller may overwrite `results`."""
-        exposed = self.exposed | {result.untyped_storage() for result in results}
-        return Tape(self.entries, exposed, self._before, self._first_random_state)
+    def tape(self) -> Tape | None:
+        """The tape, which can undo this run too; or None if there is a `fault`."""
+        with self.refusing_on_error():
+            if not self.fault:
+                return Tape(self.entries, self.exposed, self._before, self._first_random_state)
+        return None
+
+    @contextmanager
+    def refusing_on_error(self) -> Iterator[None]:
+        """Make an error in the block a `fault`, since the code itself must run on."""
+        try:
+            yield
+        except Opaque as error:
+            self.refuse(f"it uses {error}")
+        except Exception as error:
+            self.refuse(f"recording failed with {type(error).__name__}: {error}")
 
     def refuse(self, fault: str) -> None:
         self.fault = self.fault or fault
@@ -81,23 +93,28 @@ class Recording:
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if is_random:
             self._require_same_random_state()
-        for tensor in () if self.fault else _written(operator, args, kwargs):
-            if tensor.layout == torch.strided and tensor.untyped_storage() not in self._made:
-                self._before.append((tensor.detach(), tensor.detach().clone()))
+        with self.refusing_on_error():
+            for tensor in () if self.fault else _written(operator, args, kwargs):
+                if tensor.untyped_storage() not in self._made:
+                    self._before.append((tensor.detach(), tensor.detach().clone()))
         result = operator(*args, **kwargs)
-        self.operators += 1
         if is_random:
             self._random_state = torch.get_rng_state()
-        if fault := self.fault or self._fault(operator, args, kwargs, result):
+        with self.refusing_on_error():
+            self._note(operator, args, kwargs, result)
+        return result
+
+    def _note(self, *call: Any) -> None:
+        self.operators += 1
+        if fault := self.fault or self._fault(*call):
             self.refuse(fault)
-        elif operation := self._operation(operator, args, kwargs, result):
+        elif operation := self._operation(*call):
             self.entries.append(operation)
             self._made |= operation.makes
             self.numbers += not (operation.makes or operation.overwrites)
             self.bytes += sum(memory.nbytes() for memory in operation.makes)
             if self.bytes > MOST_BYTES:
                 self.refuse(f"its tensors take over {MOST_BYTES >> 20} MB")
-        return result
 
     def _require_same_random_state(self) -> None:
         if not torch.equal(torch.get_rng_state(), self._random_state):

@@ -7,6 +7,7 @@ no replay, kernels keep their arguments, and what depends on constants alone is 
 import functools
 from collections.abc import Callable, Iterable, Sequence, ValuesView
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -204,7 +205,8 @@ def _agrees(operation: Operation, function: Callable[..., Any], names: Sequence[
     return [*map(tensor_state, outs)] == [*map(tensor_state, expected)]
 
 
-class _RunAndCopy(NamedTuple):
+@dataclass
+class _RunAndCopy:
     operation: Operation
     outs: Sequence[Tensor]
 

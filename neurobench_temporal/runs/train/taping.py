@@ -6,12 +6,14 @@ that it reads must be as it was, and the tape must once have given the very bits
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from ...base.recording import MOST_BYTES, Recording
-from ...base.snapshot import Opaque, Snapshot, tensor_state
+from ...base.snapshot import Snapshot, tensor_state
+from ...base.tape import Tape
 from ...base.torch_private import pytorch_modes
 from ...compiler.purity import Reader, Reads
 from ...contracts.rule import LearningRule
@@ -32,23 +34,18 @@ _BYTES_PER_OPERATOR = 1 << 16
 """Copying as many takes about as long as a replay saves on one operator."""
 
 
+@dataclass
 class _Step:
     """A recorded step: its tape, the batch that this reads, and the results that it writes."""
 
-    def __init__(
-        self,
-        recording: Recording,
-        guard: Guard,
-        batch: Batch,
-        loss: Tensor,
-        parameters: list[Tensor],
-    ) -> None:
-        self.batch, self.loss, self.parameters = batch, loss, parameters
-        self.gradients = [parameter.grad for parameter in parameters]
-        self.tape = recording.tape([loss, *(g for g in self.gradients if g is not None)])
-        self.bytes = recording.bytes + batch.inputs.nbytes
-        self.guards: list[Snapshot] = [guard, *dict.fromkeys(recording.guards)]
-        self.replays = 0
+    tape: Tape
+    guards: list[Snapshot]
+    bytes: int
+    batch: Batch
+    loss: Tensor
+    parameters: list[Tensor]
+    gradients: list[Tensor | None]
+    replays: int = 0
 
     def play(self, batch: Batch) -> str | None:
         """Compute the loss and the gradients, or name what has changed since the recording."""
@@ -93,8 +90,9 @@ class Tapes:
         step.replays += 1
         if step.replays == 1:
             return self._trial(step, batch)
+        # Copies, since `after_update` may keep a gradient, which the next replay would overwrite.
         for parameter, gradient in zip(step.parameters, step.gradients, strict=True):
-            parameter.grad = gradient
+            parameter.grad = _copied(gradient)
         return step.loss.clone()
 
     def _plain(self, batch: Batch) -> Tensor:
@@ -121,6 +119,7 @@ class Tapes:
             or is_full
             or len(self.steps) >= _MOST_TAPES
             or _shape(fixed) != shape
+            or batch.inputs.requires_grad
             or any(pytorch_modes())
             or any(parameter.grad is not None for parameter in parameters)
         ):
@@ -129,12 +128,12 @@ class Tapes:
         # The first step that is followed only shows what the next must be seen to leave unchanged.
         if self.reads == Reads():
             return self._followed(plan, lambda: self._plain(batch))
-        try:
-            guard = Guard([network, self.rule], self.reads)
-        except Opaque as error:
-            self._refuse(f"it uses {error}")
-            return None
         known, recording = self.reads.count(), Recording(parameters)
+        with recording.refusing_on_error():
+            guard = Guard([network, self.rule], self.reads)
+        if recording.fault:
+            self._refuse(recording.fault)
+            return None
 
         def record() -> Tensor:
             with recording.running():
@@ -143,15 +142,18 @@ class Tapes:
         loss = self._followed(plan, record)
         if changed := guard.changed():
             recording.refuse(f"it changes {changed}")
-        if fault := network.replay_fault or recording.fault:
-            self._refuse(fault)
-        if fault or self.reads.count() > known:
+        tape = None if network.replay_fault or self.reads.count() > known else recording.tape()
+        if tape is None:
+            if fault := network.replay_fault or recording.fault:
+                self._refuse(fault)
             return loss
-        step = self.steps[shape] = _Step(recording, guard, fixed, loss, parameters)
-        if step.tape.copied_bytes > _BYTES_PER_OPERATOR * recording.operators:
+        guards = [guard, *dict.fromkeys(recording.guards)]
+        size, gradients = recording.bytes + fixed.inputs.nbytes, [p.grad for p in parameters]
+        self.steps[shape] = _Step(tape, guards, size, fixed, loss, parameters, gradients)
+        if tape.copied_bytes > _BYTES_PER_OPERATOR * recording.operators:
             self._refuse("its tensors are too large for a replay to save time")
         # PyTorch computes a few derivatives in another way under a mode, so this step is not used.
-        step.tape.undo()
+        tape.undo()
         network.zero_grad()
         return None
 
@@ -185,4 +187,4 @@ def _shape(batch: Batch) -> tuple[Any, ...]:
 
 
 def _copied(part: Any) -> Any:
-    return None if part is None else part.detach().clone()
+    return None if part is None else part.clone()

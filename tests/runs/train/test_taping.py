@@ -342,6 +342,26 @@ def test_a_schedule_in_after_update_is_followed():
     assert outcome(taped, 10)[0] == outcome(plain, 10)[0]
 
 
+def test_a_gradient_that_is_kept_is_not_overwritten():
+    def kept(trainer):
+        found, bias = [], trainer.network.decoder.bias
+        trainer.optimizer.register_step_post_hook(lambda *_: found.append(bias.grad))
+        outcome(trainer)
+        return torch.stack(found)
+
+    taped, plain = pair()
+    assert torch.equal(kept(taped), kept(plain))
+    assert replays(taped) == 3
+
+
+@pytest.mark.parametrize("part", ["_written", "Operation", "Tape"])
+def test_a_run_goes_on_if_a_recording_fails(part, monkeypatch):
+    monkeypatch.setattr(recording, part, None)
+    taped, plain = pair()
+    assert outcome(taped)[0] == outcome(plain)[0]
+    assert "recording failed with TypeError" in taped.plan().declined[REPLAY]
+
+
 def test_a_rule_with_its_own_step_is_not_replayed():
     class Twice(ntb.LearningRule):
         name = "twice"
