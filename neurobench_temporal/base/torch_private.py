@@ -390,8 +390,10 @@ def quick_step(optimizer: Any) -> None:
 
 def _adam_step(optimizer: Any, group: dict[str, Any], parameters: list[Any]) -> None:
     states = [optimizer.state[parameter] for parameter in parameters]
-    if not all(states):
-        optimizer._init_group(group, *([] for _ in range(6)))
+    for parameter, state in zip(parameters, states, strict=True):
+        if not state:
+            state["step"] = parameter.new_zeros((), dtype=torch.float32)
+            state["exp_avg"], state["exp_avg_sq"] = map(torch.zeros_like, [parameter] * 2)
     names = ("exp_avg", "exp_avg_sq", "step")
     means, squares, steps = ([state[name] for state in states] for name in names)
     torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))

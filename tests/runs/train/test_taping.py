@@ -148,19 +148,19 @@ def test_other_bodies_are_replayed(plugins):
     assert_replayed_alike(*pair(plugins, hidden=(8, 8)))
 
 
-class Product(MLP):
-    name = "product"
+class Cumulative(MLP):
+    name = "cumulative"
 
     def forward(self, x, state, lengths):
         features, state = super().forward(x, state, lengths)
-        return (features / 3 + 0.9).cumprod(0), state
+        return features.cumsum(0), state
 
 
 def test_a_body_with_its_own_forward_is_replayed():
-    assert_replayed_alike(*pair([Product], **LIVELY))
+    assert_replayed_alike(*pair([Cumulative], **LIVELY))
 
 
-@pytest.mark.parametrize("plugins", [[], [Product]], ids=["stack", "layers"])
+@pytest.mark.parametrize("plugins", [[], [Cumulative]], ids=["stack", "layers"])
 def test_what_a_first_state_reads_is_guarded(plugins):
     class Driven(LIF):
         name = "driven"
@@ -260,6 +260,11 @@ def test_a_replay_that_differs_from_the_step_is_not_used(monkeypatch):
     taped, plain = pair(task=with_loss(lambda _, x: x.tolist()[0][0]))
     assert outcome(taped)[0] == outcome(plain)[0]
     assert "another result" in taped.plan().declined[REPLAY]
+
+
+def test_a_derivative_that_differs_under_a_mode_does_not_reach_the_weights():
+    taped, plain = pair(task=with_loss(lambda _, x: (1 + x / 7).cumprod(1).prod(0).mean()))
+    assert outcome(taped)[0] == outcome(plain)[0]
 
 
 def test_a_step_with_large_tensors_is_not_kept(monkeypatch):
