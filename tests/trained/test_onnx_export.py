@@ -155,6 +155,13 @@ def test_every_stepwise_neuron_streams(train, tmp_path, caplog, neuron):
 
 
 @slow
+def test_a_cyclic_table_streams_past_its_period(train, tmp_path):
+    folder = train("chime", period=5, weight_gain=1)
+    model, x, _ = assert_streams_as_the_model(folder, tmp_path / "a.onnx", steps=17)
+    assert 0 < model.record(x)["layers.0"].spikes.mean() < 1
+
+
+@slow
 @pytest.mark.parametrize(
     ("plugins", "settings"),
     [

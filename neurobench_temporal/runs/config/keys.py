@@ -62,8 +62,9 @@ class TrainingKeys(Options):
     select_by: str = option(
         OWN_METRIC, "The metric that chooses the epoch and is reported, such as macro_f1 or mae"
     )
-    keep_epoch: Literal["best-score", "lowest-loss"] = option(
-        "best-score", "The epoch whose weights are kept and scored, judged on validation"
+    keep_epoch: Literal["best-score", "lowest-loss", "last"] = option(
+        "best-score",
+        "The epoch whose weights are kept and scored: the best on validation, or the last",
     )
     class_weights: Literal["none", "balanced"] = option(
         "none", "balanced weighs each class in the loss by the inverse of its share in training"

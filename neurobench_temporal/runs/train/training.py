@@ -112,6 +112,8 @@ class Trainer:
     @property
     def best(self) -> Row:
         """The epoch that `keep_epoch` chooses. The lower validation loss breaks a tie of scores."""
+        if self.keys.keep_epoch == "last":
+            return self.history[-1]
         if self.keys.keep_epoch == "lowest-loss":
             return min(self.candidates, key=lambda row: row["valid_loss"])
         score = self.best_by("valid")["valid"]

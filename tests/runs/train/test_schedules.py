@@ -58,8 +58,8 @@ def test_a_restored_trainer_goes_on_bit_for_bit():
     assert rest[-1][0] < 1e-4
 
 
-@pytest.mark.parametrize(("keep", "epoch"), [("best-score", 1), ("lowest-loss", 2)])
-def test_keep_epoch_chooses_by_score_or_by_loss(keep, epoch):
+@pytest.mark.parametrize(("keep", "epoch"), [("best-score", 1), ("lowest-loss", 2), ("last", 3)])
+def test_keep_epoch_chooses_by_score_by_loss_or_the_last(keep, epoch):
     trainer = tiny_trainer([], hidden=(4,), backend="torch", keep_epoch=keep)
     rows = [(1, 90, 0.5), (2, 80, 0.4), (3, 85, 0.6)]
     trainer.history = [dict(zip(("epoch", "valid", "valid_loss"), r, strict=True)) for r in rows]
