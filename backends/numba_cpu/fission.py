@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from neurobench_temporal.compiler import Buffer, Node, Op, Place, Pointwise, in_order
 
-from .vector_math import IN_PLACE
+from .vector_math import VECTORISED
 
 
 class Apply(NamedTuple):
@@ -24,7 +24,7 @@ def split(step: Pointwise) -> Iterator[Pointwise | Apply]:
     loads = dict(step.loads)
 
     def waiting(nodes: Iterable[Node]) -> list[Node]:
-        return [node for node in nodes if node.op in IN_PLACE and node not in loads]
+        return [node for node in nodes if node.op in VECTORISED and node not in loads]
 
     def part(stores: list[tuple[Node, Place]], sums: list[tuple[Node, Any]]) -> Pointwise:
         nodes = in_order((node for node, _ in (*stores, *sums)), loads)

@@ -261,7 +261,7 @@ _VALUES: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.TAP_GRADIENT: lambda frame, _: frame.tap_gradient,
     Kind.RING: lambda frame, _: frame.ring,
     Kind.DELAY: lambda *_: ring.delay.address,
-    Kind.FUNCTION: lambda _, op: vector_math.IN_PLACE[op].address,
+    Kind.FUNCTION: lambda _, op: vector_math.in_place(op).address,
     Kind.RANK: lambda *_: across_neurons.rank.address,
     Kind.TIMES_ONES: lambda *_: across_neurons.times_ones.address,
     Kind.WIDTH: lambda _, key: key[-1],

@@ -30,6 +30,7 @@ from .simd import (
 )
 from .vector_math import exp
 
+_ROWS_AT_ONCE = 32  # The product of as many sums over classes fits in a float64.
 _padded = helper(padded)
 
 
@@ -138,31 +139,54 @@ def decode_gradient(args: Decoding, tile: Tile) -> None:
 
 
 @helper
-def _cross_entropy(logits: Any, gradient: Any, classes: int, target: int, terms: Any) -> float:
-    """Return the loss of one row, and write its gradient. A negative target is no label.
+def _wanted(first: int, classes: int, target: int, smoothing: float) -> Any:
+    """Return the target's distribution, for a vector of classes from `first` on."""
+    is_class = lane_numbers() < splat(classes - first, LANES)
+    is_target = lane_numbers() == splat(target - first, LANES)
+    return is_target * splat(1 - smoothing, LANES) + is_class * splat(smoothing / classes, LANES)
 
-    `terms` holds the label smoothing, and the share of one row in the mean.
-    """
-    zero, smoothing, share = splat(0.0, LANES), terms[0], terms[1] if target >= 0 else 0
-    highest = splat(-math.inf, LANES)
+
+@helper
+def _shift(logits: Any, shifted: Any, classes: int, target: int, smoothing: float) -> Any:
+    """Write a row less its highest value, padded with -∞. Return its terms under `_wanted`."""
+    lowest = highest = splat(-math.inf, LANES)
     for n in range(0, classes, LANES):
-        values = where(lane_numbers() < splat(classes - n, LANES), load(logits, n, LANES), highest)
+        values = where(lane_numbers() < splat(classes - n, LANES), load(logits, n, LANES), lowest)
         highest = where(highest < values, values, highest)
-    shift, partition = splat(largest(highest), LANES), zero
+    shift, expected = splat(largest(highest), LANES), splat(0.0, LANES)
     for n in range(0, classes, LANES):
-        is_class = lane_numbers() < splat(classes - n, LANES)
-        odds = where(is_class, exp(load(logits, n, LANES) - shift), zero)
-        store(gradient, n, odds)
-        partition = partition + odds
-    divisor, expected = total(partition), zero
-    for n in range(0, classes, LANES):
-        is_class = lane_numbers() < splat(classes - n, LANES)
-        wanted = (lane_numbers() == splat(target - n, LANES)) * splat(1 - smoothing, LANES)
-        wanted = wanted + is_class * splat(smoothing / classes, LANES)
-        expected = expected + where(wanted, wanted * (load(logits, n, LANES) - shift), zero)
-        error = load(gradient, n, LANES) / splat(divisor, LANES) - wanted
-        store(gradient, n, error * splat(share, LANES))
-    return share * (math.log(divisor) - total(expected))
+        values, wanted = load(logits, n, LANES) - shift, _wanted(n, classes, target, smoothing)
+        store(shifted, n, where(lane_numbers() < splat(classes - n, LANES), values, lowest))
+        expected = expected + where(wanted, wanted * values, splat(0.0, LANES))
+    return expected
+
+
+@helper
+def _cross_entropy(
+    logits: Any, gradient: Any, classes: int, targets: Any, rows: int, terms: Any
+) -> float:
+    """Return the loss of some rows, and write their gradient. A negative target is no label.
+
+    `terms` holds the label smoothing, and the share of one row in the mean. The rows take each
+    stage together, so that none waits for its own long chain of operations.
+    """
+    row, smoothing, expected = _padded(classes), terms[0], splat(0.0, LANES)
+    for r in range(rows):
+        found = _shift(at(logits, r * row), at(gradient, r * row), classes, targets[r], smoothing)
+        expected = expected + found if targets[r] >= 0 else expected
+    for n in range(0, rows * row, LANES):
+        store(gradient, n, exp(load(gradient, n, LANES)))
+    divisors = 1.0
+    for r in range(rows):
+        odds, partition = at(gradient, r * row), splat(0.0, LANES)
+        for n in range(0, classes, LANES):
+            partition = partition + load(odds, n, LANES)
+        divisor, share = total(partition), splat(terms[1] if targets[r] >= 0 else 0, LANES)
+        divisors *= divisor if targets[r] >= 0 else 1
+        for n in range(0, classes, LANES):
+            chances = load(odds, n, LANES) / splat(divisor, LANES)
+            store(odds, n, (chances - _wanted(n, classes, targets[r], smoothing)) * share)
+    return terms[1] * (math.log(divisors) - total(expected))
 
 
 class StepLoss(NamedTuple):
@@ -180,13 +204,16 @@ class StepLoss(NamedTuple):
 def step_cross_entropy(args: StepLoss, tile: Tile) -> None:
     """Add each step's loss to the accumulator, and write the gradient of its logits."""
     samples, classes, row, loss = tile.samples, args.classes, _padded(args.classes), 0.0
-    for t in range(tile.steps):
-        for b in range(samples):
-            step, sample = tile.first_step + t, tile.first_sample + b
-            target = integers(args.targets)[step * args.step_stride + sample * args.sample_stride]
-            logits = at(floats(args.logits), ((t + 1) * samples + b) * row)
-            gradient = at(floats(args.gradient), (t * samples + b) * row)
-            loss += _cross_entropy(logits, gradient, classes, target, floats(args.terms))
+    targets, logits = local(types.int64, _ROWS_AT_ONCE), at(floats(args.logits), samples * row)
+    step, b = tile.first_step, 0
+    for first in range(0, tile.steps * samples, _ROWS_AT_ONCE):
+        rows = min(_ROWS_AT_ONCE, tile.steps * samples - first)
+        for r in range(rows):
+            place = step * args.step_stride + (tile.first_sample + b) * args.sample_stride
+            targets[r] = integers(args.targets)[place]
+            step, b = (step + 1, 0) if b + 1 == samples else (step, b + 1)
+        own, gradient = at(logits, first * row), at(floats(args.gradient), first * row)
+        loss += _cross_entropy(own, gradient, classes, targets, rows, floats(args.terms))
     floats(args.loss)[0] += loss
 
 
@@ -211,14 +238,17 @@ def pooled_cross_entropy(args: PooledLoss, tile: Tile) -> None:
     row, logits, terms = _padded(width), floats(args.logits), floats(args.terms)
     for b in range(tile.first_sample, tile.first_sample + tile.samples):
         pooled, gradient = at(floats(args.pooled), b * row), at(floats(args.gradient), b * row)
-        errors, target = at(floats(args.errors), b * _padded(classes)), integers(args.targets)[b]
+        errors, target = (
+            at(floats(args.errors), b * _padded(classes)),
+            at(integers(args.targets), b),
+        )
         for c in range(classes):
             sums = splat(0.0, LANES)
             for n in range(0, width, LANES):
                 values = load_first(pooled, n, width - n, LANES)
                 sums = multiply_add(load(weight, c * row + n, LANES), values, sums)
             logits[c] = floats(args.bias)[b * classes + c] + total(sums)
-        floats(args.loss)[0] += _cross_entropy(logits, errors, classes, target, terms)
+        floats(args.loss)[0] += _cross_entropy(logits, errors, classes, target, 1, terms)
         for c in range(classes):
             error = splat(errors[c], LANES)
             for n in range(0, width, LANES):

@@ -18,6 +18,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 IS_X86 = platform.machine().lower() in {"x86_64", "amd64"}
 LANES = 16 if IS_X86 and binding.get_host_cpu_features().get("avx512f") else 8
 CACHE_LINE_FLOATS = 16
+_BITS_OF_ROOT_HALF = 0x3F3504F3
 
 FLOATS = types.CPointer(types.float32)
 INTEGERS = types.CPointer(types.int64)
@@ -276,9 +277,6 @@ absolute = _unary(_llvm_function("fabs"))
 floor = _unary(_llvm_function("floor"))
 nearest = _unary(_llvm_function("rint"))
 sqrt = _unary(_llvm_function("sqrt"))
-log = _unary(_libm_function("logf"))
-log1p = _unary(_libm_function("log1pf"))
-expm1 = _unary(_libm_function("expm1f"))
 sin = _unary(_libm_function("sinf"))
 cos = _unary(_libm_function("cosf"))
 atan = _unary(_libm_function("atanf"))
@@ -340,6 +338,21 @@ def as_exponent(_: Any, vector: Any) -> Typed:
         return builder.bitcast(builder.shl(bits, _filled(bits, 23)), args[0].type)
 
     return vector(vector), generate
+
+
+@intrinsic
+def split_exponent(_: Any, vector: Any) -> Typed:
+    """For positive, normal x: m from √½ to √2 and a whole e, such that x = m · 2 ** e."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], ir.VectorType(_INT32, vector.lanes))
+        shift = _filled(bits, 23)
+        exponent = builder.ashr(builder.sub(bits, _filled(bits, _BITS_OF_ROOT_HALF)), shift)
+        mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), args[0].type)
+        pair = [mantissa, builder.sitofp(exponent, args[0].type)]
+        return context.make_tuple(builder, signature.return_type, pair)
+
+    return types.UniTuple(vector, 2)(vector), generate
 
 
 @intrinsic
