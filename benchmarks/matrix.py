@@ -18,7 +18,7 @@ from cells import Cell, groups
 from journal import Journal, processor
 from peers import PEERS
 from summary import comparison
-from timing import Row, Session, favour_pytorch
+from timing import Row, Session, page_in_heap
 
 _MOST_SECONDS_A_CELL = 600
 
@@ -33,7 +33,7 @@ def _measure(cell: Cell, session: Session) -> list[Row]:
 
 def _worker() -> ProcessPoolExecutor:
     """Return a process for the cells, so that a crash or a hang costs only one of them."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), favour_pytorch)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), page_in_heap)
 
 
 def run(cells: dict[str, Cell], session: Session, journal: Journal) -> int:

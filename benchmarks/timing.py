@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from neurobench_temporal.plugin.registry import PluginRef
@@ -17,6 +18,7 @@ from neurobench_temporal.runs.train.training import Trainer
 
 # glibc's M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX: all threads reuse freed memory.
 _KEEP_MEMORY = {-1: -1, -4: 0, -8: 1}
+_HEAP_BYTES = 10 << 30
 _TURN_SECONDS, _LONG_STEP_SECONDS = 0.15, 1.0
 FAR_BEHIND = 1.25
 
@@ -45,6 +47,16 @@ def favour_pytorch() -> None:
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in _KEEP_MEMORY.items():
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def page_in_heap() -> None:
+    """`favour_pytorch`, with the pages of a large heap already in place.
+
+    Else a small allocation splits the block that JAX has freed, and its next step pays for a new
+    one with page faults, which makes it three times as slow.
+    """
+    favour_pytorch()
+    torch.ones(min(_HEAP_BYTES, psutil.virtual_memory().available // 2), dtype=torch.uint8)
 
 
 def trainer_for(task: PluginRef, plugins: list[str], **settings: Any) -> Trainer:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ from neurobench_temporal.runs.train.training import Trainer
 
 _TRIALS, _CHECKED_STEPS, _CHECKED_SAMPLES = 5, 40, 4
 _CHECKED_SAMPLES_WITH_NORM = 52  # Enough rows for a batch norm to go into the kernels.
+_STEPS_BEFORE_A_REPLAY, _WARM_UP_SECONDS = 8, 0.3  # Unequal lengths need more steps.
 _SMOKE = {"batch_size": 4}
 
 
@@ -83,7 +85,20 @@ def plain_copy(ours: Trainer) -> Trainer:
     return plain
 
 
+def _warm_up(ours: Trainer, steps: Iterator[Any]) -> None:
+    """Take the steps after which a run replays its step, and then put the weights back."""
+    weights = copy.deepcopy(ours.network.state_dict())
+    advance(steps, _STEPS_BEFORE_A_REPLAY)
+    end = time.perf_counter() + _WARM_UP_SECONDS
+    while time.perf_counter() < end:
+        advance(steps, 1)
+    ours.network.load_state_dict(weights)
+    ours.optimizer.state.clear()
+
+
 def _race(ours: Trainer, steps: Iterator[Any], peers: Any, session: Session) -> dict[str, float]:
+    if not session.smoke:
+        _warm_up(ours, steps)
     # Uncompiled: the check is small, and another size would only compile again.
     with torch.compiler.set_stance("force_eager"):
         for name, peer in peers.items():
