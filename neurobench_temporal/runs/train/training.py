@@ -89,8 +89,6 @@ class Trainer:
             self.steps_ahead = _STEPS_AHEAD_ON_CUDA
             self.recorder = CudaRecorder(self.device) if self.plan().replayable else None
             self.data = data.to(self.device, torch.cuda.mem_get_info(self.device)[0] / 8)
-        is_long = keys.epochs * data.train.batch_count(keys.batch_size) >= SHORTEST_RUN
-        self.tapes = Tapes(network, rule) if self.device.type == "cpu" and is_long else None
         self._diverged = torch.zeros((), device=self.device)
         """1 once a queued step has had a gradient that is not finite."""
         delays = [module for module in network.modules() if isinstance(module, SynapseModel)]
@@ -103,6 +101,13 @@ class Trainer:
         self.compressor = Compressor(network, keys, self.optimizer)
         self.history: list[Row] = []
         self.best_weights: dict[str, Any] = {}
+
+    @functools.cached_property
+    def tapes(self) -> Tapes | None:
+        """What replays steps on the CPU, in a run that is long enough to gain from it."""
+        steps = self.keys.epochs * self.data.train.batch_count(self.keys.batch_size)
+        is_worth_it = self.device.type == "cpu" and steps >= SHORTEST_RUN
+        return Tapes(self.network, self.rule) if is_worth_it else None
 
     @property
     def candidates(self) -> list[Row]:
