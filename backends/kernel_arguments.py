@@ -25,6 +25,8 @@ class Kind(StrEnum):
     SIGNAL_GRADIENT = auto()  # A Field.
     SUM = auto()  # All accumulators of rows, as one array.
     OUTER = auto()  # The number of the accumulator. CPU only.
+    GATES = auto()  # Bits, not floats: "spikes" for the layer's own, "input" for those below it.
+    TRANSPOSED = auto()  # The number of a matrix. CPU only, as are the gates.
     TAPS = auto()
     TAP_GRADIENT = auto()
     RING = auto()  # The ring buffer of the spike history.
@@ -42,6 +44,8 @@ class Kind(StrEnum):
     INPUT_LEAD = auto()  # The floats to skip, for each sample, at the start of the input buffer.
     WANTS_INPUT_GRADIENT = auto()
     MULTIPLY = auto()  # The number of a pass, and the matrix's shape. The address of a function.
+    MULTIPLY_GATED = auto()  # The number of a matrix. The address of that function, or 0.
+    HAS_GATES = auto()
     ADD_OUTER = auto()  # The address of that function.
     DELAY = auto()  # The same.
     FUNCTION = auto()  # The same, for the pointwise function of an Op.
@@ -55,7 +59,7 @@ class Kind(StrEnum):
 
 READ_ONLY_FLOATS = {Kind.CONSTANTS, Kind.VECTOR, Kind.MATRIX, Kind.SIGNAL, Kind.TAPS}
 FLOATS = {*READ_ONLY_FLOATS, Kind.BUFFER, Kind.SIGNAL_GRADIENT, Kind.SUM, Kind.OUTER}
-FLOATS |= {Kind.TAP_GRADIENT, Kind.RING}
+FLOATS |= {Kind.TAP_GRADIENT, Kind.RING, Kind.GATES, Kind.TRANSPOSED}
 
 
 class Argument(NamedTuple):

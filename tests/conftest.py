@@ -54,10 +54,11 @@ def poisoned_workspace(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def short_windows(request, monkeypatch):
-    """Cut the short sequences of half the tests into several windows, as long ones are cut."""
+def small_as_large(request, monkeypatch):
+    """In half the tests, give small networks the several windows and the gates of large ones."""
     if zlib.crc32(request.node.name.encode()) % 2:
         monkeypatch.setattr("ntb_backends.numba_cpu.sweep._WINDOW_ROWS", 22)
+        monkeypatch.setattr("ntb_backends.numba_cpu.gated.SHORTEST_DOT", 1)
 
 
 @pytest.fixture

@@ -26,15 +26,15 @@ def split(step: Pointwise) -> Iterator[Pointwise | Apply]:
     def waiting(nodes: Iterable[Node]) -> list[Node]:
         return [node for node in nodes if node.op in VECTORISED and node not in loads]
 
-    def part(stores: list[tuple[Node, Place]], sums: list[tuple[Node, Any]]) -> Pointwise:
+    def part(stores: list[Any], sums: list[Any], gate: Node | None = None) -> Pointwise:
         nodes = in_order((node for node, _ in (*stores, *sums)), loads)
-        read = {node: loads[node] for node in nodes if node in loads}
-        return replace(step, nodes=nodes, loads=read, stores=stores, sums=sums)
+        read = {n: loads[n] for n in in_order([*nodes, *filter(None, [gate])], loads) if n in loads}
+        return replace(step, nodes=nodes, loads=read, stores=stores, sums=sums, gate=gate)
 
-    while found := waiting(step.nodes):
+    while found := waiting(in_order([*step.nodes, *filter(None, [step.gate])], loads)):
         ready = [node for node in found if not waiting(in_order(node.args, loads))]
         places = {n: Place(Buffer("row", step.width, kept=False, lasting=False)) for n in ready}
         yield part([(node.args[0], place) for node, place in places.items()], [])
         yield from (Apply(node.op, place) for node, place in places.items())
         loads |= places
-    yield part(step.stores, step.sums)
+    yield part(step.stores, step.sums, step.gate)

@@ -14,13 +14,15 @@ from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Product, Program
 
 from ..kernel_arguments import Kind, signal_stride
-from . import across_neurons, commands, products, ring, vector_math
+from . import across_neurons, commands, gated, products, ring, vector_math
 from .commands import Transfer
 from .compilation import Native, load_generated
 from .plan import Allocator, Command, Offset, Paged
 from .products import PANEL, padded
 from .render import Lifetime, lifetime_of, render
 from .simd import LANES
+
+_FLOAT_BITS = 32
 
 
 class _Kernels:
@@ -30,6 +32,14 @@ class _Kernels:
         source, self.arguments = render(program)
         used = (key for kind, key in self.arguments if kind is Kind.BUFFER)
         self.buffers = {buffer: lifetime_of(buffer) for buffer in (*program.buffers, *used)}
+        self.has_gate = any(kind is Kind.HAS_GATES for kind, _ in self.arguments)
+        self.gated = {
+            step.matrix: step.gradient_of
+            for step in program.backward.passes
+            if isinstance(step, Product) and step.gradient_of and step.matrix not in program.ones
+            if step.left.buffer.width >= gated.SHORTEST_DOT
+        }
+        """The matrices of the products that could gain from gates, and whose gates those are."""
         self.functions = load_generated(source)
         self.constants = torch.tensor(program.constants, dtype=torch.float32)
 
@@ -95,6 +105,7 @@ class BoundLayer:
         signals = {name: value.detach() for name, value in call.signals.items()}
         self.signals = {f: pad_rows(_row(signals, f)) for f in program.signals}  # type: ignore[arg-type]
         self._packed: dict[int, Tensor] = {}
+        self._transposed: dict[int, Tensor] = {}
 
     def inputs(self) -> list[Tensor]:
         """Return the tensors that may need a gradient, in the order of `Frame.gradients`."""
@@ -105,6 +116,11 @@ class BoundLayer:
         if number not in self._packed:
             self._packed[number] = panels(self.binding.matrices[number])
         return self._packed[number]
+
+    def transposed(self, number: int) -> Tensor:
+        if number not in self._transposed:
+            self._transposed[number] = pad_rows(self.binding.matrices[number].T)
+        return self._transposed[number]
 
 
 class Frame:
@@ -121,6 +137,7 @@ class Frame:
         self.outers: dict[int, Offset] = {}
         self.signal_gradients: dict[Field, Offset] = {}
         self.state_gradients: dict[str, Tensor] = {}
+        self.gates: dict[str, Offset] = {}
         self.trains = totals is not None
         self.sums, self.sum_row = Offset(0), padded(self.program.widest)
         self.ring = self.tap_gradient = Offset(0)
@@ -144,6 +161,21 @@ class Frame:
             self.buffers[self.program.inputs[field]] = below.passed
         else:
             self.buffers[self.program.input_gradients[field]] = below.output_gradient
+
+    def gate_by(self, source: "Frame", memory: Allocator, rows: int) -> None:
+        """Skip the gradients that cannot matter to the spikes of this frame or the one below."""
+        name = "spikes" if source is self else "input"
+        if (
+            self.trains
+            and source.bound.kernels.has_gate
+            and name in self.bound.kernels.gated.values()
+        ):
+            if "spikes" not in source.gates:
+                source.gates["spikes"] = memory.take(rows * padded(source.size) // _FLOAT_BITS)
+            self.gates[name] = source.gates["spikes"]
+
+    def is_gated(self, matrix: int) -> bool:
+        return self.bound.kernels.gated.get(matrix) in self.gates
 
     @property
     def output(self) -> Offset:
@@ -238,7 +270,9 @@ class Frame:
         }
         # A matrix is packed when its address is asked for, so unused ones keep a null pointer.
         return [
-            0 if kind is Kind.MATRIX and key not in used else _VALUES[kind](self, key)
+            0
+            if kind in (Kind.MATRIX, Kind.TRANSPOSED) and key not in used
+            else _VALUES[kind](self, key)
             for kind, key in self.bound.kernels.arguments
         ]
 
@@ -262,6 +296,10 @@ _VALUES: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.RING: lambda frame, _: frame.ring,
     Kind.DELAY: lambda *_: ring.delay.address,
     Kind.FUNCTION: lambda _, op: vector_math.in_place(op).address,
+    Kind.GATES: lambda frame, name: frame.gates.get(name, 0),
+    Kind.HAS_GATES: lambda frame, _: "spikes" in frame.gates,
+    Kind.MULTIPLY_GATED: lambda frame, n: frame.is_gated(n) and gated.multiply_gated.address,
+    Kind.TRANSPOSED: lambda frame, n: frame.is_gated(n) and frame.bound.transposed(n).data_ptr(),
     Kind.RANK: lambda *_: across_neurons.rank.address,
     Kind.TIMES_ONES: lambda *_: across_neurons.times_ones.address,
     Kind.WIDTH: lambda _, key: key[-1],

@@ -35,7 +35,7 @@ _MOST_WORDS = 4
 _BLOCK_FLOATS = _WORDS * DEPTH * PANEL
 _MASK_COUNT = _MOST_WORDS * MASK_STRIDE
 _SHARED_VECTORS = 4 if LANES == 16 else 3  # As many sums as the registers hold.
-_SAMPLED_EVERY = 61
+_SAMPLED_EVERY = 31
 _LATENCY = 8
 """The time of one addition that the next waits for, in loads of a vector."""
 
@@ -147,14 +147,15 @@ def multiplier(inner: int, columns: int) -> Native:
 
 
 @helper
-def _cost(left: Any, rows: int, height: int, columns: int) -> int:
-    """Estimate the loads of `add_outer` from a few rows."""
-    found = 0
-    for r in range(0, rows, _SAMPLED_EVERY):
-        for i in range(0, height, DEPTH):
-            values = at(left, r * _padded(height) + i)
-            found += count_bits(row_mask(values, height - i))
-    return found * _padded(columns)
+def sampled_nonzero(left: Any, rows: int, width: int) -> float:
+    """Estimate from a few rows how many values are not 0."""
+    found = sampled = 0
+    stride = min(_SAMPLED_EVERY, rows // 2 + 1)
+    for r in range(stride // 2, rows, stride):
+        sampled += 1
+        for i in range(0, width, DEPTH):
+            found += count_bits(row_mask(at(left, r * _padded(width) + i), width - i))
+    return found * rows / sampled
 
 
 @native(FLOATS, FLOATS, FLOATS, types.int64, types.int64, types.int64)
@@ -164,7 +165,8 @@ def add_outer(total: Any, left: Any, right: Any, rows: int, height: int, columns
     That holds one matrix [height, columns] and a transposed one, whose sum `outer_total` gives.
     The product goes to whichever lets it skip more zeros.
     """
-    if 2 * _cost(right, rows, columns, height) < _cost(left, rows, height, columns):
+    loads = sampled_nonzero(left, rows, height) * _padded(columns)
+    if 2 * sampled_nonzero(right, rows, columns) * _padded(height) < loads:
         total = at(total, height * _padded(columns))
         left, right, height, columns = right, left, columns, height
     masks = local(types.int64, _MASK_COUNT)

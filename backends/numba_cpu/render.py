@@ -23,6 +23,7 @@ from neurobench_temporal.compiler import (
     Product,
     Program,
     Rank,
+    in_order,
 )
 
 from ..kernel_arguments import FLOATS, Argument, Kind, Parameters
@@ -70,7 +71,8 @@ class _Renderer:
         self.preamble: dict[str, None] = {}
         self.is_forward, self.pass_number = True, 0
         steps = (step for step in program.forward.passes if isinstance(step, Pointwise))
-        self.forward_nodes = {node for step in steps for node in step.nodes}
+        roots = (node for step in steps for node in (*step.nodes, step.gate) if node)
+        self.forward_nodes = set(in_order(roots))
         """The backward pass recomputes these, and must get the same bits."""
 
     def function(self, name: str, loop: Loop) -> list[str]:
@@ -113,7 +115,7 @@ class _Renderer:
         elif isinstance(step, Rank):
             lines = [self.rank(step, whole=whole)]
         elif not isinstance(step, Pointwise):
-            lines = [self.product(step, whole=whole)]
+            lines = self.product(step, whole=whole)
         elif whole:
             lines = ["for t in range(steps):", *_indented(self.pointwise(step))]
         else:
@@ -147,7 +149,7 @@ class _Renderer:
         args.append(self.size(Kind.WIDTH, "layer", step.out.buffer.width))
         return f"call({self.argument(Kind.RANK)}, ({', '.join(args)}))"
 
-    def product(self, step: Product | Outer, *, whole: bool) -> str:
+    def product(self, step: Product | Outer, *, whole: bool) -> list[str]:
         rows = functools.partial(self.rows, whole=whole)
         if isinstance(step, Product) and step.matrix in self.program.ones:
             function, wide = self.argument(Kind.TIMES_ONES), step.out
@@ -171,7 +173,23 @@ class _Renderer:
         args.append("rows" if whole else "samples")
         args.append(self.size(Kind.WIDTH, "inner", step.left.buffer.width))
         args.append(self.size(Kind.WIDTH, "columns", wide.buffer.width))
-        return f"call({function}, ({', '.join(args)}))"
+        plain = f"call({function}, ({', '.join(args)}))"
+        if not (isinstance(step, Product) and step.gradient_of) or step.matrix in self.program.ones:
+            return [plain]
+        gated = self.argument(Kind.MULTIPLY_GATED, step.matrix)
+        # Gates lie in the row of the state that a step leaves, so a window's first row has none.
+        row = "0" if whole else "t"
+        row, has_gates = (
+            (f"({row} + 1)", gated) if step.gradient_of == "input" else (row, f"{gated} and {row}")
+        )
+        args += [function, self.argument(Kind.GATES, step.gradient_of), f"{row} * samples"]
+        args.append(self.argument(Kind.TRANSPOSED, step.matrix))
+        return [
+            f"if {has_gates}:",
+            f"    call({gated}, ({', '.join(args)}))",
+            "else:",
+            f"    {plain}",
+        ]
 
     def pointwise(self, step: Pointwise) -> list[str]:
         row, lines = self.size(Kind.PADDED_WIDTH, "layer", step.width), []
@@ -204,21 +222,21 @@ class _Renderer:
             return f"{self.argument(kind, field)}, {offset(start)}"
 
         values: dict[Node, str] = {}
-        body: list[str] = []
-        for node in step.nodes:
-            if node in step.loads:
-                expression = f"load({address(step.loads[node])}, LANES)"
-            elif node.op == Op.SIGNAL:
-                expression = f"load({signal(Kind.SIGNAL, node.key)}, LANES)"
-            else:
-                expression = self.expression(node, [values[arg] for arg in node.args])
-            if expression.isidentifier():
-                values[node] = expression
-            else:
-                if node.op in _FUSED and node not in self.forward_nodes and node not in step.loads:
-                    expression = f"fused_{node.op}({', '.join(values[arg] for arg in node.args)})"
-                values[node] = f"x{len(body)}"
-                body.append(f"{values[node]} = {expression}")
+
+        def compute(nodes: list[Node]) -> Iterator[str]:
+            for node in (node for node in nodes if node not in values):
+                args = [values[arg] for arg in node.args if node not in step.loads]
+                if node in step.loads:
+                    expression = f"load({address(step.loads[node])}, LANES)"
+                elif node.op == Op.SIGNAL:
+                    expression = f"load({signal(Kind.SIGNAL, node.key)}, LANES)"
+                else:
+                    expression = self.expression(node, args)
+                values[node] = expression if expression.isidentifier() else f"x{len(values)}"
+                if values[node] != expression:
+                    yield f"{values[node]} = {expression}"
+
+        body = list(compute(step.nodes))
         body += [f"store({address(place)}, {values[node]})" for node, place in step.stores]
         for node, target in step.sums:
             if isinstance(target, Field):
@@ -226,6 +244,12 @@ class _Renderer:
             else:
                 total = f"{self.argument(Kind.SUM)}, {_interleaved(target, self.program.sum_count)}"
             body.append(f"store({total}, fused_add(load({total}, LANES), {values[node]}))")
+        if step.gate:
+            bit = offset(f"((t + 1) * samples + b) * {row}")
+            lines = list(compute(in_order([step.gate], {*values, *step.loads})))
+            gates, bits = self.argument(Kind.GATES, "spikes"), f"nonzero_bits({values[step.gate]})"
+            lines.append(f"store_bits({gates}, {bit}, {bits})")
+            body += [f"if {self.argument(Kind.HAS_GATES)}:", *_indented(lines)]
         ahead = f"{'+' if self.is_forward else '-'} (samples * {row} + {_FLOATS_PREFETCHED})"
         body += [f"prefetch_line({address(place)} {ahead})" for place in prefetched]
         lines = [f"{name} = {expression}" for expression, name in offsets.items()]
@@ -245,6 +269,8 @@ class _Renderer:
             return f"load({self.argument(Kind.VECTOR)}, {offset}, LANES)"
         if node.op == Op.TIME:
             return f"splat({self.argument(Kind.START)} + first_step + t, LANES)"
+        if node.op in _FUSED and node not in self.forward_nodes:
+            return f"fused_{node.op}({', '.join(args)})"
         if node.op in _INFIX:
             return f" {_INFIX[node.op]} ".join(args)
         return f"{node.op}({', '.join(args)})"

@@ -366,6 +366,30 @@ def nonzero_bits(_: Any, vector: Any) -> Typed:
     return types.int64(vector), generate
 
 
+def _bits_at(builder: Any, pointer: Any, bit: Any, kind: Any) -> Any:
+    byte = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [builder.lshr(bit, _INT64(3))])
+    return builder.bitcast(byte, kind.as_pointer())
+
+
+@intrinsic
+def store_bits(_: Any, pointer: Any, bit: Any, bits: Any) -> Typed:
+    """Store a vector's `nonzero_bits`, from a bit on that is a multiple of LANES."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        value = builder.trunc(args[2], ir.IntType(LANES))
+        builder.store(value, _bits_at(builder, *args[:2], value.type), align=1)
+
+    return types.void(pointer, types.int64, types.int64), generate
+
+
+@intrinsic
+def load_bits(_: Any, pointer: Any, bit: Any) -> Typed:
+    """Load 64 of the bits that `store_bits` has written."""
+    return types.int64(pointer, types.int64), lambda _, builder, __, args: builder.load(
+        _bits_at(builder, *args, _INT64), align=1, typ=_INT64
+    )
+
+
 @intrinsic
 def count_bits(_: Any, bits: Any) -> Typed:
     return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])

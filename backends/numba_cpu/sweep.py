@@ -19,7 +19,7 @@ from .products import DENSE_ROWS, DEPTH, padded
 from .render import Lifetime
 from .step_decoder import DecoderFrame
 
-_CACHED_WEIGHTS = 1 << 16
+_FIRST_LEVEL_WEIGHTS, _SECOND_LEVEL_WEIGHTS = 1 << 13, 1 << 17  # As many as those caches hold.
 _COPIED_AT_ONCE = 1 << 17
 _WINDOW_ROWS = 512
 
@@ -94,8 +94,11 @@ class Sweep:
                 frame.connect_to(self.frames[n - 1], lifetime)
             frame.allocate(memory, self.window, self.samples, lifetime)
             if lifetime == "page":
-                size = (self.window + 1) * self.samples * padded(frame.size)
+                rows = (self.window + 1) * self.samples
+                size = rows * padded(frame.size)
                 frame.passed = memory.take(size) if n in self.dropped else frame.output
+                for source in self.frames[max(0, n - 1) : n + 1]:
+                    frame.gate_by(source, memory, rows)
         if self.decoder is not None:
             self.decoder.allocate(memory, self.window, self.samples, lifetime)
 
@@ -120,8 +123,8 @@ class Sweep:
             wanted = max(wanted, _COPIED_AT_ONCE // (held_steps * padded(widest)))
         if looped:
             # Larger tiles amortise short calls, and weights that do not stay in cache.
-            is_large = sum(looped) > _CACHED_WEIGHTS or len(looped) > len(layers)
-            groups = 4 if sum(looped) > 2 * _CACHED_WEIGHTS else 2 if is_large else 1
+            is_large = sum(looped) > _FIRST_LEVEL_WEIGHTS or len(looped) > len(layers)
+            groups = 4 if sum(looped) > _SECOND_LEVEL_WEIGHTS else 2 if is_large else 1
             wanted = max(wanted, DENSE_ROWS * groups)
         return min(wanted, -(-self.batch // share_count(self.batch)))
 

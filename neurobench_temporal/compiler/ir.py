@@ -52,6 +52,10 @@ class Op(StrEnum):
     SINH, COSH, ASINH, ACOSH, ATANH = "sinh", "cosh", "asinh", "acosh", "atanh"
 
 
+ACROSS_COLUMNS = (Op.PRODUCT, Op.DELAY, Op.RANK)
+"""The operations that are not pointwise. Each is a pass of its own."""
+
+
 class Field(NamedTuple):
     """A part of a named tensor that kernels handle as one row of `width` values per sample.
 

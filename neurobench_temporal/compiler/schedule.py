@@ -9,14 +9,14 @@ everything else again.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from .ir import Field, Node, Op, in_order, leaf
+from .gates import find_gate, own_products
+from .ir import ACROSS_COLUMNS, Field, Node, Op, in_order, leaf
 from .lowering import Lowered
 
 _BEFORE, _INSIDE, _AFTER = range(3)
 _IMMEDIATE = (Op.LITERAL, Op.CONSTANT, Op.VECTOR, Op.SIGNAL, Op.TIME)
-_OWN_PASS = (Op.PRODUCT, Op.DELAY, Op.RANK)
 
 
 @dataclass(eq=False)
@@ -55,6 +55,8 @@ class Pointwise:
     sums: list[tuple[Node, int | Field]]
     """Each node is added to the accumulator with that number, or to that signal's gradient."""
     optional: bool = False
+    gate: Node | None = None
+    """Where this is 0, the gradient of the step's output has no effect. It follows from `nodes`."""
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Product:
     left: Place
     matrix: int
     optional: bool = False
+    gradient_of: Literal["input", "spikes"] | None = None
+    """Set if `out` only serves the same columns of the gradient of the input, or of the state s."""
 
 
 @dataclass
@@ -165,13 +169,39 @@ class Schedule:
             (lowered.input_gradients.get(f, leaf(Op.LITERAL, f.width, 0.0)), Place(buffer))
             for f, buffer in self.input_gradients.items()
         ]
-        self.backward = _LoopBuilder(
-            homes, Op.STATE_GRADIENT, carried, optional, sums, outers
-        ).build()
+        builder = _LoopBuilder(homes, Op.STATE_GRADIENT, carried, optional, sums, outers)
+        self.backward = builder.build()
+        self._mark_gates(builder, [*carried, *optional])
 
         self.crosses_time = not all(value.equals(0) for value, _ in carried)
         """Whether any gradient passes from a step to the one before."""
         self.buffers = self._collect_buffers()
+
+    def _mark_gates(self, builder: "_LoopBuilder", stores: list[tuple[Node, Place]]) -> None:
+        spikes = self.output.buffer.field
+        assert spikes is not None
+        kept = [*(value for value, _ in builder.sums), *builder.factors]
+        for value, place in stores:
+            if place.buffer.role == "input_gradient" or place.buffer.field == spikes:
+                others = [*kept, *(other for other, where in stores if where != place)]
+                outs = {builder.homes[n] for n in own_products(value, others, builder.known)}
+                for step in self.backward.passes:
+                    if isinstance(step, Product) and step.out in outs:
+                        is_input = place.buffer.role == "input_gradient"
+                        step.gradient_of = "input" if is_input else "spikes"
+        gradients = (
+            leaf(Op.OUTPUT_GRADIENT, spikes.width),
+            leaf(Op.STATE_GRADIENT, spikes.width, spikes),
+        )
+        gate = find_gate(gradients, [*kept, *(value for value, _ in stores)])
+        for step in self.forward.inside if gate else ():
+            if gate and isinstance(step, Pointwise) and step.width == gate.width:
+                added = set(in_order([gate], step.nodes)).difference(step.nodes)
+                if all(
+                    n.op in _IMMEDIATE or (n.args and n.op not in ACROSS_COLUMNS) for n in added
+                ):
+                    step.gate = gate
+                    return
 
     def _collect_buffers(self) -> list[Buffer]:
         def used(passes: Iterable[Pass]) -> dict[Buffer, None]:
@@ -216,7 +246,7 @@ class _LoopBuilder:
         required = [value for value, _ in (*carried, *sums)] + self.factors
         self.required = set(in_order(required, self.known))
         self.nodes = in_order([*required, *(value for value, _ in optional)], self.known)
-        self.products = [n for n in self.nodes if n.op in _OWN_PASS and n not in self.known]
+        self.products = [n for n in self.nodes if n.op in ACROSS_COLUMNS and n not in self.known]
         self.optional_places = {place for _, place in optional}
 
     def build(self) -> Loop:
@@ -265,7 +295,7 @@ class _LoopBuilder:
             phase, depth = max(ready[arg] for arg in value.args)
             if value.op == Op.DELAY:
                 phase, depth = max((phase, depth + 1), (_INSIDE, 1))
-            elif value.op in _OWN_PASS:
+            elif value.op in ACROSS_COLUMNS:
                 waits = phase == _INSIDE and value not in self.recurrence
                 phase, depth = (_AFTER, 1) if waits else (phase, depth + 1)
             ready[value] = (phase, depth)
@@ -280,7 +310,7 @@ class _LoopBuilder:
         for value in reversed(self.nodes):
             if value in self.known:
                 continue
-            if value.op in _OWN_PASS:
+            if value.op in ACROSS_COLUMNS:
                 left = value.args[0]
                 deadlines[left].append(max(ready[left], (min(ready[value][0], _INSIDE), 0)))
                 continue
