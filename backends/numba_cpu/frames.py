@@ -203,8 +203,10 @@ class Frame:
         """Return `command` once for each buffer, with the tensor that has its field's name."""
         found: list[Command] = []
         for field, buffer in buffers.items():
-            place = self.buffers[buffer], buffer.width, _row(tensors, field)
-            found.append((command, transfer(*place, kept=buffer.kept, **fields)))
+            place, tensor = self.buffers[buffer], _row(tensors, field)
+            found.append(
+                (command, transfer(place, buffer.width, tensor, kept=buffer.kept, **fields))
+            )
         return found
 
     def forward(self, window: int, page: int) -> list[Command]:

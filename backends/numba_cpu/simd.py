@@ -377,7 +377,7 @@ def store_bits(_: Any, pointer: Any, bit: Any, bits: Any) -> Typed:
 
     def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
         value = builder.trunc(args[2], ir.IntType(LANES))
-        builder.store(value, _bits_at(builder, *args[:2], value.type), align=1)
+        builder.store(value, _bits_at(builder, args[0], args[1], value.type), align=1)
 
     return types.void(pointer, types.int64, types.int64), generate
 
@@ -386,7 +386,7 @@ def store_bits(_: Any, pointer: Any, bit: Any, bits: Any) -> Typed:
 def load_bits(_: Any, pointer: Any, bit: Any) -> Typed:
     """Load 64 of the bits that `store_bits` has written."""
     return types.int64(pointer, types.int64), lambda _, builder, __, args: builder.load(
-        _bits_at(builder, *args, _INT64), align=1, typ=_INT64
+        _bits_at(builder, args[0], args[1], _INT64), align=1, typ=_INT64
     )
 
 
