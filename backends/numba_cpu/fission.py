@@ -21,20 +21,19 @@ class Apply(NamedTuple):
 
 def split(step: Pointwise) -> Iterator[Pointwise | Apply]:
     """Yield passes with the effect of that one. The cheap nodes that they share are repeated."""
-    loads = dict(step.loads)
+    loads, gates = dict(step.loads), [step.gate] if step.gate else []
 
-    def waiting(nodes: Iterable[Node]) -> list[Node]:
-        return [node for node in nodes if node.op in VECTORISED and node not in loads]
+    def waiting(roots: Iterable[Node]) -> list[Node]:
+        return [n for n in in_order(roots, loads) if n.op in VECTORISED and n not in loads]
 
-    def part(stores: list[Any], sums: list[Any], gate: Node | None = None) -> Pointwise:
+    def part(stores: list[Any], sums: list[Any], gate: Node | None) -> Pointwise:
         nodes = in_order((node for node, _ in (*stores, *sums)), loads)
-        read = {n: loads[n] for n in in_order([*nodes, *filter(None, [gate])], loads) if n in loads}
-        return replace(step, nodes=nodes, loads=read, stores=stores, sums=sums, gate=gate)
+        return replace(step, nodes=nodes, loads=dict(loads), stores=stores, sums=sums, gate=gate)
 
-    while found := waiting(in_order([*step.nodes, *filter(None, [step.gate])], loads)):
-        ready = [node for node in found if not waiting(in_order(node.args, loads))]
+    while found := waiting([*step.nodes, *gates]):
+        ready = [node for node in found if not waiting(node.args)]
         places = {n: Place(Buffer("row", step.width, kept=False, lasting=False)) for n in ready}
-        yield part([(node.args[0], place) for node, place in places.items()], [])
+        yield part([(node.args[0], place) for node, place in places.items()], [], None)
         yield from (Apply(node.op, place) for node, place in places.items())
         loads |= places
     yield part(step.stores, step.sums, step.gate)

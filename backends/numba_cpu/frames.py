@@ -17,9 +17,10 @@ from ..kernel_arguments import Kind, signal_stride
 from . import across_neurons, commands, gated, products, ring, vector_math
 from .commands import Transfer
 from .compilation import Native, load_generated
+from .operands import Lifetime, lifetime_of
 from .plan import Allocator, Command, Offset, Paged
 from .products import PANEL, padded
-from .render import Lifetime, lifetime_of, render
+from .render import render
 from .simd import LANES
 
 _FLOAT_BITS = 32

@@ -8,9 +8,9 @@ import neurobench_temporal as ntb
 
 from . import commands, readout
 from .frames import pad_rows, panels, transfer
+from .operands import Lifetime
 from .plan import Allocator, Command, Offset
 from .products import add_outer, multiplier, outer_floats, outer_total, padded
-from .render import Lifetime
 
 
 class DecoderFrame:

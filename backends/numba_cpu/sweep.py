@@ -14,9 +14,9 @@ from neurobench_temporal.compiler import Product, planned_program
 from ..kernel_arguments import signal_stride
 from . import commands, readout
 from .frames import BoundLayer, Frame
+from .operands import Lifetime
 from .plan import Allocator, Command, Offset, Paged, Section, execute, share_count
 from .products import DENSE_ROWS, DEPTH, padded
-from .render import Lifetime
 from .step_decoder import DecoderFrame
 
 _FIRST_LEVEL_WEIGHTS, _SECOND_LEVEL_WEIGHTS = 1 << 13, 1 << 17  # As many as those caches hold.
