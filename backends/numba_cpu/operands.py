@@ -3,11 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from neurobench_temporal.compiler import (
-    Buffer,
-    Place,
-    Program,
-)
+from neurobench_temporal.compiler import Buffer, Place, Program
 
 from ..kernel_arguments import FLOATS, Kind, Parameters
 
@@ -32,7 +28,7 @@ def row_at(place: Place, step: str = "t") -> str:
 
 
 class Operands:
-    """Collects the arguments that a program's source uses. `preamble` has the lines that read them."""
+    """Collects the arguments that a source uses. `preamble` has the lines that read them."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
