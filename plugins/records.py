@@ -7,14 +7,17 @@ import neurobench_temporal as ntb
 _COMMON = {"optimizer": "adamw", "schedule": "cosine", "grad_clip": 1.0}
 _RECIPES: dict[str, dict[str, Any]] = {
     "ecg": {
-        "hidden": (48, 48, 48, 48),
-        "epochs": 150,
+        "hidden": (64, 64, 48),
+        "epochs": 200,
         "batch_size": 16,
         "lr": 0.03,
         "weight_decay": 0.1,
-        "input_noise": 0.1,
-        "channel_dropout": 0.05,
-        "readout_decay": 0.7,
+        "input_noise": 0.12,
+        "channel_dropout": 0.07,
+        "readout_decay": 0.8,
+        "keep_epoch": "last",
+        "mlp.step_dropout": 0.03,
+        "arctan.surrogate_slope": 4.0,
         "ecg.steps": 1301,  # The data of the best published score.
         "ecg.valid_size": 31,
     },
