@@ -211,6 +211,11 @@ def is_captured() -> bool:
     )
 
 
+def transform_depth() -> int:
+    """How many of `torch.func`'s transforms enclose this call, outside `torch.compile`."""
+    return 0 if torch.compiler.is_compiling() else torch._C._functorch.maybe_current_level() or 0
+
+
 def has_no_values() -> bool:
     """Whether Python must not read tensors: `is_captured`, or they are fake or being traced."""
     if not is_in_torch_dispatch_mode():

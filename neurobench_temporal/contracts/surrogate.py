@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from numpy.polynomial.legendre import leggauss
 from torch import Tensor, nn
 
-from ..base.torch_private import is_captured
+from ..base.torch_private import is_captured, transform_depth
 from ..plugin.component import Between, Component, option
+
+_ORDERS_PER_NODE = 2
 
 
 class Surrogate(Component, nn.Module, ABC):
@@ -35,11 +38,16 @@ class Surrogate(Component, nn.Module, ABC):
         for_inference = torch.compiler.is_compiling() and not torch.is_grad_enabled()
         if for_inference or not is_captured():
             return _Spike.apply(z, self, signals or {})
-        # A recorded graph would lose the Function's backward. The term that stands in for it is 0,
-        # and by taking the slope halfway it has the same first and second derivatives.
+        # A recorded graph would lose the Function's backward. The term that stands in for it is 0:
+        # the integral of the slope from z to z. Each of Gauss's nodes gets two derivatives right.
         fixed = z.detach()
         change = (z - fixed).nan_to_num()
-        slope = self.derivative(fixed + change / 2)
+        if (depth := transform_depth()) < _ORDERS_PER_NODE:
+            slope = self.derivative(fixed + change / 2)
+        else:
+            nodes, weights = (part.tolist() for part in leggauss(depth // _ORDERS_PER_NODE + 1))
+            slopes = (self.derivative(fixed + change * ((1 + node) / 2)) for node in nodes)
+            slope = sum(map(torch.mul, slopes, weights), torch.zeros_like(z)) / 2
         return self.value(fixed, signals or {}).detach() + change * slope
 
 

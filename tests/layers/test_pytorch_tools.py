@@ -355,3 +355,21 @@ if __name__ == "__main__":
     train(nn.parallel.DistributedDataParallel(own), sequence(batch=4)[:, rank::2])
     torch.save(own.state_dict(), folder / str(rank))
     torch.distributed.destroy_process_group()
+
+
+def test_nested_transforms_give_higher_derivatives_as_autograd_does():
+    layer = ntb.spiking_layer(
+        "lif", 3, in_features=1, surrogate="sigmoid", backend="torch"
+    ).double()
+    x = torch.rand(4, 2, 1, dtype=torch.float64)
+
+    def function(gain):
+        return layer(gain * x)[0].sum()
+
+    gain = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+    expected, nested = function(gain), function
+    for transform in (torch.func.grad, torch.func.jacfwd, torch.func.grad, torch.func.grad):
+        (expected,) = torch.autograd.grad(expected, gain, create_graph=True)
+        nested = transform(nested)
+        torch.testing.assert_close(nested(gain.detach()), expected)
+        assert expected != 0
