@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.batches import Batch, Split, padding_mask
+from ..data.batches import Batch, Split
 from .pool import Indices
 
 _HASHED_AT_ONCE = 256
@@ -105,12 +105,12 @@ class LazySplit(Split):
 
 
 def _gather(rows: Tensor, starts: Tensor, count: int, lengths: Tensor | None) -> Tensor:
-    """Return [count, B, ...]: the rows from each start on, and zeros after its length."""
-    index = (torch.arange(count)[:, None] + starts).clamp_(max=len(rows) - 1)
-    found = rows.index_select(0, index.flatten()).unflatten(0, index.shape)
-    if (mask := padding_mask(lengths, count)) is not None:
-        found[~mask] = 0
-    return found
+    """Return [count, B, ...]: the rows from each start on, and zeros after any unequal lengths."""
+    if lengths is not None:
+        spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return pad_sequence([rows[start:stop] for start, stop in spans])
+    index = torch.arange(count)[:, None] + starts
+    return rows.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
 def _as_bytes(inputs: NDArray[np.float32]) -> bytes:
