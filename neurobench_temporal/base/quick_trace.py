@@ -94,6 +94,8 @@ class _Recorder(TorchDispatchMode):
             return type(example)(parts)
         if not isinstance(example, Tensor) or example.layout != torch.strided:
             raise _Unusual
+        if example.is_complex():  # A lazy conjugate would be recorded in another way.
+            raise _Unusual
         hollow, node.meta["val"] = Hollow(example), Hollow(example)
         self.nodes[hollow], self.examples[hollow] = node, example
         return hollow

@@ -169,8 +169,6 @@ class Hollow(Tensor):
     def __new__(cls, like: Tensor) -> "Hollow":
         layout = like.shape, like.stride(), like.storage_offset()
         made = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=like.device)
-        torch._C._set_conj(made, like.is_conj())
-        torch._C._set_neg(made, like.is_neg())
         torch._C._set_throw_on_mutable_data_ptr(made)
         return made
 

@@ -13,8 +13,9 @@ from neurobench_temporal.compiler import compile_layer, trace
 from neurobench_temporal.plugin.registry import installed
 from ntb_backends.numba_cpu.render import render
 
-USUAL = ("lif", "csilif", "celif")
-STEPWISE = [name for name in installed().of_kind("neuron") if name not in ("pmsn", "spsn")]
+USUAL = ("lif", "seadlif", "celif")
+COMPLEX_OR_WHOLE = ("brf", "csilif", "pmsn", "spsn")
+STEPWISE = [name for name in installed().of_kind("neuron") if name not in COMPLEX_OR_WHOLE]
 CONSTANT = torch.ones(3)
 
 
