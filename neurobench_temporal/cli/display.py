@@ -53,11 +53,13 @@ def show_settings(settings: Settings) -> None:
 def show_result(label: str, result: Result) -> None:
     unit = f" {unit_of(result.metric, result.get('unit'))}".rstrip()
     energy, chance = result.energy, score_text(result.get("chance"))
+    is_last = result["config"].get("keep_epoch") == "last"
+    choice = "the last, whatever its validation score" if is_last else "chosen on validation"
     say(
         "",
         label,
         f"test {result.metric} {score_text(result.test)}{unit} at epoch {result.best_epoch}, "
-        f"chosen on validation ({score_text(result.valid)}{unit})"
+        f"{choice} ({score_text(result.valid)}{unit})"
         + (chance and f"; chance is {chance}{unit}"),
     )
     if caveat := result.data.get("caveat"):

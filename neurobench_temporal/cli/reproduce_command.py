@@ -13,7 +13,7 @@ from .training_options import Request, training_options
 
 _STATISTICS = {
     "test_best": "the best test epoch, an optimistic score. `test` is at the best validation epoch",
-    "test": "the test score at the epoch chosen on validation",
+    "test": "the test score at the epoch kept, by default the best on validation",
 }
 
 

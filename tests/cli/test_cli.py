@@ -39,6 +39,11 @@ def test_redirected_output_is_utf8_whatever_the_locale(line, symbol, monkeypatch
     assert symbol in result.stdout_bytes.decode("utf-8")
 
 
+def test_a_run_that_keeps_its_last_epoch_says_so(cli):
+    printed = cli(f"run {TINY_FLAGS} --epochs 2 --backend torch --set keep_epoch=last").stdout
+    assert "at epoch 2, the last" in printed
+
+
 def test_a_run_prints_its_score_and_energy(cli):
     result = cli(f"run --plugin tclif {TINY_FLAGS} --epochs 2")
     assert result.exit_code == 0
