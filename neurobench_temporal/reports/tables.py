@@ -141,7 +141,7 @@ def scores(comparison: Comparison) -> Table:
             notes.append(f"Each seed's score is the mean of {config.folds} folds.")
         return Heading(column.network, (column.title, _metric(comparison, column)), notes=notes)
 
-    caption = "At the epoch kept, by default the best on validation: mean ± standard deviation (seeds)."
+    caption = "By default at the best validation epoch: mean ± standard deviation (seeds)."
     table = _methods_by_columns(comparison, "Test scores", caption, heading, entry)
     footer = [
         [Entry(name), *(number_entry(known.get(name)) for known in references.values())]

@@ -80,8 +80,9 @@ class Chime(ntb.Neuron):
         self.first_horizon, self.first_turn = nn.Buffer(horizon), nn.Buffer(turn)
         self.first_gain = nn.Buffer(gain)
         self.first_phase = nn.Buffer(2 * math.pi * torch.rand(size) * (turn > 1))
-        for name in ("log_horizon", "turn", "log_gain", "phase", "direct", "level"):
-            self.register_parameter(name, nn.Parameter(torch.zeros(size)))
+        self.log_horizon, self.turn, self.log_gain, self.phase, self.direct, self.level = (
+            nn.Parameter(torch.zeros(size)) for _ in range(6)
+        )
 
     def init_synapses(self, input: nn.Linear | None, recurrent: nn.Linear | None) -> None:
         if input is not None:
