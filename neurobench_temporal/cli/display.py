@@ -59,8 +59,7 @@ def show_result(label: str, result: Result) -> None:
         "",
         label,
         f"test {result.metric} {score_text(result.test)}{unit} at epoch {result.best_epoch}, "
-        f"{choice} ({score_text(result.valid)}{unit})"
-        + (chance and f"; chance is {chance}{unit}"),
+        f"{choice} ({score_text(result.valid)}{unit})" + (chance and f"; chance is {chance}{unit}"),
     )
     if caveat := result.data.get("caveat"):
         say(f"Not comparable with published scores: {caveat}")
