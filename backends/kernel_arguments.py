@@ -26,7 +26,7 @@ class Kind(StrEnum):
     SUM = auto()  # All accumulators of rows, as one array.
     OUTER = auto()  # The number of the accumulator. CPU only.
     GATES = auto()  # Bits, not floats: "spikes" for the layer's own, "input" for those below it.
-    TRANSPOSED = auto()  # The number of a matrix. CPU only, as are the gates.
+    TRANSPOSED = auto()  # A product's `matrix` and `gradient_of`. CPU only, as are the gates.
     TAPS = auto()
     TAP_GRADIENT = auto()
     RING = auto()  # The ring buffer of the spike history.
@@ -44,7 +44,7 @@ class Kind(StrEnum):
     INPUT_LEAD = auto()  # The floats to skip, for each sample, at the start of the input buffer.
     WANTS_INPUT_GRADIENT = auto()
     MULTIPLY = auto()  # The number of a pass, and the matrix's shape. The address of a function.
-    MULTIPLY_GATED = auto()  # The number of a matrix. The address of that function, or 0.
+    MULTIPLY_GATED = auto()  # As for TRANSPOSED. The address of that function, or 0.
     HAS_GATES = auto()
     ADD_OUTER = auto()  # The address of that function.
     DELAY = auto()  # The same.

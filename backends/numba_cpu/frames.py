@@ -35,12 +35,12 @@ class _Kernels:
         self.buffers = {buffer: lifetime_of(buffer) for buffer in (*program.buffers, *used)}
         self.has_gate = any(kind is Kind.HAS_GATES for kind, _ in self.arguments)
         self.gated = {
-            step.matrix: step.gradient_of
+            (step.matrix, step.gradient_of)
             for step in program.backward.passes
             if isinstance(step, Product) and step.gradient_of and step.matrix not in program.ones
             if step.left.buffer.width >= gated.SHORTEST_DOT
         }
-        """The matrices of the products that could gain from gates, and whose gates those are."""
+        """The products that could gain from gates: each one's matrix, and whose gates it takes."""
         self.functions = load_generated(source)
         self.constants = torch.tensor(program.constants, dtype=torch.float32)
 
@@ -166,17 +166,14 @@ class Frame:
     def gate_by(self, source: "Frame", memory: Allocator, rows: int) -> None:
         """Skip the gradients that cannot matter to the spikes of this frame or the one below."""
         name = "spikes" if source is self else "input"
-        if (
-            self.trains
-            and source.bound.kernels.has_gate
-            and name in self.bound.kernels.gated.values()
-        ):
+        is_wanted = self.trains and any(own == name for _, own in self.bound.kernels.gated)
+        if is_wanted and source.bound.kernels.has_gate:
             if "spikes" not in source.gates:
                 source.gates["spikes"] = memory.take(rows * padded(source.size) // _FLOAT_BITS)
             self.gates[name] = source.gates["spikes"]
 
-    def is_gated(self, matrix: int) -> bool:
-        return self.bound.kernels.gated.get(matrix) in self.gates
+    def is_gated(self, product: tuple[int, str]) -> bool:
+        return product in self.bound.kernels.gated and product[1] in self.gates
 
     @property
     def output(self) -> Offset:
@@ -273,9 +270,7 @@ class Frame:
         }
         # A matrix is packed when its address is asked for, so unused ones keep a null pointer.
         return [
-            0
-            if kind in (Kind.MATRIX, Kind.TRANSPOSED) and key not in used
-            else _VALUES[kind](self, key)
+            0 if kind is Kind.MATRIX and key not in used else _VALUES[kind](self, key)
             for kind, key in self.bound.kernels.arguments
         ]
 
@@ -301,8 +296,10 @@ _VALUES: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.FUNCTION: lambda _, op: vector_math.in_place(op).address,
     Kind.GATES: lambda frame, name: frame.gates.get(name, 0),
     Kind.HAS_GATES: lambda frame, _: "spikes" in frame.gates,
-    Kind.MULTIPLY_GATED: lambda frame, n: frame.is_gated(n) and gated.multiply_gated.address,
-    Kind.TRANSPOSED: lambda frame, n: frame.is_gated(n) and frame.bound.transposed(n).data_ptr(),
+    Kind.MULTIPLY_GATED: lambda frame, key: frame.is_gated(key) and gated.multiply_gated.address,
+    Kind.TRANSPOSED: lambda frame, key: (
+        frame.is_gated(key) and frame.bound.transposed(key[0]).data_ptr()
+    ),
     Kind.RANK: lambda *_: across_neurons.rank.address,
     Kind.TIMES_ONES: lambda *_: across_neurons.times_ones.address,
     Kind.WIDTH: lambda _, key: key[-1],

@@ -36,6 +36,7 @@ _BLOCK_FLOATS = _WORDS * DEPTH * PANEL
 _MASK_COUNT = _MOST_WORDS * MASK_STRIDE
 _SHARED_VECTORS = 4 if LANES == 16 else 3  # As many sums as the registers hold.
 _SAMPLED_EVERY = 31
+_LARGEST_DOUBLED_TOTAL = 1 << 16
 _LATENCY = 8
 """The time of one addition that the next waits for, in loads of a vector."""
 
@@ -162,11 +163,12 @@ def sampled_nonzero(left: Any, rows: int, width: int) -> float:
 def add_outer(total: Any, left: Any, right: Any, rows: int, height: int, columns: int) -> None:
     """Add left[rows, height]ᵀ · right[rows, columns] to a total of `outer_floats`.
 
-    That holds one matrix [height, columns] and a transposed one, whose sum `outer_total` gives.
-    The product goes to whichever lets it skip more zeros.
+    A small total holds a matrix [height, columns] and a transposed one, and the product goes to
+    whichever lets it skip more zeros. `outer_total` gives their sum.
     """
     loads = sampled_nonzero(left, rows, height) * _padded(columns)
-    if 2 * sampled_nonzero(right, rows, columns) * _padded(height) < loads:
+    is_small = height * columns <= _LARGEST_DOUBLED_TOTAL
+    if is_small and 2 * sampled_nonzero(right, rows, columns) * _padded(height) < loads:
         total = at(total, height * _padded(columns))
         left, right, height, columns = right, left, columns, height
     masks = local(types.int64, _MASK_COUNT)
@@ -200,11 +202,14 @@ def add_outer(total: Any, left: Any, right: Any, rows: int, height: int, columns
 
 
 def outer_floats(height: int, columns: int) -> int:
-    return height * padded(columns) + columns * padded(height)
+    is_small = height * columns <= _LARGEST_DOUBLED_TOTAL
+    return height * padded(columns) + is_small * columns * padded(height)
 
 
 def outer_total(totals: Tensor, start: int, height: int, columns: int) -> Tensor:
     """Return the matrix that `add_outer` has summed at `start`."""
     plain = totals.as_strided((height, columns), (padded(columns), 1), start)
+    if height * columns > _LARGEST_DOUBLED_TOTAL:
+        return plain
     start += height * padded(columns)
     return plain + totals.as_strided((height, columns), (1, padded(height)), start)

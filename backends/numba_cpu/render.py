@@ -118,8 +118,9 @@ class _Renderer(PointwiseRenderer):
             return [plain]
         # Gates lie in the row of the state that a step leaves, so a window's first row has none.
         row = f"({'0' if whole else 't'} + {int(step.gradient_of == 'input')})"
-        gated = self.argument(Kind.MULTIPLY_GATED, step.matrix)
+        key = step.matrix, step.gradient_of
+        gated = self.argument(Kind.MULTIPLY_GATED, key)
         args += [function, self.argument(Kind.GATES, step.gradient_of), f"{row} * samples"]
-        args.append(self.argument(Kind.TRANSPOSED, step.matrix))
+        args.append(self.argument(Kind.TRANSPOSED, key))
         skipping = f"call({gated}, ({', '.join(args)}))"
         return [f"if {gated} and {row}:", *indented([skipping]), "else:", *indented([plain])]

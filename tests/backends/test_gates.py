@@ -84,7 +84,7 @@ def test_a_gated_product_is_exact_where_it_is_needed(seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_weight_gradient_is_exact_whichever_factor_is_sparse(seed):
     random.seed(seed)
-    rows, height, columns = random.choices([1, 9, 37, 129, 300], k=3)
+    rows, height, columns = random.choices([1, 9, 37, 129, 300], k=3) if seed else (37, 300, 300)
     left, right = (coarse(torch.randn(rows, width)) for width in (height, columns))
     sparse = (left, right)[seed % 2]
     sparse *= torch.rand_like(sparse) < 0.05
@@ -99,3 +99,9 @@ def test_wide_layers_with_gates_equal_the_plain_loop():
     batch = ntb.Batch(coarse(torch.rand(75, 17, 2)), torch.randint(10, (17,)))
     assert assert_network_twins(network, batch)["body.layers.0.recurrent.weight"].any()
     assert_layer_twins(ntb.spiking_layer("lif", 203, in_features=5, **settings), steps=9, batch=3)
+
+
+def test_tied_weights_are_gated_only_where_gates_exist():
+    layer = ntb.spiking_layer("lif", 203, in_features=203, recurrent=True, surrogate_width=0.25)
+    layer.input.weight = layer.recurrent.weight
+    assert_layer_twins(layer, steps=9, batch=3)
