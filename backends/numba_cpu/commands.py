@@ -54,7 +54,7 @@ class Transfer(NamedTuple):
     sample_stride: int
     column_stride: int
     ahead: int  # For `write_sequence`: the buffer's row of the tile's first step.
-    last_step: int  # The window's length for `read_state`, the sequence's for its gradient.
+    window: int  # For `read_state`: the steps of a whole window.
     page: int  # That of the section. For `read_state`, 0 unless the buffer is paged.
 
 
@@ -100,7 +100,7 @@ def read_state(args: Transfer, tile: Tile) -> None:
         _copy_step(args, tile, 0, 0, True)
     else:
         buffer, size = floats(args.buffer), tile.samples * _padded(args.width)
-        copy(buffer, 1, at(buffer, _row_of(args, args.last_step) * size - args.page), 1, size)
+        copy(buffer, 1, at(buffer, _row_of(args, args.window) * size - args.page), 1, size)
 
 
 @command
@@ -114,7 +114,7 @@ def read_state_gradient(args: Transfer, tile: Tile) -> None:
 
     It is zero without that tensor, and before the last window if no gradient crosses time.
     """
-    row, is_last = _row_of(args, tile.steps), tile.first_step + tile.steps == args.last_step
+    row, is_last = _row_of(args, tile.steps), tile.first_step + tile.steps == tile.stop
     buffer, size = floats(args.buffer), tile.samples * _padded(args.width)
     if is_last and args.tensor:
         _copy_step(args, tile, row, 0, True)

@@ -69,6 +69,8 @@ class Tile(NamedTuple):
     samples: int
     first_step: int
     steps: int
+    stop: int
+    """The step at which the last window of these samples ends."""
 
 
 TILE = record_type(Tile)

@@ -79,14 +79,14 @@ def transfer(
     *,
     kept: bool = True,
     ahead: int = 0,
-    last_step: int = 0,
+    window: int = 0,
     page: int = 0,
 ) -> Transfer:
     """Describe a copy between a buffer and a tensor [T, B, N] or [B, N]."""
     address, strides = (0, (0, 0)) if tensor is None else (tensor.data_ptr(), tensor.stride())
     per_step, per_sample, per_column = (0, *strides)[-3:]
     return Transfer(
-        buffer, width, kept, address, per_step, per_sample, per_column, ahead, last_step, page
+        buffer, width, kept, address, per_step, per_sample, per_column, ahead, window, page
     )
 
 
@@ -94,7 +94,7 @@ class BoundLayer:
     """A layer's kernels and the values of one call. It keeps alive the tensors that they read."""
 
     def __init__(self, program: Program, call: ntb.LayerCall, steps: int) -> None:
-        self.program, self.steps = program, steps
+        self.program = program
         self.call = call = compiler.kernel_call(program, call, steps)
         self.taps = [] if call.taps is None else [call.taps]
         self.blocked_taps = [_in_blocks(pad_rows(taps.detach()), LANES) for taps in self.taps]
@@ -212,7 +212,7 @@ class Frame:
         for field, buffer in self.program.states.items():
             back = page if isinstance(self.buffers[buffer], Paged) else 0
             given = {field: buffer}, self.bound.call.state
-            found += self.transfers(commands.read_state, *given, last_step=window, page=back)
+            found += self.transfers(commands.read_state, *given, window=window, page=back)
         kernel = self.bound.kernels.functions.forward
         return [*found, (kernel, self._arguments(self.program.forward))]
 
@@ -227,7 +227,7 @@ class Frame:
         buffers = self.program.state_gradients
         wanted = {f: buffer for f, buffer in buffers.items() if f.name in self.state_gradients}
         return [
-            *self.transfers(read, buffers, final_gradients, last_step=self.bound.steps, page=page),
+            *self.transfers(read, buffers, final_gradients, page=page),
             (self.bound.kernels.functions.backward, self._arguments(self.program.backward)),
             *self.transfers(commands.write_state_gradient, wanted, self.state_gradients),
         ]
@@ -284,7 +284,6 @@ _VALUES: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.TAPS: lambda frame, _: frame.bound.blocked_taps[0].data_ptr(),
     Kind.LAGS: lambda frame, _: len(frame.bound.taps[0]),
     Kind.START: lambda frame, _: frame.bound.call.start,
-    Kind.STEPS: lambda frame, _: frame.bound.steps,
     Kind.BUFFER: lambda frame, buffer: frame.buffers[buffer],
     Kind.CONSTANTS: lambda frame, _: frame.bound.kernels.constants.data_ptr(),
     Kind.SIGNAL_GRADIENT: lambda frame, field: frame.signal_gradients.get(field, 0),

@@ -92,7 +92,7 @@ class _Pools(torch.autograd.Function):
         pooled, counter = [sweep.pooled(pool) for pool in stack.pools], Counter(stack, sweep)
         outputs, logits = [*map(sweep.pool, stack.pools, pooled), *counter.commands], []
         if sweep.decoder is not None:
-            logits.append(stack.x.new_empty(sweep.steps, sweep.batch, sweep.decoder.classes))
+            logits.append(sweep.new_sequence(sweep.decoder.classes))
             outputs.append(sweep.decoder.write(*logits))
         sweep.run(sweep.over_time([*sweep.forward(), *outputs]))
         counter.record()

@@ -19,7 +19,17 @@ from neurobench_temporal.compiler import in_each_replay
 
 from .compilation import TILE, Native, Tile, native, record_type
 from .products import PANEL
-from .simd import CACHE_LINE_FLOATS, INTEGERS, as_record, at, call, floats, local, swap_float_mode
+from .simd import (
+    CACHE_LINE_FLOATS,
+    INTEGERS,
+    as_record,
+    at,
+    call,
+    floats,
+    integers,
+    local,
+    swap_float_mode,
+)
 from .threads import launch
 
 _FLOAT_BYTES = 4
@@ -52,6 +62,8 @@ class Section(NamedTuple):
     page: int = 0
     backwards: bool = False
     """Whether the last window comes first."""
+    lengths: int = 0
+    """The address of each sample's steps, or 0. A tile stops where its longest sample does."""
 
 
 class Allocator:
@@ -91,6 +103,7 @@ class _SectionHeader(NamedTuple):
     window: int
     page: int
     backwards: int
+    lengths: int
 
 
 class _CommandHeader(NamedTuple):
@@ -118,11 +131,14 @@ def _run_share(table: Any) -> None:
         for _ in range(share.sections):
             section, words = as_record(position, _SECTION), at(position, _SECTION_WORDS)
             kinds, moved = at(words, share.words), at(words, 2 * share.words)
-            windows = -((section.start - section.stop) // section.window)
+            tile.stop = 0 if section.lengths else section.stop
+            for sample in range(first, first + tile.samples * (section.lengths != 0)):
+                tile.stop = max(tile.stop, min(section.stop, integers(section.lengths)[sample]))
+            windows = -((section.start - tile.stop) // section.window)
             for done in range(windows):
                 number = windows - 1 - done if section.backwards else done
                 tile.first_step = section.start + number * section.window
-                tile.steps = min(section.window, section.stop - tile.first_step)
+                tile.steps = min(section.window, tile.stop - tile.first_step)
                 for n in range(section.words):
                     offset = words[n] + (kinds[n] - 1) * number * section.page
                     address = share.workspace + _FLOAT_BYTES * offset
@@ -178,12 +194,12 @@ class _Run:
     ) -> None:
         shares = share_count(batch)
         words = [0] * _SHARE_WORDS
-        for start, stop, window, commands, page, backwards in sections:
+        for start, stop, window, commands, *others in sections:
             listed: list[int] = []
             for function, arguments in commands:
                 listed += function.address, len(arguments)
                 listed += arguments
-            words += _SectionHeader(len(listed), start, stop, window, page, backwards)
+            words += _SectionHeader(len(listed), start, stop, window, *others)
             words += listed
         kinds = [_KINDS.get(type(word), _PLAIN) for word in words]
         self.tables, self.length = array("q", [*words, *kinds, *kinds]) * shares, 3 * len(words)

@@ -82,7 +82,7 @@ class Decoding(NamedTuple):
     multiply: int  # The address of that function.
     page: int = 0  # The floats back to the previous window's `logits`.
     carried: int = 0  # The gradient of y at the first step of the next window.
-    carried_until: int = 0  # The step at which that is 0.
+    crosses_time: int = 0  # Whether that can be other than 0.
     gradient: int = 0  # Of y on entry, and then of z.
     feature_gradient: int = 0
     weight_total: int = 0
@@ -112,7 +112,7 @@ def decode(args: Decoding, tile: Tile) -> None:
 @command
 def decode_gradient(args: Decoding, tile: Tile) -> None:
     """With a decay other than 0, the windows must come in reverse."""
-    goes_on = tile.first_step + tile.steps < args.carried_until
+    goes_on = args.crosses_time != 0 and tile.first_step + tile.steps < tile.stop
     samples, row = tile.samples, _padded(args.classes)
     gradient, size = floats(args.gradient), samples * row
     for n in range(0, row, LANES):

@@ -73,7 +73,7 @@ class _Renderer(PointwiseRenderer):
     def delay(self, step: Delay) -> str:
         learns, done = "0", "first_step + t"
         if step.sent:
-            learns, done = "1", f"{self.argument(Kind.STEPS)} - 1 - ({done})"
+            learns, done = "1", f"tile.stop - 1 - ({done})"
         args = [
             *(self.rows(place, "layer") for place in (step.out, step.left)),
             *map(self.argument, (Kind.RING, Kind.TAPS)),

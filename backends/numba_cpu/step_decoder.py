@@ -36,10 +36,10 @@ class DecoderFrame:
     def forward(self, features: Offset, page: int) -> Command:
         return readout.decode, self._arguments(features, self.matrix)._replace(page=page)
 
-    def backward(self, features: Offset, feature_gradient: Offset, steps: int) -> Command:
+    def backward(self, features: Offset, feature_gradient: Offset) -> Command:
         return readout.decode_gradient, self._arguments(features, self.backward_matrix)._replace(
             carried=self.carried,
-            carried_until=steps if self.crosses_time else 0,
+            crosses_time=self.crosses_time,
             gradient=self.gradient,
             feature_gradient=feature_gradient,
             weight_total=self.weight_total,

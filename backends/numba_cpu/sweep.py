@@ -46,13 +46,15 @@ class Sweep:
         *,
         trains: bool,
         own_totals: int = 0,
+        lengths: Tensor | None = None,
         dropped: Mapping[int, ntb.Dropped] = MappingProxyType({}),
         decoder: ntb.StepDecoder | None = None,
     ) -> None:
         """Lay out the workspace, whose first `own_totals` floats are the caller's accumulators."""
         self.x, self.inputs = x, functools.partial(differentiable, x, layers, decoder)
         self.steps, self.batch = x.shape[:2]
-        self.x_gradient = x.new_empty(x.shape) if trains and x.requires_grad else None
+        self.lengths = None if lengths is None else lengths.long().contiguous()
+        self.x_gradient = self.new_sequence(x.shape[2]) if trains and x.requires_grad else None
         self.dropped = {
             number: (keep.contiguous(), x.new_full((1,), scale))
             for number, (keep, scale) in dropped.items()
@@ -88,6 +90,15 @@ class Sweep:
             frame.allocate(scratch, self.window, self.samples, "kernel")
             self.floats = max(self.floats, scratch.end)
 
+    def new_sequence(self, width: int) -> Tensor:
+        """Return a tensor for the kernels to write. They leave out padding, which stays 0."""
+        make = self.x.new_empty if self.lengths is None else self.x.new_zeros
+        return make(self.steps, self.batch, width)
+
+    @property
+    def _lengths_address(self) -> int:
+        return 0 if self.lengths is None else self.lengths.data_ptr()
+
     def _allocate(self, memory: Allocator, lifetime: Lifetime) -> None:
         for n, frame in enumerate(self.frames):
             if n:
@@ -104,7 +115,8 @@ class Sweep:
 
     @classmethod
     def of(cls, stack: ntb.Stack, layers: Sequence[BoundLayer], **options: Any) -> "Sweep":
-        return cls(layers, stack.x, dropped=stack.dropped, decoder=stack.decoder, **options)
+        options |= {"lengths": stack.lengths, "dropped": stack.dropped, "decoder": stack.decoder}
+        return cls(layers, stack.x, **options)
 
     def _tile_samples(self, layers: Sequence[BoundLayer], held_steps: int) -> int:
         """Return the samples in a tile: the fewest that keep the matrix products efficient."""
@@ -161,7 +173,7 @@ class Sweep:
         found: list[Command] = []
         if self.decoder is not None:
             last = self.frames[-1]
-            found.append(self.decoder.backward(last.passed, last.output_gradient, self.steps))
+            found.append(self.decoder.backward(last.passed, last.output_gradient))
         for number, frame in reversed(list(enumerate(self.frames))):
             found += sources.get(number, ())
             found += self._drop(number, frame.output_gradient, frame.output_gradient, ahead=0)
@@ -182,7 +194,7 @@ class Sweep:
         buffer = self.frames[pool.layer].output_gradient
         return commands.pool_gradient, _pooling(buffer, pool, gradient, adds=adds)
 
-    def count(self, lengths: Tensor | None) -> tuple[list[Command], Tensor]:
+    def count(self) -> tuple[list[Command], Tensor]:
         """Return commands that tally the input and each layer's output, into [layers + 1, B, 3]."""
         tallies = torch.zeros(len(self.frames) + 1, self.batch, 3, dtype=torch.int64)
         first = self.frames[0]
@@ -193,7 +205,7 @@ class Sweep:
                 buffer=frame.buffers[buffer],
                 width=buffer.width,
                 ahead=ahead,
-                lengths=0 if lengths is None else lengths.data_ptr(),
+                lengths=self._lengths_address,
                 tallies=tally.data_ptr(),
             )
             for (frame, buffer, ahead), tally in zip(counted, tallies, strict=True)
@@ -201,7 +213,9 @@ class Sweep:
         return [(commands.count_activity, counting) for counting in arguments], tallies
 
     def over_time(self, steps: Sequence[Command], start: int = 0) -> Section:
-        return Section(start, self.steps, self.window, steps, self.page)
+        return Section(
+            start, self.steps, self.window, steps, self.page, lengths=self._lengths_address
+        )
 
     def both_ways(self, forward: Sequence[Command], backward: Sequence[Command]) -> list[Section]:
         """Return the sections that run `backward` on each window after `forward`."""
@@ -226,8 +240,7 @@ class Counter:
         self.activities = [call.layer.activity for call in stack.calls]
         self.commands: list[Command] = []
         if any(self.activities):
-            self.lengths = None if stack.lengths is None else stack.lengths.long().contiguous()
-            self.commands, self.tallies = sweep.count(self.lengths)
+            self.commands, self.tallies = sweep.count()
 
     def record(self) -> None:
         for number, activity in enumerate(self.activities):

@@ -62,6 +62,7 @@ class Stack:
     calls: Sequence[LayerCall]
     x: Tensor
     lengths: Tensor | None
+    """Each sample's steps. Past them, pools have no weight, and logits may be any finite number."""
     pools: Sequence[Pool]
     dropped: Mapping[int, Dropped] = field(default_factory=dict)
     """The dropout after the layers with these numbers. Pools and the decoder come after it."""

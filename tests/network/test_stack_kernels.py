@@ -9,6 +9,7 @@ from twins import assert_network_twins, assert_same, coarse, network_outcome, ti
 import neurobench_temporal as ntb
 from neurobench_temporal.checking.plans import plan_fault
 from neurobench_temporal.layers.activity import recording
+from neurobench_temporal.layers.agreement import coarsen_weights
 from ntb_tasks.binary_adding import BinaryAdding
 
 
@@ -87,6 +88,32 @@ def test_logits_at_every_step_and_dropout_stay_in_the_stack(number):
     assert (plan.body, plan.loss) == ("stack", loss)
     network.switched_off = frozenset(["loss chunks", "time chunks"])
     assert plan_fault(network, batch, ntb.LearningRule())[0] is None
+
+
+@pytest.mark.parametrize(
+    ("plugins", "task", "settings"),
+    [
+        ([], EachStep, {"readout_decay": 0.75, "step_dropout": 0.5}),
+        ([], EachStep, {"readout_filter": "double", "rate_penalty": 0.5}),
+        (["sdbp"], "binary-adding", {"readout": "last"}),
+        (["delrec"], "binary-adding", {"readout": "mean", "recurrent": True}),
+    ],
+)
+@pytest.mark.parametrize("window_rows", [22, 512])
+def test_samples_that_end_in_any_window(monkeypatch, window_rows, plugins, task, settings):
+    monkeypatch.setattr("ntb_backends.numba_cpu.sweep._WINDOW_ROWS", window_rows)
+    network = network_for(plugins, task, (2, 10, 140), hidden=(19, 5), threshold=0.1, **settings)
+    lengths = torch.tensor([1, 2, 3, 22, 23, 44, 64, 65, 139])
+    targets = torch.randint(10, (140, 9) if network.task.per_step else (9,))
+    batch = ntb.Batch(coarse(torch.rand(140, 9, 2)).requires_grad_(), targets, lengths)
+    assert network.plan(batch, ntb.LearningRule()).body == "stack"
+    coarsen_weights(network)
+    outcomes = []
+    for backend in ("numba", "torch"):
+        batch.inputs.grad = None
+        outcomes.append(network_outcome(network, batch, backend) | {"x": batch.inputs.grad})
+    assert_same(*outcomes)
+    assert outcomes[0]["x"].any()
 
 
 def test_a_per_step_task_gives_its_state_to_whoever_may_go_on():
