@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
@@ -400,12 +400,22 @@ def _adam_step(optimizer: Any, group: dict[str, Any], parameters: list[Any]) -> 
     names = ("exp_avg", "exp_avg_sq", "step")
     means, squares, steps = ([state[name] for state in states] for name in names)
     torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
+    gradients = [parameter.grad for parameter in parameters]
+    operands = zip(*map(_in_memory_order, parameters, gradients, means, squares), strict=True)
     (torch._fused_adamw_ if isinstance(optimizer, torch.optim.AdamW) else torch._fused_adam_)(
-        *(parameters, [parameter.grad for parameter in parameters], means, squares, [], steps),
+        *(*operands, [], steps),
         **{name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
         beta1=group["betas"][0],
         beta2=group["betas"][1],
     )
+
+
+def _in_memory_order(*tensors: Tensor) -> Sequence[Tensor]:
+    """The fused step would copy weights whose channels come last, there and back."""
+    if tensors[0].is_contiguous():
+        return tensors
+    order = tensors[0].dim_order()
+    return [tensor.permute(order) for tensor in tensors]
 
 
 def _sgd_step(optimizer: Any, group: dict[str, Any], parameters: list[Any]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...base.torch_private import SGD, Adam, AdamW
 from ...contracts.architecture import ParameterGroup
@@ -30,6 +30,17 @@ def make_optimizer(
     optimizer = _OPTIMIZERS[keys.optimizer]
     extra: dict[str, Any] = {"momentum": keys.momentum} if keys.optimizer == "sgd" else {}
     return optimizer(listed, keys.lr, weight_decay=keys.weight_decay, fused=True, **extra)
+
+
+def aligned_gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+    """Lay each gradient out in memory as its parameter is, and return them.
+
+    A rule may have set one by hand, and PyTorch's fused CPU optimisers pair values by address.
+    """
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.stride() != parameter.stride():
+            parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
 def follow_schedule(

@@ -31,7 +31,7 @@ from .augmentation import augmented, check_augmentation
 from .compression import Compressor, pruning_epochs
 from .divergence import explain_forward_pass, require_finite_gradients
 from .evaluation import evaluate, metric_and_loss
-from .optimization import follow_schedule, make_optimizer
+from .optimization import aligned_gradients, follow_schedule, make_optimizer
 from .progress import Progress
 from .replay import CudaRecorder, Replayed
 from .solving import learns_from_valid, solve
@@ -142,7 +142,7 @@ class Trainer:
 
     def update(self) -> None:
         """Check, clip and apply the accumulated gradients, then clear them."""
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        gradients = aligned_gradients(self.parameters)
         is_quick, clip = self.device.type == "cpu" and self.steps_ahead == 1, self.keys.grad_clip
         # A spike hides a non-finite potential from the loss, but not from the gradient.
         if self.steps_ahead > 1:

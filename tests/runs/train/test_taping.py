@@ -405,6 +405,29 @@ def test_the_quick_step_of_an_optimiser_equals_its_own(settings):
     assert run(quick, quick_step) == run(plain, lambda optimizer: optimizer.step())
 
 
+def test_the_quick_step_takes_weights_whose_channels_come_last():
+    values = torch.randn(5, 4, 3, 2)
+    quick = nn.Parameter(values.to(memory_format=torch.channels_last))
+    plain = nn.Parameter(values)
+    plain.grad = torch.randn_like(values)
+    quick.grad = plain.grad.to(memory_format=torch.channels_last)
+    quick_step(torch.optim.AdamW([quick], fused=True))
+    torch.optim.AdamW([plain], fused=True).step()
+    torch.testing.assert_close(quick, plain)
+    assert quick.stride(1) == 1
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("laid_out", [lambda g: g.T.contiguous().T, lambda g: g[:1].expand_as(g)])
+def test_a_rule_may_set_a_gradient_of_any_layout(optimizer, laid_out):
+    trainers = pair(optimizer=optimizer, grad_clip=0.1)
+    gradient = laid_out(torch.randn_like(trainers[0].network.decoder.weight))
+    for trainer, given in zip(trainers, (gradient.contiguous(), gradient), strict=True):
+        trainer.network.decoder.weight.grad = given
+        trainer.update()
+    assert bits(trainers[0]) == bits(trainers[1])
+
+
 def test_momentum_starts_when_a_parameter_first_has_a_gradient():
     early, late = (nn.Parameter(torch.zeros(1)) for _ in range(2))
     optimizer = SGD([early, late], 1.0, momentum=0.5, fused=True)
