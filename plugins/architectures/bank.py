@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -7,6 +8,7 @@ from torch import Tensor
 import neurobench_temporal as ntb
 
 from ..neurons.bandpass import Bandpass
+from .relevance import group_scales
 from .ridge import PENALTIES, Ridge, centred, strongest_features
 
 _CHOOSING_SAMPLES, _CHOOSING_STEPS, _CHOOSING_VALUES = 2048, 1 << 20, 1 << 26
@@ -14,21 +16,27 @@ _SOLVING_SAMPLES = 1 << 16
 _CALIBRATING_STEPS = 4096
 _LEAST_CHOOSING_PENALTY = 0.1
 _DEVIATION_FLOOR = 0.3
+_WEIGHING_SAMPLES, _BANDS = 768, 4
+# Slow neurons resemble each other, and timed ones miss what moves, so both start with less weight.
+_POWER_OF_FREQUENCY, _TIMED_SCALE = 0.15, 0.5
+_PENALTIES_FOR_LOGITS = [penalty for penalty in PENALTIES if penalty <= 1]
+"""With one sample of a class, leave-one-out would take the largest, which blurs all classes."""
 _LOGIT_SCALES = torch.logspace(0, 1.5, 16).tolist()
 
 
 class Bank(ntb.Architecture):
     """One layer of `bandpass` neurons, chosen from many random ones, with a ridge readout.
 
-    Each candidate listens to a few channels, and takes its level from one training sample. Ridge
-    regression on the firing rates weeds them out, and then gives the decoder. Leave-one-out
-    chooses its penalty.
+    Each candidate listens to a few channels, and takes its level from one training sample. The
+    data decide how much each band of frequencies counts, and how much the timed neurons do. Ridge
+    regression on the firing rates weeds the candidates out, and then gives the decoder.
     """
 
     name = "bank"
     citation = "After Dempster et al., KDD 2021 (MiniRocket), and Uribarri et al. 2024"
     uses = ("neuron", "surrogate", "rule")
     default_methods: ClassVar[Mapping[str, str]] = {"neuron": Bandpass.name}
+    default_options: ClassVar[Mapping[str, Any]] = {"bandpass.timed_share": 0.4}
     training_keys: ClassVar[Mapping[str, Any]] = {
         "hidden": (512,),
         "lr": 1e-3,
@@ -66,7 +74,7 @@ class Bank(ntb.Architecture):
         size, objective = self.out_features, network.task.target_objective
         meter = _RateMeter(self, network)
         some = [*_first(batches(True), _CHOOSING_SAMPLES, _CHOOSING_STEPS, _CHOOSING_VALUES)]
-        candidates, rates = self._draw(some), []
+        (candidates, drawn), rates = self._draw(some), []
         for rows in torch.arange(self.draws * size).split(size):
             self._take(candidates, rows)
             own, targets = meter.measure(some)
@@ -76,29 +84,29 @@ class Bank(ntb.Architecture):
         # The floor keeps a neuron that barely varies from being magnified.
         floor = _DEVIATION_FLOOR * deviation[deviation > 0].median().nan_to_num(1)
         x /= (spread := deviation + floor)
+        few = slice(_WEIGHING_SAMPLES)
+        problem = _centred_problem(x[few], targets[few], objective)
+        scales = group_scales(*problem, *_groups(drawn), _penalties(objective))
+        x *= scales
 
-        # Neurons that were chosen by the targets would flatter leave-one-out, so these are not.
-        penalty, logit_scale = _penalty_and_scale(x[:, :size], targets, network.task)
-        wanted, weights = objective.least_squares(targets)
-        y = torch.empty_like(wanted)
-        for columns, own in _alike(weights):
-            y[:, columns] = centred(wanted[:, columns], own)[0]
+        # Neurons that were chosen by the targets would flatter leave-one-out, so this comes first.
+        penalty, logit_scale = _penalty_and_scale(x[few], targets[few], network.task)
         choosing = max(penalty, _LEAST_CHOOSING_PENALTY)
-        chosen = strongest_features(centred(x, weights.mean(1))[0], y, size, choosing)
+        chosen = strongest_features(*_centred_problem(x, targets, objective), size, choosing)
         self._take(candidates, chosen)
+        size_of_chosen = x[:, chosen].var(0, correction=0).mean().sqrt()
+        factors = (scales / spread)[chosen] / size_of_chosen.where(size_of_chosen > 0, 1)
 
         x, targets = meter.measure(_first(batches(True), _SOLVING_SAMPLES))
         wanted, weights = objective.least_squares(targets)
         decoder = network.decoder
         for columns, own in _alike(weights):
-            slopes, bias = Ridge(x / spread[chosen], wanted[:, columns], own).solution(
-                penalty * size
-            )
-            decoder.weight[columns] = (logit_scale * slopes.T / spread[chosen]).to(decoder.weight)
+            slopes, bias = Ridge(x * factors, wanted[:, columns], own).solution(penalty * size)
+            decoder.weight[columns] = (logit_scale * slopes.T * factors).to(decoder.weight)
             decoder.bias[columns] = (logit_scale * bias).to(decoder.bias)
 
-    def _draw(self, batches: list[ntb.Batch]) -> dict[str, Tensor]:
-        """Return the `state_dict` of a layer that holds all candidates."""
+    def _draw(self, batches: list[ntb.Batch]) -> tuple[dict[str, Tensor], Bandpass]:
+        """Return the `state_dict` of a layer that holds all candidates, and its neurons."""
         count, own = self.draws * self.out_features, self.layer.neuron
         sequences = [x.cpu() for batch in batches for x in batch.sequences()]
         steps = torch.tensor([len(x) for x in sequences])
@@ -119,7 +127,7 @@ class Bank(ntb.Architecture):
             x = x[start : start + _CALIBRATING_STEPS]
             currents[: len(x), listeners] = x @ weight[listeners].T
         neuron.calibrate(currents, lengths)
-        return {"input.weight": weight, **neuron.state_dict(prefix="neuron.")}
+        return {"input.weight": weight, **neuron.state_dict(prefix="neuron.")}, neuron
 
     def _take(self, candidates: Mapping[str, Tensor], rows: Tensor) -> None:
         taken = {name: values[rows] for name, values in candidates.items()}
@@ -169,20 +177,43 @@ def _alike(weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield (which == number).nonzero()[:, 0], pattern
 
 
+def _groups(neuron: Bandpass) -> tuple[Tensor, Tensor]:
+    """Return each neuron's group, by its band and by whether it is timed, and its first scale."""
+    slowness = math.log(math.pi) - neuron.log_frequency.detach()
+    bands = (_BANDS * slowness / slowness.max()).long().clamp(0, _BANDS - 1)
+    scales = (-_POWER_OF_FREQUENCY * slowness).exp() * torch.where(neuron.is_timed, _TIMED_SCALE, 1)
+    return 2 * bands + neuron.is_timed, scales
+
+
+def _centred_problem(x: Tensor, targets: Tensor, objective: ntb.Objective) -> tuple[Tensor, Tensor]:
+    """Return the features and the wanted outputs of an unweighted regression without a bias."""
+    wanted, weights = objective.least_squares(targets)
+    y = torch.empty_like(wanted)
+    for columns, own in _alike(weights):
+        y[:, columns] = centred(wanted[:, columns], own)[0]
+    return centred(x, weights.mean(1))[0], y
+
+
+def _penalties(objective: ntb.Objective) -> list[float]:
+    return _PENALTIES_FOR_LOGITS if objective.gives_logits else PENALTIES
+
+
 def _penalty_and_scale(x: Tensor, targets: Tensor, task: ntb.Task) -> tuple[float, float]:
     """Return the penalty of least leave-one-out error, and the factor that makes outputs logits."""
-    objective = task.target_objective
-    wanted, weights = objective.least_squares(targets)
-    errors = torch.empty(len(PENALTIES), *wanted.shape)
+    objective, count = task.target_objective, x.shape[1]
+    (wanted, weights), penalties = objective.least_squares(targets), _penalties(objective)
+    # No more columns than rows, with the same distances between the rows.
+    x = torch.linalg.qr(x.double().T, mode="r").R.T
+    errors = torch.empty(len(penalties), *wanted.shape)
     for columns, own in _alike(weights):
         ridge = Ridge(x, wanted[:, columns], own)
-        errors[..., columns] = ridge.left_out_errors([p * x.shape[1] for p in PENALTIES]).float()
+        errors[..., columns] = ridge.left_out_errors([p * count for p in penalties]).float()
     best = int(errors.square().sum((1, 2)).argmin())
     if not objective.gives_logits:
-        return PENALTIES[best], 1.0
+        return penalties[best], 1.0
     left_out = wanted - errors[best] / weights.sqrt().where(weights > 0, 1)
     scale = min(_LOGIT_SCALES, key=lambda factor: float(task.loss(factor * left_out, targets)))
-    return PENALTIES[best], scale
+    return penalties[best], scale
 
 
 @ntb.hookimpl

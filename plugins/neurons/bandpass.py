@@ -10,6 +10,8 @@ from .normalized import capped_exp
 _USUAL_STEPS = 256
 _MEASURED = 48
 _JITTER = 1e-3
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 0.6  # As shares of a sequence.
+_NEVER = 1e30
 
 
 class Bandpass(ntb.Neuron):
@@ -17,7 +19,8 @@ class Bandpass(ntb.Neuron):
 
     With p = exp(−b + iω), z₁ ← p z₁ + (1 − |p|) I and z₂ ← p z₂ + (1 − |p|) z₁. The potential is
     Re(z₂ exp(iφ)), times a gain. Each neuron learns its own ω, b, φ and level. Periods start
-    log-uniform from 2 steps to the length of a sequence.
+    log-uniform from 2 steps to the length of a sequence. A timed neuron may fire only within one
+    interval of steps, so that its rate says where in a sequence something happens.
     """
 
     name = "bandpass"
@@ -33,6 +36,7 @@ class Bandpass(ntb.Neuron):
     )
     least_damping: float = ntb.option(0.05, "Of the initial b / ω, which is log-uniform", gt=0)
     most_damping: float = ntb.option(2.0, "The other end of that range", gt=0)
+    timed_share: float = ntb.option(0.0, "Share of neurons that are timed", ge=0, le=1, legacy=0.0)
 
     def build(self) -> None:
         size, longest = self.size, max(4, self.spec.max_steps or _USUAL_STEPS)
@@ -45,13 +49,28 @@ class Bandpass(ntb.Neuron):
         self.level = nn.Parameter(torch.full((size,), 0.1))
         self.gain = nn.Buffer(torch.ones(size))
         self.sees_change = nn.Buffer((torch.rand(size) < self.change_share).float())
+        if self.timed_share:
+            is_timed, middle = torch.rand(size) < self.timed_share, longest * torch.rand(size)
+            share = _SHORTEST_INTERVAL * (_LONGEST_INTERVAL / _SHORTEST_INTERVAL) ** torch.rand(
+                size
+            )
+            reach = (share * longest / 2).clamp(min=1)
+            self.opens = nn.Buffer((middle - reach).ceil().clamp(min=0).where(is_timed, 0))
+            self.closes = nn.Buffer((middle + reach).ceil().where(is_timed, _NEVER))
+
+    @property
+    def is_timed(self) -> Tensor:
+        return self.closes < _NEVER if self.timed_share else torch.zeros_like(self.gain).bool()
 
     def initial_state(self, batch: int) -> dict[str, float]:
         return dict.fromkeys(("previous", "x1", "y1", "x2", "y2"), 0.0)
 
     def step(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
         potential, after = self._filter(current, state)
-        return self.spike(self.gain * potential - self.level - self.threshold), after
+        excess = self.gain * potential - self.level - self.threshold
+        if self.timed_share:
+            excess = excess.where((self.opens <= state.t) & (state.t < self.closes), -1.0)
+        return self.spike(excess), after
 
     def _filter(self, current: Tensor, state: ntb.State) -> tuple[Tensor, ntb.State]:
         kept, turn = torch.exp(-capped_exp(self.log_damping)), capped_exp(self.log_frequency)
@@ -69,14 +88,22 @@ class Bandpass(ntb.Neuron):
     def calibrate(self, currents: Tensor, lengths: Tensor) -> None:
         """Scale each potential to deviation 1, and put its level at a random quantile.
 
-        Neuron n is measured on the first `lengths[n]` steps of `currents[:, n]`.
+        Neuron n is measured on the first `lengths[n]` steps of `currents[:, n]`, and within its
+        interval if those reach it.
         """
         state = ntb.State({name: torch.zeros(self.size) for name in self.initial_state(1)})
         potentials = torch.empty_like(currents)
         for t, current in enumerate(currents):
             potentials[t], state = self._filter(current, ntb.State(state, t=torch.tensor(t)))
         places = (torch.arange(_MEASURED)[:, None] + torch.rand(self.size)) / _MEASURED
-        measured = potentials.gather(0, (places * lengths).long().minimum(lengths - 1))
+        start, stop = torch.zeros_like(lengths), lengths
+        if self.timed_share:
+            is_reached = self.opens + 1 < lengths
+            start = self.opens.where(is_reached, 0)
+            stop = self.closes.minimum(lengths).where(is_reached, lengths)
+        measured = potentials.gather(
+            0, (start + places * (stop - start)).long().minimum(lengths - 1)
+        )
         deviation = measured.std(0)
         self.gain.copy_(deviation.where(deviation > 1e-12, 1).reciprocal())
         ranks = torch.randint(_MEASURED, (1, self.size))

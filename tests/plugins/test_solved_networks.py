@@ -5,11 +5,14 @@ import pytest
 import torch
 from scipy import signal
 from sklearn import linear_model
+from twins import assert_layer_twins
 
 import neurobench_temporal as ntb
 from neurobench_temporal.probing.plan import plan
 from neurobench_temporal.runs.config.config_file import Several
 from neurobench_temporal.runs.config.grid import expand
+from neurobench_temporal.runs.config.stored import stored_settings
+from ntb_plugins.architectures.relevance import group_scales
 from ntb_plugins.architectures.ridge import Ridge, strongest_features
 
 SMALL = {"hidden": 32, "draws": 2, "progress": False}
@@ -54,6 +57,43 @@ def test_bandpass_potential_is_two_complex_poles_in_series():
         expected = (z * np.exp(1j * float(neuron.phase[n]))).real > float(neuron.level[n])
         assert spikes[:, 0, n].tolist() == expected.tolist()
     assert spikes.any()
+
+
+def test_a_timed_bandpass_neuron_fires_only_within_its_interval():
+    timed = ntb.spiking_layer("bandpass", 37, in_features=2, max_steps=19, timed_share=0.5)
+    assert_layer_twins(timed)
+    plain = ntb.spiking_layer("bandpass", 37, in_features=2)
+    plain.load_state_dict(timed.state_dict(), strict=False)
+    x, t, neuron = torch.randn(40, 3, 2), torch.arange(40)[:, None, None], timed.neuron
+    is_open = (neuron.opens <= t) & (t < neuron.closes)
+    assert torch.equal(timed(x)[0], plain(x)[0] * is_open)
+    assert torch.equal(is_open.all(0)[0], ~neuron.is_timed) and is_open.any(0).all()
+
+
+def test_a_bank_stored_without_timed_neurons_has_none():
+    (settings,) = expand(["ps-mnist"], ["bank"], {}).cells
+    config = settings.config()
+    assert config["options"]["bandpass"].pop("timed_share") > 0
+    assert stored_settings(config, []).flat()["bandpass.timed_share"] == 0
+    assert "opens" not in ntb.spiking_layer("bandpass", 3, timed_share=0).neuron.state_dict()
+
+
+def test_the_group_that_explains_the_target_gains_weight():
+    x, groups = torch.randn(80, 90), torch.arange(90) % 3
+    x[:, 0] = 0
+    x -= x.mean(0)
+    scales = group_scales(x, x[:, 1::3] @ torch.randn(30, 2), groups, torch.ones(90), [0.01, 1])
+    assert scales[1] > 3 * max(scales[0], scales[2])
+    assert float((x * scales).square().mean()) == pytest.approx(1)
+    assert group_scales(0 * x, x[:, :1], groups, torch.ones(90), [1]).tolist() == [1] * 90
+
+
+def test_bank_tells_where_a_pulse_is(tmp_path):
+    labels, x = np.arange(60) % 3, np.random.default_rng(0).normal(0, 1, (60, 120, 1))
+    for row, label in zip(x, labels, strict=True):
+        row[20 + 30 * label :][:20] *= 4
+    path = save(tmp_path, x, labels, split=np.where(np.arange(60) < 18, "train", "test"))
+    assert ntb.run(path, out=tmp_path / "runs", hidden=128, draws=2, progress=False).test > 95
 
 
 def test_ridge_and_its_left_out_errors_equal_fitting_again_without_each_row():
