@@ -402,7 +402,9 @@ def _adam_step(optimizer: Any, group: dict[str, Any], parameters: list[Any]) -> 
     torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
     gradients = [parameter.grad for parameter in parameters]
     operands = zip(*map(_in_memory_order, parameters, gradients, means, squares), strict=True)
-    (torch._fused_adamw_ if isinstance(optimizer, torch.optim.AdamW) else torch._fused_adam_)(
+    is_adamw = isinstance(optimizer, torch.optim.AdamW)
+    step: Any = torch._fused_adamw_ if is_adamw else torch._fused_adam_
+    step(
         *(*operands, [], steps),
         **{name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
         beta1=group["betas"][0],
