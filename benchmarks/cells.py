@@ -18,7 +18,8 @@ from neurobench_temporal.plugin.registry import installed
 
 ADDING, MNIST = "binary-adding", "ps-mnist"
 JAX = ("JAX", "JAX, one device")
-LIF_PEERS = (*JAX, "compiled step", "plain loop", "SpikingJelly", "snnTorch")
+PLAIN, LOOPS = ("torch backend",), ("compiled step", "plain loop")
+LIF_PEERS = (*JAX, *LOOPS, "SpikingJelly", "snnTorch")
 FEW = {"train_size": 2560, "valid_size": 256, "test_size": 256}
 RECURRENT = {"recurrent": True}
 NETWORKS = {"feed-forward": {}, "recurrent": RECURRENT}
@@ -66,7 +67,7 @@ def _lif() -> dict[str, Training]:
 
 
 def _headline() -> list[Cell]:
-    settings, peers = RECURRENT | {"step_dropout": 0}, (*JAX, "torch backend")
+    settings, peers = RECURRENT | {"step_dropout": 0}, (*JAX, *PLAIN)
     ecg = Training("ecg", ("seadlif",), settings, peers, training=(50, 64))
     return [Cell(name, cell, 6) for name, cell in (_lif() | {"ecg, recurrent": ecg}).items()]
 
@@ -94,7 +95,7 @@ def _neurons() -> list[Cell]:
     return [
         Cell(f"{name}, recurrent", _adding(name, **RECURRENT), STEPWISE)
         if neuron.stepwise
-        else Cell(name, replace(_adding(name), peers=("torch backend",)), DENSE)
+        else Cell(name, replace(_adding(name), peers=PLAIN), DENSE)
         for name, neuron in installed().of_kind("neuron").items()
         if name != "lif"
     ]
@@ -113,7 +114,7 @@ def _methods() -> list[Cell]:
 def _delays() -> list[Cell]:
     delrec = _adding("lif", "delrec", batch_size=32, **RECURRENT)
     return [
-        Cell("delrec", replace(delrec, peers=("torch backend",)), DELAYS),
+        Cell("delrec", replace(delrec, peers=PLAIN), DELAYS),
         Cell("delrec, against JAX", delrec, None),
         Cell("axonal", _adding("lif", "axonal"), STEPWISE),
     ]
@@ -135,6 +136,26 @@ def _own_loop() -> list[Cell]:
     cells = {f"{ADDING}, {name}": _adding("lif", **keys) for name, keys in NETWORKS.items()}
     cells[f"{MNIST}, feed-forward"] = Training(MNIST, ("lif",), FEW | {"batch_size": 32})
     return [Cell(name, replace(cell, own_loop=True), STEPWISE) for name, cell in cells.items()]
+
+
+def _loops() -> list[Cell]:
+    """The stepwise methods again, against what a PyTorch user would write."""
+    cells = [cell for cell in (*_neurons(), *_methods()) if cell.target == STEPWISE]
+    cells += [cell._replace(name=f"your own loop: {cell.name}") for cell in _own_loop()]
+    # Those peers are too plain for a learning rule, or for these methods' signals and states.
+    plain_only = {
+        *installed().of_kind("rule"),
+        "asgl",
+        "adlif",
+        "bandpass",
+        "brf",
+        "csilif",
+        "silif",
+    }
+    return [
+        Cell(name, replace(cell, peers=PLAIN if plain_only & {*cell.plugins} else LOOPS), target)
+        for name, cell, target in cells
+    ]
 
 
 def _convolutions() -> list[Cell]:
@@ -203,6 +224,7 @@ def groups() -> dict[str, list[Cell]]:
         "convolutions": _convolutions(),
         "neurons": _neurons(),
         "methods": _methods(),
+        "loops": _loops(),
         "architectures": _architectures(),
         "floor": [Cell(k, functools.partial(above_floor, c), None) for k, c in _lif().items()],
     }

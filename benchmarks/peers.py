@@ -90,12 +90,18 @@ def snntorch_step(layer: ntb.SpikingLayer) -> Step:
 
 
 def _scan(layer: ntb.SpikingLayer, step: Step, x: Tensor) -> Iterator[Tensor]:
-    currents, state = layer.feed(x, layer.begin(x).state)
+    call = layer.begin(x)
+    currents, state = layer.feed(x, call.state)
     state = {name: value.contiguous().requires_grad_() for name, value in state.items()}
-    for current in currents.unbind():
+    signals = {
+        name: values.expand(len(x), *values.shape[1:]).unbind()
+        for name, values in call.signals.items()
+    }
+    for t, current in enumerate(currents.unbind()):
         if recurrent := layer.recurrent:
-            current = current + functional.linear(state["s"], recurrent.weight, recurrent.bias)
-        state = step(current, state)
+            fed_back = functional.linear(state["s"], recurrent.weight, recurrent.bias)
+            current = current + (fed_back.view_as(current) if current.dim() > 2 else fed_back)
+        state = step(current, state | {name: rows[t] for name, rows in signals.items()})
         yield state["s"]
 
 
@@ -171,7 +177,7 @@ class SpikingJellyNodes(TorchBackend):
 
 
 class Loop:
-    """A PyTorch time loop for each LIF layer, with the input synapses applied to all steps."""
+    """A PyTorch time loop for each layer, with the input synapses applied to all steps."""
 
     def __init__(self, trainer: Trainer, make_step: Callable[[ntb.SpikingLayer], Step]) -> None:
         self.trainer, self.network = trainer, trainer.network

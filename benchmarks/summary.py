@@ -23,6 +23,7 @@ TITLES = {
     "convolutions": "Convolutional networks, on random spikes",
     "neurons": "Neurons, on binary adding",
     "methods": "Rules, surrogates and normalizations, with LIF on binary adding",
+    "loops": "The same methods, and your own loop, against a time loop in PyTorch",
     "architectures": "Architectures, on binary adding and PTB",
     "floor": "The headline's LIF networks against the floor",
 }
