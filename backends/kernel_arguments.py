@@ -27,6 +27,7 @@ class Kind(StrEnum):
     OUTER = auto()  # The number of the accumulator. CPU only.
     GATES = auto()  # Bits, not floats: "spikes" for the layer's own, "input" for those below it.
     TRANSPOSED = auto()  # A product's `matrix` and `gradient_of`. CPU only, as are the gates.
+    SCRATCH = auto()  # Room for a gated product. CPU only.
     TAPS = auto()
     TAP_GRADIENT = auto()
     RING = auto()  # The ring buffer of the spike history.
@@ -59,7 +60,7 @@ class Kind(StrEnum):
 
 READ_ONLY_FLOATS = {Kind.CONSTANTS, Kind.VECTOR, Kind.MATRIX, Kind.SIGNAL, Kind.TAPS}
 FLOATS = {*READ_ONLY_FLOATS, Kind.BUFFER, Kind.SIGNAL_GRADIENT, Kind.SUM, Kind.OUTER}
-FLOATS |= {Kind.TAP_GRADIENT, Kind.RING, Kind.GATES, Kind.TRANSPOSED}
+FLOATS |= {Kind.TAP_GRADIENT, Kind.RING, Kind.GATES, Kind.TRANSPOSED, Kind.SCRATCH}
 
 
 class Argument(NamedTuple):

@@ -14,7 +14,7 @@ from neurobench_temporal import compiler
 from neurobench_temporal.compiler import Buffer, Field, Product, Program
 
 from ..kernel_arguments import Kind, signal_stride
-from . import across_neurons, commands, gated, products, ring, vector_math
+from . import across_neurons, commands, gated, narrowed, products, ring, vector_math
 from .commands import Transfer
 from .compilation import Native, load_generated
 from .operands import Lifetime, lifetime_of
@@ -35,12 +35,12 @@ class _Kernels:
         self.buffers = {buffer: lifetime_of(buffer) for buffer in (*program.buffers, *used)}
         self.has_gate = any(kind is Kind.HAS_GATES for kind, _ in self.arguments)
         self.gated = {
-            (step.matrix, step.gradient_of)
+            (step.matrix, step.gradient_of): (step.left.buffer.width, step.out.buffer.width)
             for step in program.backward.passes
             if isinstance(step, Product) and step.gradient_of and step.matrix not in program.ones
             if step.left.buffer.width >= gated.SHORTEST_DOT
         }
-        """The products that could gain from gates: each one's matrix, and whose gates it takes."""
+        """For each product that could gain from gates, by its matrix and gates: the shape."""
         self.functions = load_generated(source)
         self.constants = torch.tensor(program.constants, dtype=torch.float32)
 
@@ -141,7 +141,7 @@ class Frame:
         self.gates: dict[str, Offset] = {}
         self.trains = totals is not None
         self.sums, self.sum_row = Offset(0), padded(self.program.widest)
-        self.ring = self.tap_gradient = Offset(0)
+        self.ring = self.tap_gradient = self.scratch = Offset(0)
         self.passed = Offset(0)
         """The buffer with the layer's output after any dropout."""
         if totals is None:
@@ -186,6 +186,9 @@ class Frame:
     def allocate(self, memory: Allocator, window: int, samples: int, lifetime: Lifetime) -> None:
         for taps in self.bound.blocked_taps if lifetime == "sweep" else ():
             self.ring = memory.take(samples * taps.numel())
+        if lifetime == "kernel" and self.gates:
+            sizes = (narrowed.scratch_floats(*shape) for shape in self.bound.kernels.gated.values())
+            self.scratch = memory.take(max(sizes, default=0))
         for buffer, own in self.bound.kernels.buffers.items():
             if own == lifetime and buffer not in self.buffers:
                 steps = window + 1 if buffer.kept else 2
@@ -299,6 +302,7 @@ _VALUES: dict[Kind, Callable[[Frame, Any], int]] = {
     Kind.TRANSPOSED: lambda frame, key: (
         frame.is_gated(key) and frame.bound.transposed(key[0]).data_ptr()
     ),
+    Kind.SCRATCH: lambda frame, _: frame.scratch,
     Kind.RANK: lambda *_: across_neurons.rank.address,
     Kind.TIMES_ONES: lambda *_: across_neurons.times_ones.address,
     Kind.WIDTH: lambda _, key: key[-1],

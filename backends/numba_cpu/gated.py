@@ -1,4 +1,7 @@
-"""Matrix products of which only some entries are needed. Each of those is one dot product."""
+"""Matrix products of which only some entries are needed.
+
+The cheapest way is taken: a dot product for each, a product without the idle columns, or all of it.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ from numba.extending import intrinsic
 
 from .compilation import helper, native
 from .masks import low_bits
+from .narrowed import multiply_narrowed
 from .products import DEPTH, padded, sampled_nonzero
 from .simd import (
     FLOATS,
@@ -29,7 +33,8 @@ SHORTEST_DOT = 12 * LANES
 _AT_ONCE, _QUARTET = 8, 4
 _ROWS_SHARING_WEIGHTS = 16
 # Measured costs in cycles: of a dot product besides its vectors, and of a vector in `multiply`.
-_DOT_CYCLES, _VECTOR_CYCLES = 3, 0.7
+_DOT_CYCLES, _VECTOR_CYCLES, _SHUFFLE_CYCLES = 3, 0.6, 4
+_FEWEST_NARROWED_ROWS = 32
 _INT32, _INT64, _VECTOR = ir.IntType(32), ir.IntType(64), ir.VectorType(ir.FloatType(), LANES)
 _padded = helper(padded)
 
@@ -96,32 +101,28 @@ def _needed(gates: Any, r: int, first: int, columns: int) -> int:
     return load_bits(gates, r * _padded(columns) + first) & low_bits(columns - first)
 
 
-@native(FLOATS, FLOATS, FLOATS, *[types.int64] * 4, FLOATS, types.int64, FLOATS)
-def multiply_gated(
-    out: Any,
-    left: Any,
-    panels: Any,
-    rows: int,
-    inner: int,
-    columns: int,
-    multiply: int,
-    gates: Any,
-    first_row: int,
-    transposed: Any,
-) -> None:
-    """As `multiply`, whose address it takes, but where `gates` has no bit the result may be 0.
+@helper
+def _count_needed(gates: Any, first_row: int, shape: Any, wanted: Any, marks: bool) -> Any:
+    """Count the needed entries, and the columns that have any. `marks` sets those in `wanted`."""
+    rows, columns, entries, width = shape[0], shape[2], 0, 0
+    for c in range(0, columns, DEPTH):
+        in_any_row = 0
+        for r in range(first_row, first_row + rows):
+            bits = _needed(gates, r, c, columns)
+            entries += count_bits(bits)
+            in_any_row |= bits
+        width += count_bits(in_any_row)
+        for n in range(min(DEPTH, _padded(columns) - c) if marks else 0):
+            wanted[c + n] = in_any_row >> n & 1
+    return entries, width
 
-    The bits are laid out as the floats of `out`, from their `first_row` on. `transposed` is the
-    matrix as [columns, padded inner].
-    """
-    left_row, out_row, needed = _padded(inner), _padded(columns), 0
-    for r in range(first_row, first_row + rows):
-        for c in range(0, columns, DEPTH):
-            needed += count_bits(_needed(gates, r, c, columns))
-    plain_cycles = _VECTOR_CYCLES * sampled_nonzero(left, rows, inner) * out_row / LANES
-    if plain_cycles < needed * (left_row // LANES + _DOT_CYCLES):
-        call(multiply, (out, left, panels, rows, inner, columns))
-        return
+
+@helper
+def _multiply_by_dots(
+    out: Any, left: Any, transposed: Any, shape: Any, gates: Any, first_row: int
+) -> None:
+    rows, inner, columns = shape
+    left_row, out_row = _padded(inner), _padded(columns)
     for first in range(0, rows, _ROWS_SHARING_WEIGHTS):
         stop = min(rows, first + _ROWS_SHARING_WEIGHTS)
         for n in range(first * out_row, stop * out_row, LANES):
@@ -133,3 +134,36 @@ def multiply_gated(
                 bits = _needed(gates, first_row + r, c, columns)
                 while bits:
                     bits = _dots(target, source, block, inner, left_row, bits)
+
+
+@native(FLOATS, FLOATS, FLOATS, *[types.int64] * 4, FLOATS, types.int64, FLOATS, FLOATS)
+def multiply_gated(
+    out: Any,
+    left: Any,
+    panels: Any,
+    rows: int,
+    inner: int,
+    columns: int,
+    multiply: int,
+    gates: Any,
+    first_row: int,
+    transposed: Any,
+    scratch: Any,
+) -> None:
+    """As `multiply`, whose address it takes, but where `gates` has no bit the result may be 0.
+
+    The bits are laid out as the floats of `out`, from their `first_row` on. `transposed` is the
+    matrix as [columns, padded inner], and `scratch` has `narrowed.scratch_floats`.
+    """
+    shape, vectors = (rows, inner, columns), _padded(columns) // LANES
+    may_narrow = rows >= _FEWEST_NARROWED_ROWS
+    entries, width = _count_needed(gates, first_row, shape, scratch, may_narrow)
+    per_vector = _VECTOR_CYCLES * sampled_nonzero(left, rows, inner)
+    plain, dots = per_vector * vectors, entries * (_padded(inner) // LANES + _DOT_CYCLES)
+    narrowed = per_vector * (_padded(width) // LANES) + _SHUFFLE_CYCLES * (rows + inner) * vectors
+    if may_narrow and narrowed < min(plain, dots):
+        multiply_narrowed(out, left, panels, shape, multiply, scratch)
+    elif plain < dots:
+        call(multiply, (out, left, panels, rows, inner, columns))
+    else:
+        _multiply_by_dots(out, left, transposed, shape, gates, first_row)

@@ -121,6 +121,6 @@ class _Renderer(PointwiseRenderer):
         key = step.matrix, step.gradient_of
         gated = self.argument(Kind.MULTIPLY_GATED, key)
         args += [function, self.argument(Kind.GATES, step.gradient_of), f"{row} * samples"]
-        args.append(self.argument(Kind.TRANSPOSED, key))
+        args += [self.argument(Kind.TRANSPOSED, key), self.argument(Kind.SCRATCH)]
         skipping = f"call({gated}, ({', '.join(args)}))"
         return [f"if {gated} and {row}:", *indented([skipping]), "else:", *indented([plain])]

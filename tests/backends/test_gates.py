@@ -13,6 +13,7 @@ from neurobench_temporal import compiler
 from ntb_backends.numba_cpu import products
 from ntb_backends.numba_cpu.frames import pad_rows, panels
 from ntb_backends.numba_cpu.gated import multiply_gated
+from ntb_backends.numba_cpu.narrowed import scratch_floats
 from ntb_plugins.neurons.lif import LIF
 
 
@@ -64,17 +65,38 @@ def poisoned(values):
     return rows
 
 
+def gated_product(left, matrix, needed):
+    """`needed` starts two rows before the product does."""
+    (rows, inner), columns = left.shape, matrix.shape[1]
+    gates = torch.from_numpy(np.append(np.packbits(needed, bitorder="little"), np.zeros(8, "u1")))
+    out = poisoned(torch.full((rows, columns), torch.nan))
+    scratch = torch.full((scratch_floats(inner, columns) + 99,), torch.nan)
+    plain = poisoned(left), panels(matrix), rows, inner, columns, products.multiply.address
+    called(multiply_gated, out, *plain, gates, 2, pad_rows(matrix.T), scratch)
+    assert out[rows:].isnan().all() and scratch[-99:].isnan().all()
+    return out[:rows, :columns]
+
+
+@pytest.mark.parametrize(
+    ("shape", "share"),
+    [((137, 201, 63), 0.4), ((201, 300, 129), 0.1), ((130, 193, 515), 0.6), ((64, 256, 256), 0.5)],
+)
+def test_a_gated_product_leaves_out_the_columns_that_no_row_needs(shape, share):
+    rows, inner, columns = shape
+    left, matrix = coarse(torch.randn(rows, inner)), coarse(torch.randn(inner, columns))
+    wanted = torch.rand(products.padded(columns)) < share
+    needed = wanted & (torch.rand(rows + 2, len(wanted)) < 0.9)
+    assert torch.equal(gated_product(left, matrix, needed), left @ matrix * wanted[:columns])
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_gated_product_is_exact_where_it_is_needed(seed):
     random.seed(seed)
     rows, inner, columns = random.choices([1, 9, 37, 64, 201], k=3)
     left, matrix = coarse(torch.randn(rows, inner)), coarse(torch.randn(inner, columns))
     needed = torch.rand(rows + 2, products.padded(columns)) < (0.05, 0.2, 0.9)[seed % 3]
-    gates = torch.from_numpy(np.append(np.packbits(needed, bitorder="little"), np.zeros(8, "u1")))
-    out = poisoned(torch.full((rows, columns), torch.nan))
-    plain = poisoned(left), panels(matrix), rows, inner, columns, products.multiply.address
-    called(multiply_gated, out, *plain, gates, 2, pad_rows(matrix.T))
-    found, expected, needed = out[:rows, :columns], left @ matrix, needed[2:, :columns]
+    found = gated_product(left, matrix, needed)
+    expected, needed = left @ matrix, needed[2:, :columns]
     assert torch.equal(found[needed], expected[needed])
     assert ((found == expected) | (found == 0)).all()
     if seed % 3 == 0 and min(inner, columns) > 9:
