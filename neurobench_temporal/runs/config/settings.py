@@ -254,9 +254,9 @@ def _recipes(task: type[Task], methods: Mapping[str, Any], keys: RunKeys) -> _Re
                 study_of.setdefault(cell.method, name)
 
     def source(cell: Cell, values: Mapping[str, Any]) -> Source:
-        status = "inferred" if cell.inferred else "published"
+        status = " (inferred)" if cell.inferred else "" if cell.value is None else " (published)"
         place = f"table {cell.table}, {cell.method}"
-        return Source(f"recipe {study_of[cell.method]}: {place} ({status})", values)
+        return Source(f"recipe {study_of[cell.method]}: {place}{status}", values)
 
     names = [method.name for method in methods.values()]
     companions = {plugin for name in names if name in cells for plugin in cells[name].plugins}
