@@ -54,7 +54,7 @@ class Sweep:
         self.x, self.inputs = x, functools.partial(differentiable, x, layers, decoder)
         self.steps, self.batch = x.shape[:2]
         self.lengths = None if lengths is None else lengths.long().contiguous()
-        self.x_gradient = self.new_sequence(x.shape[2]) if trains and x.requires_grad else None
+        self.x_gradient = self.new_sequence(*x.shape[2:]) if trains and x.requires_grad else None
         self.dropped = {
             number: (keep.contiguous(), x.new_full((1,), scale))
             for number, (keep, scale) in dropped.items()
@@ -90,10 +90,10 @@ class Sweep:
             frame.allocate(scratch, self.window, self.samples, "kernel")
             self.floats = max(self.floats, scratch.end)
 
-    def new_sequence(self, width: int) -> Tensor:
+    def new_sequence(self, *row: int) -> Tensor:
         """Return a tensor for the kernels to write. They leave out padding, which stays 0."""
         make = self.x.new_empty if self.lengths is None else self.x.new_zeros
-        return make(self.steps, self.batch, width)
+        return make(self.steps, self.batch, *row)
 
     @property
     def _lengths_address(self) -> int:

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from strangers import STRANGERS
+from strangers import STRANGERS, Branched
 from twins import assert_layer_twins, assert_same, coarsen_weights, layer_outcome, random_call
 
 import neurobench_temporal as ntb
@@ -23,6 +23,10 @@ def test_a_third_party_neuron_matches_the_plain_loop(neuron, recurrent, in_featu
     outcome = assert_layer_twins(layer, steps=11)
     assert outcome["spikes"].any()
     assert outcome["grad.x"].any()
+
+
+def test_a_current_with_branches_gets_its_whole_gradient():
+    assert assert_layer_twins(ntb.spiking_layer(Branched, 37), steps=11)["grad.x"].any()
 
 
 @pytest.mark.parametrize("seed", range(24))
