@@ -1,6 +1,6 @@
 """One step of a pointwise program, and its derivative, in operators that FlexSN can fuse."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,13 +24,16 @@ _OPERATORS: dict[Op, Callable[..., Tensor]] = {
 class Core:
     """A program as a FlexSN core: `core(*inputs, *states, *statics)` is `(spikes, *states)`."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, idle: Container[str]) -> None:
+        """`idle` names the variables that the step only hands on, which may have other widths."""
         self.constants = program.constants
         self.results = _results(program.forward)
         self.gradients = _results(program.backward)
         self.inputs: list[Leaf] = [(Op.INPUT, field) for field in program.inputs]
         self.inputs += [*((Op.SIGNAL, field) for field in program.signals), (Op.TIME, None)]
-        self.states: list[Leaf] = [(Op.STATE, field) for field in program.states]
+        self.states: list[Leaf] = [
+            (Op.STATE, field) for field in program.states if field.name not in idle
+        ]
         vectors = {n.key for step in _passes(program) for n in step.nodes if n.op == Op.VECTOR}
         self.statics: list[Leaf] = [(Op.VECTOR, number) for number in sorted(vectors)]
         self.statics += [("sum", number) for number in range(program.sum_count)]

@@ -41,7 +41,7 @@ def run(
     """Run the currents through FlexSN in chunks of `size` steps."""
     layer, program = call.layer, _program(call.layer, current.device)
     if program not in _nodes:
-        core = Core(program)
+        core = Core(program, layer.beside_the_neuron)
         statics = tuple(torch.zeros(()) for _ in core.statics)
         _nodes[program] = core, flexsn(_with_fixed_arity(core), len(core.states), statics)
     core, node = _nodes[program]
@@ -68,7 +68,7 @@ def run(
     for piece in zip(*(sequence.split(size) for sequence in inputs), strict=True):
         (spikes,), rows = node.functional_forward(piece, rows, static_inputs=statics)
         pieces.append(spikes)
-    final = compiler.join_branches(dict(zip(program.states, rows, strict=True)))
+    final = compiler.join_branches({f: row for (_, f), row in zip(core.states, rows, strict=True)})
     return torch.cat(pieces) if len(pieces) > 1 else spikes, ntb.State(state, **final)
 
 
