@@ -32,6 +32,8 @@ class Cell(NamedTuple):
     measure: Callable[[Session], Iterator[Row]]
     target: float | None
     """The least value of the best other side, divided by ours."""
+    new_process: bool = False
+    """For large cells. In a heap that other cells have split up, JAX pays for page faults."""
 
 
 class RandomSpikes(ntb.Task):
@@ -69,7 +71,8 @@ def _lif() -> dict[str, Training]:
 def _headline() -> list[Cell]:
     settings, peers = RECURRENT | {"step_dropout": 0}, (*JAX, *PLAIN)
     ecg = Training("ecg", ("seadlif",), settings, peers, training=(50, 64))
-    return [Cell(name, cell, 6) for name, cell in (_lif() | {"ecg, recurrent": ecg}).items()]
+    cells = _lif() | {"ecg, recurrent": ecg}
+    return [Cell(name, cell, 6, new_process=True) for name, cell in cells.items()]
 
 
 def _tasks() -> list[Cell]:
@@ -154,7 +157,7 @@ def _loops() -> list[Cell]:
     }
     return [
         Cell(name, replace(cell, peers=PLAIN if plain_only & {*cell.plugins} else LOOPS), target)
-        for name, cell, target in cells
+        for name, cell, target, _ in cells
     ]
 
 

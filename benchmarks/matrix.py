@@ -40,6 +40,9 @@ def run(cells: dict[str, Cell], session: Session, journal: Journal) -> int:
     """Measure and record the cells, and return how many failed."""
     worker, failures = _worker(), 0
     for name, cell in cells.items():
+        if cell.new_process:
+            worker.shutdown()
+            worker = _worker()
         started = time.perf_counter()
         try:
             rows = worker.submit(_measure, cell, session).result()
