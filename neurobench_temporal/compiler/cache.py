@@ -92,8 +92,7 @@ def _pure_step(
     if step is not None and (batch is None or batch in step.batches or not step.reads.shapes):
         if recording := recorder.get():
             recording.guards.append(step.snapshot)
-        if step is not kept[0]:
-            kept.insert(0, kept.pop(kept.index(step)))
+        _put_first(step, kept)
         return step
     # An impure step changes values as it runs, so its verdict is kept by the layer's switches.
     modules = list(unplaced(layer).modules())
@@ -105,12 +104,17 @@ def _pure_step(
         if step is None:
             with torch.inference_mode(False):
                 step = _observed(layer, torch.empty(0, device=device, dtype=dtype), batch)
-        kept[:] = [step, *(other for other in kept if other is not step)][:_KEPT_PER_LAYER]
+        _put_first(step, kept)
         step.require_batch(batch or TRACE_BATCH)
     except Impure as error:
         layer.programs[impure] = str(error)
         raise
     return step
+
+
+def _put_first(step: _PureStep, kept: list[_PureStep]) -> None:
+    if kept[:1] != [step]:
+        kept[:] = [step, *(other for other in kept if other is not step)][:_KEPT_PER_LAYER]
 
 
 def _observed(layer: SpikingLayer, like: Tensor, batch: int | None) -> _PureStep:

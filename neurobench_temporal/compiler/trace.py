@@ -157,12 +157,7 @@ class ExampleStep:
             given = target, list(self.examples.values()), decompositions()
             return (not with_lines and quick_graph(*given)) or record_graph(*given)
 
-        module = record(function)
-        if any(map(mutates, module.graph.nodes)):
-            run = functools.partial(fx.Interpreter(module).run, enable_io_processing=False)
-            module = record(torch.func.functionalize(lambda values: run(*values)))
-        if any(map(mutates, module.graph.nodes)):
-            raise Unsupported("its step changes an argument or a buffer in place")
+        module = functional_graph(function, record)
         if in_pairs := real_graph(module, len(layer_tensors(self.layer))):
             module = record(lambda values: in_pairs(values))
         return module
@@ -197,6 +192,18 @@ def cause(error: Exception) -> str:
     return text
 
 
-def mutates(node: fx.Node) -> bool:
-    """Whether the operation works in place."""
-    return bool(getattr(schema(node.target), "is_mutable", False))
+def functional_graph(
+    function: Callable[..., Any], record: Callable[[Any], fx.GraphModule]
+) -> fx.GraphModule:
+    """Record a function of a list of tensors, with no operation that works in place."""
+    module = record(function)
+    if _mutates(module):
+        run = functools.partial(fx.Interpreter(module).run, enable_io_processing=False)
+        module = record(torch.func.functionalize(lambda values: run(*values)))
+    if _mutates(module):
+        raise Unsupported("its step changes an argument or a buffer in place")
+    return module
+
+
+def _mutates(module: fx.GraphModule) -> bool:
+    return any(getattr(schema(node.target), "is_mutable", False) for node in module.graph.nodes)

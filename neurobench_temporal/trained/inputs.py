@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..base.errors import UserError
 from ..data.batches import padding_mask
+from ..layers.endings import without_padding
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -34,10 +35,10 @@ def checked_lengths(lengths: Any, x: Tensor) -> Tensor | None:
     return ends
 
 
-def without_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
+def finite_features(x: Tensor, lengths: Tensor | None) -> Tensor:
     """Features [T, B, F] with zeros as padding. Raises `UserError` for any other missing value."""
     if (mask := padding_mask(lengths, len(x))) is not None:
-        x = x.where(mask.to(x.device)[..., None], 0)
+        x = without_padding(x, mask.to(x.device))
     if not x.isfinite().all():  # A threshold would turn them into plausible logits.
         step, sample, channel = (~x.isfinite()).nonzero()[0].tolist()
         raise UserError(

@@ -20,7 +20,7 @@ from ..layers.layer import SpikingLayer
 from ..network.network import Network
 from ..plugin.registry import existing_path, logger
 from ..runs.config.settings import Settings
-from .inputs import as_tensor, checked_lengths, without_padding
+from .inputs import as_tensor, checked_lengths, finite_features
 from .recording import Recording, record
 from .same_data import load_again
 from .streaming.step import Trained
@@ -277,4 +277,4 @@ class TrainedModel(nn.Module):
 
     def _scaled(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         x = self.trained.scaled(x, 2)
-        return x if x.dim() == 2 else without_padding(x, lengths)
+        return x if x.dim() == 2 else finite_features(x, lengths)

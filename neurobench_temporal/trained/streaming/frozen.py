@@ -17,7 +17,7 @@ from ...base.torch_private import (
 from ...compiler.complex_pairs import real_graph
 from ...compiler.graphs import evaluate, has_tag, name_of, named_arguments
 from ...compiler.ir import Unsupported
-from ...compiler.trace import cause, mutates
+from ...compiler.trace import cause, functional_graph
 
 aten = torch.ops.aten
 _KEEP_ORDER = {
@@ -72,9 +72,7 @@ def frozen(
     was_enabled, onednn.enabled = onednn.enabled, False  # Its LSTM is one opaque operator.
     try:
         with torch.inference_mode(False), torch.no_grad():
-            module = record(run)
-            if any(map(mutates, module.graph.nodes)):
-                module = record(torch.func.functionalize(module))
+            module = functional_graph(run, record)
             if real and (in_pairs := real_graph(module, 0)):
                 module = record(in_pairs)
     except Unsupported:
@@ -84,8 +82,6 @@ def frozen(
     finally:
         onednn.enabled = was_enabled
     for node in module.graph.nodes:
-        if mutates(node):
-            raise Unsupported("its step changes an argument or a buffer in place")
         if has_tag(node, torch.Tag.nondeterministic_seeded):
             raise Unsupported(f"its step draws random numbers with `{name_of(node)}`")
     with torch.inference_mode(False), torch.no_grad():
