@@ -23,7 +23,7 @@ import torch
 from pydantic.fields import FieldInfo
 from torch import Tensor, nn
 
-from .torch_private import MODULE_INTERNALS, registered, tensor_version
+from .torch_private import MODULE_INTERNALS, hook_tables, registered, tensor_version
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", __name__.partition(".")[0]}
 _LIBRARIES.add("typing_extensions")  # It replaces functions of `typing`.
@@ -34,10 +34,13 @@ _INERT = (
 )
 GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 _WRAPPED = ("__func__", "__self__", "__wrapped__", "__defaults__", "__kwdefaults__", "__closure__")
+_PICKLED_AS_ATTRIBUTES = {object.__reduce__, object.__reduce_ex__, types.SimpleNamespace.__reduce__}
 _ITEM_ACCESS: Any = (operator.setitem, operator.delitem)
 _MISSING = object()
 ANY_ATTRIBUTE = "__dict__"
 """Among a snapshot's names, this stands for attributes whose names are computed."""
+ANY_SUBMODULE = "_modules"
+"""And this for submodules that are reached without their names."""
 
 
 class Opaque(Exception):
@@ -142,39 +145,55 @@ class Snapshot:
 
     def add(self, value: Any, label: str = "") -> None:
         """Add a value and all that it refers to. `label` names it in messages."""
-        if value is None or isinstance(value, (*_VALUES, *_INERT)) or id(value) in self._seen:
+        if value is None or type(value) in _VALUES or isinstance(value, _INERT):
+            return
+        if id(value) in self._seen:
             return
         self._seen[id(value)] = value
         parts: Iterable[Any] = ()
         if isinstance(value, nn.Module):
             self._add_module(value)
-        elif isinstance(value, Tensor | np.ndarray):
-            self._add_array(value, label)
         elif isinstance(value, type | types.ModuleType):
             self._add_namespaces(value)
-        elif isinstance(value, dict):
-            parts = self._add_dictionary(value, label)
-        elif isinstance(value, list | set | deque):
-            self._watch(label, value.__iter__, functools.partial(_refill, value))
-            parts = list(value)
-        elif isinstance(value, tuple | frozenset):
-            parts = value
-        elif isinstance(value, types.CellType):
-            self._watch(label, lambda: [_contents(value)], functools.partial(_set_cell, value))
-            parts = [_contents(value)]
-        elif isinstance(value, property):
-            parts = [value.fget]
-        elif isinstance(value, functools.partial):
-            parts = [value.func, value.args, value.keywords]
-        elif isinstance(value, types.FunctionType) and is_library(value.__module__):
-            return
-        elif inspect.isroutine(value):
-            parts = [getattr(value, name, None) for name in _WRAPPED]
-            parts.append(getattr(value, "__dict__", None) or None)
-        else:
+            parts = [type(value)]
+        elif (contents := self._add_contents(value, label)) is None:
             parts = self._add_object(value, label)
+        elif isinstance(value, Tensor) or not is_library(type(value).__module__):
+            parts = [*contents, *self._add_own_attributes(value, label)]
+        else:
+            parts = contents
         for part in parts:
             self.add(part, label)
+
+    def _add_contents(self, value: Any, label: str) -> Iterable[Any] | None:
+        """Watch a number, array, container or function, and return what it holds. Else None."""
+        if isinstance(value, _VALUES):
+            return ()
+        if isinstance(value, Tensor | np.ndarray):
+            self._add_array(value, label)
+            return ()
+        if isinstance(value, dict):
+            return [*value, *self._add_dictionary(value, label)]
+        if isinstance(value, list | set | deque):
+            self._watch(label, value.__iter__, functools.partial(_refill, value))
+            return list(value)
+        if isinstance(value, tuple | frozenset):
+            return value
+        if isinstance(value, types.CellType):
+            self._watch(label, lambda: [_contents(value)], functools.partial(_set_cell, value))
+            return [_contents(value)]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, functools.cached_property):
+            return [value.func]
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, types.FunctionType) and is_library(value.__module__):
+            return ()
+        if inspect.isroutine(value):
+            attributes = getattr(value, "__dict__", None) or None
+            return [*(getattr(value, name, None) for name in _WRAPPED), attributes]
+        return None
 
     def _watch(self, label: str, read: Any, write: Any, names: tuple[str, ...] = ()) -> None:
         self._watches.append(_Watch(label, read, tuple(read()), write, names))
@@ -218,7 +237,7 @@ class Snapshot:
             self._watch("", lambda: map(attributes.get, others), None, others)
         self.add(type(module))
         for name, child in children.items():
-            if followed is own or name in self.names:
+            if followed is own or not self.names.isdisjoint((name, ANY_SUBMODULE)):
                 self.add(child)
         if self.undoable:
             self._add_dictionary(children, "a submodule")
@@ -237,6 +256,18 @@ class Snapshot:
             return [hash((k, v is None or v.shape)) for table in tensors for k, v in table.items()]
 
         self._watch("a parameter or buffer", lambda: [sum(shapes())], None)
+        self._add_outsiders({*map(id, root.modules())})
+
+    def _add_outsiders(self, known: set[int]) -> None:
+        """A trace holds the very tensors of any other module that was reached, and its hooks."""
+        reached = [m for m in self._seen.values() if isinstance(m, nn.Module)]
+        if not (outsiders := [m for m in reached if id(m) not in known]):
+            return
+        for module in outsiders:
+            for table in registered(module):
+                self._add_dictionary(table, "a module outside the layer")
+            self.add(tuple(hook_tables(module)), "a hook")
+        self._add_outsiders({*map(id, reached)})
 
     def _add_array(self, array: Any, label: str) -> None:
         if isinstance(array, np.ndarray):
@@ -258,18 +289,25 @@ class Snapshot:
                 label, lambda: value.get_state().numpy(), lambda s: value.set_state(torch.tensor(s))
             )
             return ()
+        if isinstance(value, operator.attrgetter | operator.methodcaller) and not self.undoable:
+            raise Opaque(f"{label}, a {kind.__name__}")  # No line names what it reads.
         try:
             # Pickling refuses an object that has state which Python cannot see.
             state = [*value.__reduce_ex__(pickle.DEFAULT_PROTOCOL), None][2]
-            if kind.__reduce__ not in (object.__reduce__, types.SimpleNamespace.__reduce__):
+            if not {kind.__reduce__, kind.__reduce_ex__} <= _PICKLED_AS_ATTRIBUTES:
                 can_restore = state is not None and hasattr(value, "__setstate__")
                 write = (lambda _: value.__setstate__(state)) if can_restore else None
                 self._watch(label, lambda: [pickle.dumps(value)], write)
-                return ()
+                return [kind]
         except Exception:
             if self.undoable:
                 return ()
             raise Opaque(f"{label}, a {kind.__name__}") from None
+        return self._add_own_attributes(value, label)
+
+    def _add_own_attributes(self, value: Any, label: str) -> Iterable[Any]:
+        """Watch an object's slots, and return its class and the values of its attributes."""
+        kind = type(value)
         members = inspect.getmembers_static(kind, inspect.ismemberdescriptor)
         slots = [name for name, _ in members if not name.startswith("__")]
         if slots:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base.devices import isolated
 from ..base.snapshot import Opaque
 from ..base.tape import recorder
+from ..base.torch_private import layer_tensors
 from ..contracts.backend import Backend
 from ..layers.agreement import FAILED_TRIAL, trial
 from ..layers.layer import SpikingLayer
@@ -123,6 +124,8 @@ def _observed(layer: SpikingLayer, like: Tensor, batch: int | None) -> _PureStep
     except Unsupported:
         raise
     except Exception as error:
+        if any(map(vars, layer_tensors(layer).values())):
+            raise Impure(f"its step fails without its tensors' own attributes: {error}") from None
         # A step that fails on the caller's batch too is wrong, and the plain loop is no way out.
         ExampleStep(layer, like, Reads(), batch or TRACE_BATCH).observe()
         raise Impure(

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from ..base.snapshot import ANY_ATTRIBUTE, Opaque, Snapshot, is_library
+from ..base.snapshot import ANY_ATTRIBUTE, ANY_SUBMODULE, Opaque, Snapshot, is_library
 from ..base.torch_private import TorchDispatchMode, enters_compiled_code, schema
 from .ir import Unsupported
 
@@ -30,7 +30,12 @@ _PURE_MODULES = {
 }
 _IMPORTING = ("importlib", "_frozen_importlib", "lazy_loader")
 _IMPURE_BUILTINS = {"print", "input", "open", "breakpoint", "eval", "exec", "globals"}
-_READS_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "attrgetter", "modules", "children"}
+_READS_ANY_ATTRIBUTE = {
+    *("getattr", "hasattr", "vars", "attrgetter", "methodcaller", "modules", "children"),
+    *("__getattr__", "__getattribute__"),
+}
+_WALK_SUBMODULES = ("torch.nn.modules.module", "torch.nn.utils")
+_CALL_OR_LOOK_UP = (nn.Module.__call__.__code__, nn.Module.__getattr__.__code__)
 _READS_SHAPES = {"shape", "size", "len", "numel", "nelement"}
 _READS_UNGUARDED = {"data_ptr", "initial_seed", "get_rng_state", "default_generator", "_version"}
 _CALLED_BY_NAME = {"training", "forward", "backward", "input_weight", "recurrent_weight"}
@@ -111,6 +116,8 @@ class _Follower:
             return self._on_line
         if frame.f_back and self._is_users(frame.f_back):
             self._require_pure(module)
+            if module.startswith(_WALK_SUBMODULES) and frame.f_code not in _CALL_OR_LOOK_UP:
+                self.reads.attributes.add(ANY_SUBMODULE)
         return None
 
     def _resume(self, _: FrameType, event: str, __: Any) -> Any:
@@ -188,6 +195,8 @@ class Watcher(_Follower):
     ) -> None:
         reads, known = self.reads, self.reads.count()
         reads.shapes |= self.strict and bool(names & _READS_SHAPES)
+        if "grad" in names - variables and "autograd" not in names:
+            self._object("reads a tensor's `grad`")  # The traced parameters have none.
         super()._before_line(namespace, names, variables, imports)
         if reads.count() > known:
             self._before.follow(reads.attributes)

@@ -75,7 +75,10 @@ class Guard(Snapshot):
         children, *tensors = tables = registered(module)
         self._tables += tables
         self._hooks += hook_tables(module)
-        self._tensors += [t for table in tensors for t in table.values() if t is not None]
+        held = [t for table in tensors for t in table.values() if t is not None]
+        self._tensors += held
+        self._tables += map(vars, held)
+        self.add(tuple(filter(None, map(vars, held))), "an attribute of a tensor")
         self._add_attributes(module)
         for child in children.values():
             self.add(child)

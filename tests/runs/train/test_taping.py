@@ -347,6 +347,21 @@ def test_a_schedule_in_after_update_is_followed():
     assert outcome(taped, 10)[0] == outcome(plain, 10)[0]
 
 
+def test_an_attribute_of_a_parameter_is_guarded():
+    class Boosted(MLP):
+        name = "boosted"
+
+        def forward(self, x, state, lengths):
+            gain = getattr(self.layers[0].input.bias, "gain", 1)
+            return super().forward(gain * x, state, lengths)
+
+    def boost(trainer):
+        first_layer(trainer).input.bias.gain = 3
+
+    (found, replayed), (expected, _) = (outcome(t, 7, boost) for t in pair([Boosted], **LIVELY))
+    assert (found, replayed) == (expected, 1)
+
+
 def test_a_gradient_that_is_kept_is_not_overwritten():
     def kept(trainer):
         found, bias = [], trainer.network.decoder.bias
