@@ -18,7 +18,7 @@ _LEAST_CHOOSING_PENALTY = 0.1
 _DEVIATION_FLOOR = 0.3
 _WEIGHING_SAMPLES, _BANDS = 768, 4
 # Slow neurons resemble each other, and timed ones miss what moves, so both start with less weight.
-_POWER_OF_FREQUENCY, _TIMED_SCALE = 0.15, 0.5
+_POWER_OF_FREQUENCY, _TIMED_SCALE, _LATE_SCALE = 0.15, 0.5, 0.15
 _PENALTIES_FOR_LOGITS = [penalty for penalty in PENALTIES if penalty <= 1]
 """With one sample of a class, leave-one-out would take the largest, which blurs all classes."""
 _LOGIT_SCALES = torch.logspace(0, 1.5, 16).tolist()
@@ -83,7 +83,7 @@ class Bank(ntb.Architecture):
         deviation = x.std(0, correction=0)
         # The floor keeps a neuron that barely varies from being magnified.
         floor = _DEVIATION_FLOOR * deviation[deviation > 0].median().nan_to_num(1)
-        x /= (spread := deviation + floor)
+        x /= (spread := deviation + floor * drawn.open_share.where(drawn.is_late, 1))
         few = slice(_WEIGHING_SAMPLES)
         problem = _centred_problem(x[few], targets[few], objective)
         scales = group_scales(*problem, *_groups(drawn), _penalties(objective))
@@ -178,11 +178,12 @@ def _alike(weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _groups(neuron: Bandpass) -> tuple[Tensor, Tensor]:
-    """Return each neuron's group, by its band and by whether it is timed, and its first scale."""
+    """Return each neuron's group and first scale: by band and timing, or as a late one."""
     slowness = math.log(math.pi) - neuron.log_frequency.detach()
     bands = (_BANDS * slowness / slowness.max()).long().clamp(0, _BANDS - 1)
-    scales = (-_POWER_OF_FREQUENCY * slowness).exp() * torch.where(neuron.is_timed, _TIMED_SCALE, 1)
-    return 2 * bands + neuron.is_timed, scales
+    groups = (2 * bands + neuron.is_timed).masked_fill(neuron.is_late, 2 * _BANDS)
+    scales = torch.where(neuron.is_timed, _TIMED_SCALE, 1).masked_fill(neuron.is_late, _LATE_SCALE)
+    return groups, scales * (-_POWER_OF_FREQUENCY * slowness).exp()
 
 
 def _centred_problem(x: Tensor, targets: Tensor, objective: ntb.Objective) -> tuple[Tensor, Tensor]:

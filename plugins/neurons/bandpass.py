@@ -11,6 +11,7 @@ _USUAL_STEPS = 256
 _MEASURED = 48
 _JITTER = 1e-3
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 0.6  # As shares of a sequence.
+_LATE_SHARE = 0.15  # Of the timed neurons.
 _NEVER = 1e30
 
 
@@ -20,7 +21,8 @@ class Bandpass(ntb.Neuron):
     With p = exp(−b + iω), z₁ ← p z₁ + (1 − |p|) I and z₂ ← p z₂ + (1 − |p|) z₁. The potential is
     Re(z₂ exp(iφ)), times a gain. Each neuron learns its own ω, b, φ and level. Periods start
     log-uniform from 2 steps to the length of a sequence. A timed neuron may fire only within one
-    interval of steps, so that its rate says where in a sequence something happens.
+    interval of steps, so that its rate says where in a sequence something happens. Some of these
+    are late: their interval opens just before the usual end of a sequence, and never closes.
     """
 
     name = "bandpass"
@@ -39,7 +41,7 @@ class Bandpass(ntb.Neuron):
     timed_share: float = ntb.option(0.0, "Share of neurons that are timed", ge=0, le=1, legacy=0.0)
 
     def build(self) -> None:
-        size, longest = self.size, max(4, self.spec.max_steps or _USUAL_STEPS)
+        size, longest = self.size, self.usual_steps
         evenly = (torch.randperm(size) + torch.rand(size)) / size
         log_frequency = math.log(math.pi) - evenly * math.log(longest / 2)
         ratio = self.least_damping * (self.most_damping / self.least_damping) ** torch.rand(size)
@@ -50,17 +52,39 @@ class Bandpass(ntb.Neuron):
         self.gain = nn.Buffer(torch.ones(size))
         self.sees_change = nn.Buffer((torch.rand(size) < self.change_share).float())
         if self.timed_share:
-            is_timed, middle = torch.rand(size) < self.timed_share, longest * torch.rand(size)
-            share = _SHORTEST_INTERVAL * (_LONGEST_INTERVAL / _SHORTEST_INTERVAL) ** torch.rand(
-                size
-            )
-            reach = (share * longest / 2).clamp(min=1)
-            self.opens = nn.Buffer((middle - reach).ceil().clamp(min=0).where(is_timed, 0))
-            self.closes = nn.Buffer((middle + reach).ceil().where(is_timed, _NEVER))
+            self.opens, self.closes = map(nn.Buffer, self._draw_intervals())
+
+    def _draw_intervals(self) -> tuple[Tensor, Tensor]:
+        steps, (kind, place, width) = self.usual_steps, torch.rand(3, self.size)
+        is_timed, is_late = kind < self.timed_share, kind < _LATE_SHARE * self.timed_share
+        share = _SHORTEST_INTERVAL * (_LONGEST_INTERVAL / _SHORTEST_INTERVAL) ** width
+        reach = (share * steps / 2).clamp(min=1)
+        opens = (place * steps - reach).ceil().clamp(min=0).where(is_timed, 0)
+        closes = (place * steps + reach).ceil().where(is_timed & ~is_late, _NEVER)
+        # A filter answers after its input, so what comes last moves only a few spikes.
+        last_steps = (max(1, _SHORTEST_INTERVAL * steps) ** width).round()
+        return (steps - last_steps).where(is_late, opens), closes
+
+    @property
+    def usual_steps(self) -> int:
+        return max(4, self.spec.max_steps or _USUAL_STEPS)
 
     @property
     def is_timed(self) -> Tensor:
-        return self.closes < _NEVER if self.timed_share else torch.zeros_like(self.gain).bool()
+        if not self.timed_share:
+            return torch.zeros_like(self.gain).bool()
+        return (self.opens > 0) | (self.closes < _NEVER)
+
+    @property
+    def is_late(self) -> Tensor:
+        return self.is_timed & (self.closes == _NEVER) if self.timed_share else self.is_timed
+
+    @property
+    def open_share(self) -> Tensor:
+        """The share of a usual sequence in which each neuron may fire."""
+        if not self.timed_share:
+            return torch.ones_like(self.gain)
+        return (self.closes.clamp(max=self.usual_steps) - self.opens) / self.usual_steps
 
     def initial_state(self, batch: int) -> dict[str, float]:
         return dict.fromkeys(("previous", "x1", "y1", "x2", "y2"), 0.0)

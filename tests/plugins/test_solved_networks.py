@@ -68,6 +68,8 @@ def test_a_timed_bandpass_neuron_fires_only_within_its_interval():
     is_open = (neuron.opens <= t) & (t < neuron.closes)
     assert torch.equal(timed(x)[0], plain(x)[0] * is_open)
     assert torch.equal(is_open.all(0)[0], ~neuron.is_timed) and is_open.any(0).all()
+    assert torch.equal(is_open[-1, 0] & ~is_open[0, 0], neuron.is_late)
+    torch.testing.assert_close(is_open[:19, 0].float().mean(0), neuron.open_share)
 
 
 def test_a_bank_stored_without_timed_neurons_has_none():
@@ -94,6 +96,13 @@ def test_bank_tells_where_a_pulse_is(tmp_path):
         row[20 + 30 * label :][:20] *= 4
     path = save(tmp_path, x, labels, split=np.where(np.arange(60) < 18, "train", "test"))
     assert ntb.run(path, out=tmp_path / "runs", hidden=128, draws=2, progress=False).test > 95
+
+
+def test_bank_hears_the_last_steps_of_a_long_sequence(tmp_path):
+    labels, x = np.arange(200) % 2, np.random.default_rng(0).normal(0, 1, (200, 600, 1))
+    x[:, -3:, 0] += 4 * labels[:, None] - 2
+    path = save(tmp_path, x, labels, split=np.where(np.arange(200) < 60, "train", "test"))
+    assert ntb.run(path, out=tmp_path / "runs", progress=False).test > 95
 
 
 def test_ridge_and_its_left_out_errors_equal_fitting_again_without_each_row():
