@@ -83,6 +83,7 @@ class Bank(ntb.Architecture):
         deviation = x.std(0, correction=0)
         # The floor keeps a neuron that barely varies from being magnified.
         floor = _DEVIATION_FLOOR * deviation[deviation > 0].median().nan_to_num(1)
+        # A late neuron's rate is small because it is briefly open, so its floor is as small.
         x /= (spread := deviation + floor * drawn.open_share.where(drawn.is_late, 1))
         few = slice(_WEIGHING_SAMPLES)
         problem = _centred_problem(x[few], targets[few], objective)

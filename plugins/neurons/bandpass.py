@@ -70,21 +70,27 @@ class Bandpass(ntb.Neuron):
         return max(4, self.spec.max_steps or _USUAL_STEPS)
 
     @property
+    def intervals(self) -> tuple[Tensor, Tensor]:
+        """The steps at which each neuron opens and closes, whether or not any is timed."""
+        if self.timed_share:
+            return self.opens, self.closes
+        return torch.zeros_like(self.gain), torch.full_like(self.gain, _NEVER)
+
+    @property
     def is_timed(self) -> Tensor:
-        if not self.timed_share:
-            return torch.zeros_like(self.gain).bool()
-        return (self.opens > 0) | (self.closes < _NEVER)
+        opens, closes = self.intervals
+        return (opens > 0) | (closes < _NEVER)
 
     @property
     def is_late(self) -> Tensor:
-        return self.is_timed & (self.closes == _NEVER) if self.timed_share else self.is_timed
+        opens, closes = self.intervals
+        return (opens > 0) & (closes == _NEVER)
 
     @property
     def open_share(self) -> Tensor:
         """The share of a usual sequence in which each neuron may fire."""
-        if not self.timed_share:
-            return torch.ones_like(self.gain)
-        return (self.closes.clamp(max=self.usual_steps) - self.opens) / self.usual_steps
+        opens, closes = self.intervals
+        return (closes.clamp(max=self.usual_steps) - opens) / self.usual_steps
 
     def initial_state(self, batch: int) -> dict[str, float]:
         return dict.fromkeys(("previous", "x1", "y1", "x2", "y2"), 0.0)
@@ -120,11 +126,10 @@ class Bandpass(ntb.Neuron):
         for t, current in enumerate(currents):
             potentials[t], state = self._filter(current, ntb.State(state, t=torch.tensor(t)))
         places = (torch.arange(_MEASURED)[:, None] + torch.rand(self.size)) / _MEASURED
-        start, stop = torch.zeros_like(lengths), lengths
-        if self.timed_share:
-            is_reached = self.opens + 1 < lengths
-            start = self.opens.where(is_reached, 0)
-            stop = self.closes.minimum(lengths).where(is_reached, lengths)
+        opens, closes = self.intervals
+        is_reached = opens + 1 < lengths
+        start = opens.where(is_reached, 0)
+        stop = closes.minimum(lengths).where(is_reached, lengths)
         measured = potentials.gather(
             0, (start + places * (stop - start)).long().minimum(lengths - 1)
         )
